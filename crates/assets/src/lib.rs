@@ -1,0 +1,1 @@
+//! Gets and keeps the guest kernel, guest tools and Firecracker.

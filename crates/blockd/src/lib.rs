@@ -1,0 +1,1 @@
+//! Serves layer stacks to VMMs, as ublk devices or FUSE files.

@@ -1,0 +1,3 @@
+//! The init and daemon of a guest.
+
+fn main() {}

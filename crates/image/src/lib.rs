@@ -1,0 +1,1 @@
+//! Turns OCI images into disk layers.

@@ -1,0 +1,1 @@
+//! The overlaybd layer format: read, write, stack, seal and merge.

@@ -1,0 +1,1 @@
+//! Network namespaces, NAT and DNS for sandboxes.

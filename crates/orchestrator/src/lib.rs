@@ -1,0 +1,1 @@
+//! The life cycle of sandboxes and templates.

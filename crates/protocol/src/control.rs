@@ -1,0 +1,55 @@
+//! What a node and the envd of its guests say to each other: HTTP/1.1 on [`PORT`].
+//!
+//! Snapshots keep the envd they were made with, so a node must speak every version that was
+//! released. Within a version fields may be added, and envd ignores those it does not know.
+//!
+//! envd accepts connections to this port from [`GATEWAY`] alone, which shuts out unprivileged
+//! guest code, and the proxy never connects to it.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+/// The version that the routes below belong to.
+pub const VERSION: u32 = 1;
+/// The guest port of the control routes.
+pub const PORT: u16 = 983;
+
+/// Every guest has this address, inside its own network namespace.
+pub const GUEST: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 2);
+/// The host's end of the tap device: the guest's router and name server.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 1);
+/// The prefix length of the link between the two.
+pub const PREFIX_LEN: u8 = 30;
+pub const GUEST_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x02];
+pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x01];
+
+/// `POST` an [`Init`]; 204. Sent after every boot and restore, before any client is let in.
+pub const INIT_ROUTE: &str = "/v1/init";
+/// `POST`; 204 once everything written to the guest's file systems has been sent to the disk.
+pub const SYNC_ROUTE: &str = "/v1/sync";
+/// `GET <route>/<port>` with `Upgrade: tcp`; 101 and then a byte stream to that port on the
+/// guest's loopback (IPv4, else IPv6), or 502 if nothing listens there.
+pub const DIAL_ROUTE: &str = "/v1/dial";
+
+/// A guest's identity. Taking one drops every connection made before it, since those belong to
+/// the VM that the snapshot was captured from.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Init {
+    /// Also the host name.
+    pub sandbox_id: String,
+    pub access_token: String,
+    /// The wall clock, in nanoseconds since the Unix epoch.
+    pub now_nanos: u64,
+    /// Fresh randomness for the kernel's generator.
+    pub entropy: [u8; 32],
+    /// The sandbox-wide variables. They replace the earlier set.
+    pub env: BTreeMap<String, String>,
+    /// Who runs what names no user, in the forms of an image's `USER`: `name`, `uid`,
+    /// `name:group` or `uid:gid`. `user` if absent.
+    pub user: Option<String>,
+    /// Where commands start. It is made if missing. The user's home if absent.
+    pub workdir: Option<String>,
+}

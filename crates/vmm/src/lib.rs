@@ -1,0 +1,1 @@
+//! Runs jailed microVMs on Firecracker or QEMU.
