@@ -1,0 +1,144 @@
+//! Checks a Firecracker binary, and downloads the pinned release.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use crate::arch::HOST;
+use crate::error::Context;
+use crate::{Digest, Error, Progress, Result};
+
+pub const VERSION: &str = "v1.16.1";
+const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
+const MAX_ARCHIVE: usize = 128 << 20;
+
+pub fn check(binary: &Path) -> Result<()> {
+    let output = Command::new(binary).arg("--version").output().cannot("run", binary)?;
+    if output.status.success() && output.stdout.starts_with(b"Firecracker v") {
+        return Ok(());
+    }
+    let text = String::from_utf8_lossy(&output.stdout);
+    let output = text.lines().next().unwrap_or_default().into();
+    Err(Error::NotFirecracker { path: binary.into(), output })
+}
+
+/// Returns the binary. `mirror` is the URL of a folder with the release's files.
+pub async fn download(
+    mirror: Option<&str>,
+    sha256: &str,
+    progress: &dyn Progress,
+) -> Result<Vec<u8>> {
+    let official = format!("{RELEASES}/{VERSION}");
+    let release = format!("{VERSION}-{}", HOST.name);
+    let folder = mirror.unwrap_or(&official).trim_end_matches('/');
+    let url = format!("{folder}/firecracker-{release}.tgz");
+    let archive = get(&url, progress).await?;
+    let found = Digest::of(&archive);
+    if found.to_string() != sha256 {
+        return Err(Error::WrongDigest { url, found, expected: sha256.into() });
+    }
+    member(&archive, &format!("release-{release}/firecracker-{release}")).cannot("unpack", url)
+}
+
+async fn get(url: &str, progress: &dyn Progress) -> Result<Vec<u8>> {
+    let failed =
+        |error: reqwest::Error| Error::Download { url: url.into(), source: error.without_url() };
+    #[allow(deprecated, reason = "the other provider needs a long C build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut client = reqwest::Client::builder()
+        .connect_timeout(Duration::from_secs(10))
+        .read_timeout(Duration::from_secs(30));
+    if reqwest::Url::parse(url)
+        .is_ok_and(|url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))
+    {
+        client = client.no_proxy();
+    }
+    let response = client.build().map_err(failed)?.get(url).send().await.map_err(failed)?;
+    let mut response = response.error_for_status().map_err(failed)?;
+    let total = response.content_length().unwrap_or(0);
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_ARCHIVE {
+            return Err(Error::TooLarge(url.into()));
+        }
+        progress.progress("Downloading Firecracker", body.len() as u64, total);
+    }
+    Ok(body)
+}
+
+fn member(archive: &[u8], name: &str) -> io::Result<Vec<u8>> {
+    for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {
+        let mut entry = entry?;
+        if entry.path()?.ends_with(name) {
+            let mut content = Vec::new();
+            entry.read_to_end(&mut content)?;
+            return Ok(content);
+        }
+    }
+    Err(io::Error::other(format!("it has no {name}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use coppice_protocol::error_chain;
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::kernel::tests::gzip;
+    use crate::tests::Steps;
+
+    /// Serves one request, and returns the server's URL and the archive's digest.
+    async fn mirror() -> (String, String) {
+        let release = format!("{VERSION}-{}", HOST.name);
+        let mut tar = tar::Builder::new(Vec::new());
+        for (suffix, content) in [(".debug", "symbols"), ("", "the binary")] {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(content.len() as u64);
+            let name = format!("release-{release}/firecracker-{release}{suffix}");
+            tar.append_data(&mut header, name, content.as_bytes()).unwrap();
+        }
+        let archive = gzip(&tar.into_inner().unwrap());
+        let digest = Digest::of(&archive).to_string();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            let mut stream = BufReader::new(listener.accept().await.unwrap().0);
+            let mut head = String::new();
+            while stream.read_line(&mut head).await.unwrap() > 2 {}
+            let found = head.starts_with(&format!("GET /firecracker-{release}.tgz "));
+            let head = if found { "HTTP/1.0 200 OK\r\n\r\n" } else { "HTTP/1.0 404 No\r\n\r\n" };
+            stream.write_all(&[head.as_bytes(), &archive].concat()).await.unwrap();
+        });
+        (url, digest)
+    }
+
+    async fn failure(url: &str, sha256: &str) -> String {
+        error_chain(&download(Some(url), sha256, &Steps::default()).await.unwrap_err())
+    }
+
+    #[tokio::test]
+    async fn takes_the_binary_out_of_a_good_archive() {
+        let (url, digest) = mirror().await;
+        assert_eq!(download(Some(&url), &digest, &Steps::default()).await.unwrap(), b"the binary");
+    }
+
+    #[tokio::test]
+    async fn refuses_an_archive_with_another_digest() {
+        let (url, digest) = mirror().await;
+        let error = failure(&url, HOST.firecracker_sha256).await;
+        assert!(error.contains(&format!("has SHA-256 {digest}, and should have")), "{error}");
+    }
+
+    #[tokio::test]
+    async fn says_why_there_was_no_archive() {
+        let (url, digest) = mirror().await;
+        let error = failure(&format!("{url}/elsewhere"), &digest).await;
+        assert!(error.contains("404 Not Found"), "{error}");
+        // The server has had its one request, and is gone.
+        let error = failure(&url, &digest).await;
+        assert!(error.contains(&url) && error.contains("refused"), "{error}");
+    }
+}
