@@ -1,0 +1,227 @@
+use std::{
+    collections::HashMap,
+    fs::{self, File, Metadata},
+    io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+
+use crate::{Error, FileSource, Layer, LayerId, LayerWriter, Result, Stack};
+
+/// The extension of a file that is about to replace a damaged layer.
+const UNFINISHED: &str = "unfinished";
+
+/// A folder of sealed layers: one read-only file each, named by its ID.
+///
+/// Clones share their open layers. Several processes may use one folder.
+#[derive(Clone, Debug)]
+pub struct LayerDir(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    path: PathBuf,
+    open: Mutex<HashMap<LayerId, (Stamp, Weak<Layer>)>>,
+    synced: Mutex<HashMap<LayerId, Stamp>>,
+}
+
+/// Tells whether a name still leads to the same, unchanged file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Stamp {
+    inode: u64,
+    len: u64,
+    modified: (i64, i64),
+}
+
+impl From<Metadata> for Stamp {
+    fn from(file: Metadata) -> Self {
+        Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+    }
+}
+
+impl LayerDir {
+    /// Opens the folder, and creates it if need be.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref().to_owned();
+        let dir = Self(Arc::new(Shared { path, open: Mutex::default(), synced: Mutex::default() }));
+        fs::create_dir_all(dir.path()).map_err(|error| dir.error("create", error))?;
+        Ok(dir)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// Where the layer is, or would be.
+    pub fn file(&self, id: LayerId) -> PathBuf {
+        self.path().join(id.to_string())
+    }
+
+    pub fn contains(&self, id: LayerId) -> bool {
+        self.file(id).exists()
+    }
+
+    /// Opens a layer, or shares it if it is open and its file has not changed.
+    pub fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
+        let stamp = self.metadata(id)?.into();
+        let known = self.0.open.lock().get(&id).filter(|(seen, _)| *seen == stamp).cloned();
+        if let Some(layer) = known.and_then(|(_, layer)| layer.upgrade()) {
+            return Ok(layer);
+        }
+        let layer = Arc::new(self.load(id)?);
+        let mut open = self.0.open.lock();
+        if open.len() == open.capacity() {
+            open.retain(|_, (_, layer)| layer.strong_count() > 0);
+        }
+        open.insert(id, (stamp, Arc::downgrade(&layer)));
+        Ok(layer)
+    }
+
+    /// Opens a stack, bottom first.
+    pub fn stack(&self, ids: &[LayerId]) -> Result<Stack> {
+        Stack::new(ids.iter().map(|&id| self.layer(id)).collect::<Result<_>>()?)
+    }
+
+    /// Starts a new layer for a device of `virtual_size` bytes.
+    pub fn writer(&self, id: LayerId, virtual_size: u64) -> Result<LayerWriter> {
+        LayerWriter::new(self.clone(), id, virtual_size)
+    }
+
+    /// Copies what shows of a run of adjacent layers into new, unsynced ones that can take its
+    /// place in any stack. The old layers stay.
+    pub fn merge(&self, ids: &[LayerId]) -> Result<Vec<LayerId>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let stack = self.stack(ids)?;
+        let mut writer = self.writer(LayerId::random(), stack.size())?;
+        for extent in stack.extents() {
+            if extent.zeroed {
+                writer.zero(extent.offset, extent.len)?;
+            } else {
+                writer.copy(extent.offset, extent.len, |buf, offset| stack.read_at(buf, offset))?;
+            }
+        }
+        writer.finish()
+    }
+
+    /// Makes layers survive a power cut. One that is already synced costs a `stat`.
+    pub fn sync(&self, ids: &[LayerId]) -> Result<()> {
+        let mut pending = Vec::new();
+        for &id in ids {
+            let stamp = self.metadata(id)?.into();
+            if self.0.synced.lock().get(&id) != Some(&stamp) {
+                let file = File::open(self.file(id)).map_err(|error| Error::reading(id, error))?;
+                start_writeback(&file);
+                pending.push((id, stamp, file));
+            }
+        }
+        if pending.is_empty() {
+            return Ok(());
+        }
+        for (id, _, file) in &pending {
+            file.sync_all().map_err(|error| Error::io("sync", id, error))?;
+        }
+        sync_folder(self.path()).map_err(|error| self.error("sync", error))?;
+        self.0.synced.lock().extend(pending.into_iter().map(|(id, stamp, _)| (id, stamp)));
+        Ok(())
+    }
+
+    /// Reads a layer afresh and checks every checksum.
+    pub fn verify(&self, id: LayerId) -> Result<()> {
+        self.load(id)?.verify()
+    }
+
+    /// The disk space that a layer takes.
+    pub fn stored_bytes(&self, id: LayerId) -> Result<u64> {
+        Ok(self.metadata(id)?.blocks() * 512)
+    }
+
+    /// Removes a layer if it is there. Whoever has it open can go on reading.
+    pub fn remove(&self, id: LayerId) -> Result<()> {
+        self.0.open.lock().remove(&id);
+        self.0.synced.lock().remove(&id);
+        remove_if_present(&self.file(id)).map_err(|error| Error::io("remove", id, error))
+    }
+
+    /// Every layer, in the order of their IDs.
+    pub fn list(&self) -> Result<Vec<LayerId>> {
+        let id = |path: &PathBuf| path.file_name()?.to_str()?.parse().ok();
+        let mut ids: Vec<_> = self.entries()?.iter().filter_map(id).collect();
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// Removes what a crash left while a damaged layer was being replaced.
+    pub fn remove_unfinished(&self) -> Result<()> {
+        let entries = self.entries()?;
+        let mut unfinished =
+            entries.iter().filter(|path| path.extension().is_some_and(|end| end == UNFINISHED));
+        unfinished.try_for_each(|path| remove_if_present(path).map_err(|e| self.error("clean", e)))
+    }
+
+    /// A file on the folder's file system that vanishes when closed, unless it is published.
+    pub(crate) fn unnamed_file(&self) -> io::Result<File> {
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        Ok(rustix::fs::open(self.path(), flags, Mode::RUSR)?.into())
+    }
+
+    /// Gives `file` the name of layer `id`, unless an intact layer has it.
+    pub(crate) fn publish(&self, id: LayerId, file: &File) -> io::Result<()> {
+        let from = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let link = |to: &Path| rustix::fs::linkat(CWD, &from, CWD, to, AtFlags::SYMLINK_FOLLOW);
+        match link(&self.file(id)) {
+            Err(rustix::io::Errno::EXIST) if self.verify(id).is_ok() => Ok(()),
+            Err(rustix::io::Errno::EXIST) => {
+                let spare = self.file(LayerId::random()).with_extension(UNFINISHED);
+                link(&spare)?;
+                fs::rename(spare, self.file(id))
+            }
+            linked => Ok(linked?),
+        }
+    }
+
+    fn load(&self, id: LayerId) -> Result<Layer> {
+        let source = File::open(self.file(id)).and_then(FileSource::new);
+        let layer = Layer::open(&id.to_string(), source.map_err(|e| Error::reading(id, e))?)?;
+        if layer.id() != Some(id) {
+            let reason = "its file holds another layer".into();
+            return Err(Error::Damaged { layer: id.to_string(), reason });
+        }
+        Ok(layer)
+    }
+
+    fn metadata(&self, id: LayerId) -> Result<Metadata> {
+        fs::metadata(self.file(id)).map_err(|error| Error::reading(id, error))
+    }
+
+    fn entries(&self) -> Result<Vec<PathBuf>> {
+        fs::read_dir(self.path())
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+            .map_err(|error| self.error("list", error))
+    }
+
+    fn error(&self, verb: &str, source: io::Error) -> Error {
+        Error::Io { action: format!("{verb} the layer folder {}", self.path().display()), source }
+    }
+}
+
+pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+pub(crate) fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Sends a file's dirty pages to the disk without waiting. The next sync reports any failure.
+pub(crate) fn start_writeback(file: &File) {
+    // SAFETY: the call takes no pointer, and `file` keeps the descriptor open. rustix lacks it.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}

@@ -1,0 +1,329 @@
+//! The writable layer on top of a stack.
+//!
+//! A block gets a slot in the data file when it first holds data and is overwritten there, so the
+//! file never outgrows the device and sealing only has to append an index. Checksums are kept in
+//! memory until then: no order of writes could keep stored ones in step with data that is
+//! overwritten in place. Blocks written before a crash get theirs when the layer is sealed.
+
+mod files;
+mod map;
+mod upper;
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::{Mutex, RwLock};
+
+use self::{
+    files::Files,
+    map::Place,
+    upper::{Content, Upper},
+};
+use crate::{
+    BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, Stack, check_range, check_size,
+    dir::{start_writeback, sync_folder},
+    lsmt::{MAX_ENTRIES, Record, Segment},
+    to_usize,
+};
+
+/// Write-back is due after this many bytes.
+const WRITE_BEHIND: u64 = 16 << 20;
+
+/// How the last user of a writable layer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Crash {
+    /// The host kept running. Every write that returned is recovered.
+    Process,
+    /// The host went down. Every write that a flush followed is recovered.
+    Power,
+}
+
+/// A device that takes writes on top of a sealed stack. Reads run in parallel; writes take turns.
+///
+/// Its files are created by the first write, and stay for [`reopen`](Self::reopen) until it is
+/// sealed or [`discard`](Self::discard)ed.
+pub struct Writable {
+    folder: PathBuf,
+    size: u64,
+    state: RwLock<State>,
+    flushing: Mutex<()>,
+    /// Bytes written since write-back was last started.
+    dirty: AtomicU64,
+}
+
+struct State {
+    /// The name of the files, and of the layer that they will become.
+    id: LayerId,
+    base: Arc<Stack>,
+    upper: Option<Upper>,
+    discarded: bool,
+}
+
+impl Writable {
+    /// An empty layer on `base`, of the same size. It will keep its files in `folder`.
+    pub fn new(folder: &Path, id: LayerId, base: Arc<Stack>) -> Result<Self> {
+        check_size(base.size())?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            size: base.size(),
+            state: RwLock::new(State { id, base, upper: None, discarded: false }),
+            flushing: Mutex::new(()),
+            dirty: AtomicU64::new(0),
+        })
+    }
+
+    /// Takes up layer `id` again, undoing a seal into `dir` that was not committed.
+    pub fn reopen(
+        folder: &Path,
+        id: LayerId,
+        base: Arc<Stack>,
+        dir: &LayerDir,
+        crash: Crash,
+    ) -> Result<Self> {
+        let mut writable = Self::new(folder, id, base)?;
+        withdraw(dir, id)?;
+        writable.state.get_mut().upper = Upper::reopen(folder, id, writable.size, crash)
+            .map_err(|error| Error::reading(id, error))?;
+        Ok(writable)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The ID that the next seal will give this layer.
+    pub fn id(&self) -> LayerId {
+        self.state.read().id
+    }
+
+    /// The sealed stack below.
+    pub fn base(&self) -> Arc<Stack> {
+        self.state.read().base.clone()
+    }
+
+    /// Fills `buf` from any offset within the device.
+    pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
+        check_range(offset, buf.len() as u64, 1, self.size)?;
+        let (start, len) = whole_blocks(offset, buf.len());
+        if len == buf.len() {
+            return self.state.read().read(buf, offset);
+        }
+        let mut whole = vec![0; len];
+        self.state.read().read(&mut whole, start)?;
+        buf.copy_from_slice(&whole[to_usize(offset - start)..][..buf.len()]);
+        Ok(())
+    }
+
+    /// Writes `data` at any offset within the device. Blocks of zeros take no space.
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
+        check_range(offset, data.len() as u64, 1, self.size)?;
+        if data.is_empty() {
+            return Ok(());
+        }
+        let describe = |data: &[u8]| data.chunks(BLOCK_LEN).map(Content::of).collect::<Vec<_>>();
+        let (start, len) = whole_blocks(offset, data.len());
+        self.dirty.fetch_add(len as u64, Relaxed);
+        if len == data.len() {
+            let contents = describe(data);
+            return self.state.write().write(&self.folder, data, offset, &contents);
+        }
+        let mut whole = vec![0; len];
+        let mut state = self.state.write();
+        let (skip, last) = (to_usize(offset - start), len - BLOCK_LEN);
+        if skip != 0 || last == 0 {
+            state.read(&mut whole[..BLOCK_LEN], start)?;
+        }
+        if skip + data.len() != len && last != 0 {
+            state.read(&mut whole[last..], start + last as u64)?;
+        }
+        whole[skip..][..data.len()].copy_from_slice(data);
+        state.write(&self.folder, &whole, start, &describe(&whole))
+    }
+
+    /// Whether enough has been written to call [`write_behind`](Self::write_behind).
+    /// Only one caller is told so.
+    pub fn claim_write_behind(&self) -> bool {
+        self.dirty.fetch_update(Relaxed, Relaxed, |n| (n >= WRITE_BEHIND).then_some(0)).is_ok()
+    }
+
+    /// Starts writing data to the disk, so that a later sync finds little left. It can block on a
+    /// busy disk, so call it where no guest waits.
+    pub fn write_behind(&self) {
+        let files = self.state.read().upper.as_ref().map(|upper| upper.files.clone());
+        if let Some(files) = files {
+            start_writeback(&files.data);
+        }
+    }
+
+    /// Makes every write since the last seal survive a power cut. Reads and writes go on meanwhile.
+    pub fn flush(&self) -> Result<()> {
+        let _turn = self.flushing.lock();
+        self.try_flush().map_err(|error| Error::io("flush", self.id(), error))
+    }
+
+    fn try_flush(&self) -> io::Result<()> {
+        let seen = |upper: &Upper| (upper.files.clone(), upper.records, upper.flushed_records);
+        let Some((files, mut records, flushed)) = self.state.read().upper.as_ref().map(seen) else {
+            return Ok(());
+        };
+        files.data.sync_data()?;
+        if records == flushed {
+            return Ok(());
+        }
+        if flushed == 0 {
+            sync_folder(&self.folder)?;
+        }
+        // The layer may have been sealed meanwhile, and then its log no longer matters.
+        let same = |upper: &&mut Upper| Arc::ptr_eq(&upper.files, &files);
+        if let Some(upper) = self.state.write().upper.as_mut().filter(same) {
+            files.mark(upper.records, records)?;
+            records += u32::from(upper.records == records);
+            upper.records += 1;
+        }
+        files.log.sync_data()?;
+        if let Some(upper) = self.state.write().upper.as_mut().filter(same) {
+            upper.flushed_records = records;
+        }
+        Ok(())
+    }
+
+    /// Seals what was written into `dir`, unsynced, and goes on with an empty layer above it.
+    /// Returns the new layers: none if nothing was written, and normally one.
+    ///
+    /// `commit` gets those layers and the next writable layer's ID while I/O is held back, and
+    /// records them. Until it succeeds, a failure or a crash leaves this layer writable and intact.
+    pub fn seal(
+        &self,
+        dir: &LayerDir,
+        commit: impl FnOnce(&[LayerId], LayerId) -> io::Result<()>,
+    ) -> Result<Vec<LayerId>> {
+        let mut state = self.state.write();
+        let (id, next) = (state.id, LayerId::random());
+        let Some(upper) = state.upper.as_mut().filter(|upper| !upper.map.is_empty()) else {
+            return Ok(Vec::new());
+        };
+        let index = upper.index().map_err(|error| Error::reading(id, error))?;
+        let sealed = state.store(dir, &index).and_then(|ids| {
+            let layers = ids.iter().map(|&id| dir.layer(id)).collect::<Result<_>>()?;
+            let base = state.base.under(layers)?;
+            commit(&ids, next).map_err(|error| Error::io("record", id, error))?;
+            Ok((ids, base))
+        });
+        match sealed {
+            Ok((ids, base)) => {
+                (state.id, state.base, state.upper) = (next, Arc::new(base), None);
+                // The seal stands even if the old names cannot be removed.
+                let _ = Files::remove(&self.folder, id);
+                Ok(ids)
+            }
+            Err(error) => {
+                // The next seal overwrites whatever these cannot undo.
+                let _ = withdraw(dir, id);
+                let _ = state.upper.as_ref().map(Upper::unseal);
+                Err(error)
+            }
+        }
+    }
+
+    /// Swaps the sealed stack for one with equal content.
+    pub fn restack(&self, base: Arc<Stack>) -> Result<()> {
+        if base.size() != self.size {
+            let (old, new) = (self.size, base.size());
+            return Err(Error::Invalid(format!("a stack of {new} bytes cannot replace {old}")));
+        }
+        self.state.write().base = base;
+        Ok(())
+    }
+
+    /// Removes the layer's files and lets go of the stack. Reads and writes fail from now on.
+    pub fn discard(&self) -> Result<()> {
+        let mut state = self.state.write();
+        (state.base, state.upper, state.discarded) = (Arc::default(), None, true);
+        Files::remove(&self.folder, state.id).map_err(|error| Error::io("remove", state.id, error))
+    }
+}
+
+impl State {
+    /// The blocks of an aligned range within the device, if that is still in use.
+    fn blocks(&self, offset: u64, len: usize) -> Result<(u32, u32)> {
+        let number = |offset: u64| u32::try_from(offset / BLOCK).ok().filter(|_| !self.discarded);
+        let blocks = number(offset).zip(number(offset + len as u64));
+        blocks.ok_or_else(|| Error::Missing { layer: self.id.to_string() })
+    }
+
+    /// Reads whole blocks.
+    fn read(&self, mut buf: &mut [u8], offset: u64) -> Result<()> {
+        let (mut block, end) = self.blocks(offset, buf.len())?;
+        let Some(upper) = &self.upper else { return self.base.read_at(buf, offset) };
+        while block < end {
+            let run = upper.map.run(block, end);
+            let part;
+            (part, buf) = buf.split_at_mut(run.count as usize * BLOCK_LEN);
+            match run.place {
+                Place::Below => self.base.read_at(part, u64::from(block) * BLOCK)?,
+                Place::Zeroed => part.fill(0),
+                Place::Slot(slot) => {
+                    upper.read(part, slot).map_err(|error| Error::reading(self.id, error))?;
+                }
+            }
+            block += run.count;
+        }
+        Ok(())
+    }
+
+    /// Writes whole blocks.
+    fn write(&mut self, folder: &Path, data: &[u8], at: u64, contents: &[Content]) -> Result<()> {
+        let (block, _) = self.blocks(at, data.len())?;
+        let failed = |error| Error::io("write", self.id, error);
+        let upper = match &mut self.upper {
+            Some(upper) => upper,
+            none => none.insert(Upper::create(folder, self.id, self.base.size()).map_err(failed)?),
+        };
+        upper.write(block, data, contents).map_err(failed)
+    }
+
+    /// Puts the written blocks in `dir`: in place, or as a copy if they are too scattered for one
+    /// layer's index or `dir` is on another file system.
+    fn store(&self, dir: &LayerDir, index: &[Segment]) -> Result<Vec<LayerId>> {
+        if let Some(upper) = self.upper.as_ref().filter(|_| index.len() <= MAX_ENTRIES) {
+            let header = Record::writable(self.id, self.base.size());
+            withdraw(dir, self.id)?;
+            match upper.seal(&header, index).and_then(|()| dir.publish(self.id, &upper.files.data))
+            {
+                Ok(()) => return Ok(vec![self.id]),
+                Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+                Err(error) => return Err(Error::io("seal", self.id, error)),
+            }
+        }
+        let mut writer = dir.writer(self.id, self.base.size())?;
+        for segment in index {
+            match segment.position() {
+                Some(_) => {
+                    writer.copy(segment.offset, segment.len, |buf, at| self.read(buf, at))?
+                }
+                None => writer.zero(segment.offset, segment.len)?,
+            }
+        }
+        writer.finish()
+    }
+}
+
+/// The offset and length of the whole blocks that hold a range.
+fn whole_blocks(offset: u64, len: usize) -> (u64, usize) {
+    (offset - offset % BLOCK, (to_usize(offset % BLOCK) + len).next_multiple_of(BLOCK_LEN))
+}
+
+/// Removes the layers that an uncommitted seal of `id` put in `dir`.
+fn withdraw(dir: &LayerDir, mut id: LayerId) -> Result<()> {
+    while dir.contains(id) {
+        dir.remove(id)?;
+        id = id.overflow();
+    }
+    Ok(())
+}
