@@ -1,4 +1,4 @@
-# shellcheck shell=dash
+# shellcheck shell=dash disable=SC3045
 # Serves one connection to a host's command port.
 # In: a script, a NUL byte, then the script's input. Out: "STATUS OUT_BYTES ERR_BYTES", then both.
 IFS= read -r -d '' script || exit

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from .host import Host, NamespaceHost, connect_lab
 from .testhost import TestHost
-from .util import LAB
-
-LOGS = LAB / "logs"
+from .util import LAB, LOGS
 
 
 @contextmanager

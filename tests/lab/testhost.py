@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .host import ADDRESS, AGENT, AGENT_PORT, BRIDGE, OUTSIDE, Host, copy_seed
-from .util import COPPICE, SEED, call, firecracker, program
+from .util import COPPICE, SEED, asset, call, program
 
 MEMORY_MIB = 6144
 DISK = "24G"
-PROGRAMS = ["nft", "docker-registry", "mke2fs", "debugfs", "e2fsck", "resize2fs"]
+PROGRAMS = ["nft", "docker-registry"]
 MODULES = [
     *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"),
     *("nf_tables", "nft_chain_nat", "nft_ct", "nft_masq", "nft_nat", "nft_redir", "nft_limit"),
@@ -55,13 +55,6 @@ ETC = {
 }
 
 
-def kernel_package() -> Path:
-    packages = sorted((SEED / "assets").rglob("*.deb"))
-    if not packages:
-        raise RuntimeError(f"no kernel package in {SEED}/assets; `make seed` gets it")
-    return packages[-1]
-
-
 def place(path: Path, content: bytes, mode: int = 0o755) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
@@ -97,7 +90,7 @@ def load_order(kernel: Path) -> list[bytes]:
 
 
 class TestHost(Host):
-    """Its node runs Firecracker and ublk. `power_off` loses whatever was not flushed to its disk."""
+    """Its node runs Firecracker and ublk. `power_off` loses what was not yet on its disk."""
 
     __test__ = False
     engine = "firecracker"
@@ -109,7 +102,10 @@ class TestHost(Host):
         self, scratch: Path, kernel: Path | None = None, extra: Iterable[Path] = ()
     ) -> None:
         super().__init__(scratch)
-        self._build_kernel(kernel or kernel_package())
+        package = kernel or asset("debian", "kernel_package")
+        if package is None:
+            raise RuntimeError(f"no kernel package in {SEED}; `make seed` gets it")
+        self._build_kernel(package)
         self._build_disk(extra)
         call("ip", "tuntap", "add", "host", "mode", "tap")
         call("ip", "link", "set", "host", "master", BRIDGE, "up")
@@ -138,8 +134,8 @@ class TestHost(Host):
         for binary in [*map(program, PROGRAMS), COPPICE, *extra]:
             if binary.exists():
                 install(binary, root, binary.name)
-        if vmm := firecracker():
-            install(vmm, root, "firecracker")
+        if vmm := shutil.which("firecracker") or asset("firecracker"):
+            install(Path(vmm), root, "firecracker")
         place(root / "init", INIT.encode())
         place(root / "agent.sh", AGENT.read_bytes())
         for name, content in ETC.items():

@@ -1,5 +1,6 @@
 """Paths, programs and polling."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ REPO = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPO / "target")).resolve()
 COPPICE = TARGET / "release/coppice"
 LAB = TARGET / "lab"
+LOGS = LAB / "logs"
 # A data folder that `coppice setup` filled while it had a network.
 SEED = LAB / "seed"
 # How long to wait for anything. It only bounds a hang: no test asserts on speed.
@@ -35,12 +37,13 @@ def program(name: str) -> Path:
     return Path(found)
 
 
-def firecracker() -> Path | None:
-    """The binary on PATH, else the one among the assets."""
-    if found := shutil.which("firecracker"):
-        return Path(found)
-    assets = sorted((SEED / "assets").rglob("firecracker*"))
-    return next((path for path in assets if path.is_file() and os.access(path, os.X_OK)), None)
+def asset(*keys: str) -> Path | None:
+    """The file that the seed's record of its assets names under `keys`."""
+    record = SEED / "assets/installed.json"
+    entry = json.loads(record.read_text()) if record.exists() else None
+    for key in keys:
+        entry = entry and entry[key]
+    return SEED / "assets/sha256" / entry if entry else None
 
 
 def until(what: str, probe: Callable[[], T | None], timeout: float = PATIENCE) -> T:

@@ -1,0 +1,89 @@
+# docs/testing.md describes every target.
+SHELL := /bin/bash
+.SHELLFLAGS := -eu -o pipefail -c
+export PATH := $(or $(CARGO_HOME),$(HOME)/.cargo)/bin:$(PATH):/usr/sbin:/sbin
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+VENV := $(TARGET)/venv
+# Cargo would otherwise keep to the job limit that `make test` sets for its own steps.
+CARGO := env -u MAKEFLAGS -u MFLAGS cargo
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+LAB := scripts/isolated env PYTHONPATH=$(CURDIR)/tests $(VENV)/bin/python
+SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh
+
+NEEDS ?= test
+ENGINE ?= qemu
+# More arguments for pytest or for `coppice bench`.
+ARGS ?=
+
+.PHONY: demo test test-unit test-qemu test-firecracker test-firecracker-if-present test-long \
+	test-sdk bench bench-firecracker lint build seed deps clean
+
+demo: NEEDS = demo
+demo: seed
+	scripts/demo
+
+# Building every target at once gives the binary and the unit tests one set of dependencies.
+test:
+	$(MAKE) --no-print-directory -j2 CARGO_TARGETS=--all-targets \
+		test-firecracker-if-present test-qemu lint test-unit
+	@scripts/has-test-host || true
+
+lint: build $(VENV)/installed
+	$(CARGO) fmt --all --check
+	$(VENV)/bin/ruff format --check --cache-dir $(TARGET)/ruff
+	$(VENV)/bin/ruff check --cache-dir $(TARGET)/ruff
+	$(VENV)/bin/mypy --cache-dir $(TARGET)/mypy
+	shellcheck $(SHELL_SCRIPTS)
+	$(CARGO) clippy --locked --release --workspace --all-targets -- -D warnings
+
+test-unit: build
+	$(CARGO) test --locked --release --workspace \
+		--config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/isolated"'
+
+# Each line carries its engine, since `make test` runs the two suites side by side.
+suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $(ARGS) 2>&1 \
+	| sed -u 's/^/[$1] /'
+
+test-qemu: seed $(VENV)/installed
+	$(call suite,qemu)
+
+test-firecracker: seed $(VENV)/installed
+	@scripts/has-test-host
+	$(call suite,firecracker)
+
+test-firecracker-if-present: seed $(VENV)/installed
+	@if scripts/has-test-host; then $(call suite,firecracker); fi
+
+test-long:
+	$(MAKE) --no-print-directory -j2 -k ARGS='--long $(subst ','\'',$(ARGS))' \
+		test-firecracker-if-present test-qemu
+
+test-sdk: seed $(VENV)/installed
+	$(if $(SDK_TESTS),,$(error name the SDK's tests: make test-sdk SDK_TESTS=E2B/packages/python-sdk))
+	$(LAB) -m lab.sdk_suite $(ENGINE) '$(SDK_TESTS)' $(ARGS)
+
+bench: seed $(VENV)/installed
+	@$(LAB) -m lab.bench qemu $(ARGS)
+
+bench-firecracker: seed $(VENV)/installed
+	@scripts/has-test-host
+	@$(LAB) -m lab.bench firecracker $(ARGS)
+
+seed: build
+	scripts/seed
+
+build: deps
+	$(CARGO) build --locked --release --workspace $(CARGO_TARGETS)
+
+deps:
+	@scripts/install-deps $(NEEDS)
+
+$(VENV)/installed: tests/requirements.txt | deps
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+clean:
+	$(SUDO) rm -rf $(TARGET)/lab
+	$(CARGO) clean

@@ -1,0 +1,82 @@
+"""One host and one node serve the whole run. Each test leaves the node up, and empty."""
+
+from collections.abc import Callable, Generator, Iterator
+
+import pytest
+from e2b import Sandbox
+
+from lab import outside
+from lab.guest import create
+from lab.host import Host
+from lab.machine import machine
+from lab.node import Node, running_node
+
+NODE = pytest.StashKey[Node]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
+    parser.addoption("--long", action="store_true", help="use the full counts and sizes")
+    parser.addoption("--seed", type=int, default=1, help="for the tests that choose at random")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "testhost(why): needs the test host")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    for item in items:
+        item.add_marker(pytest.mark.timeout(4 * 3600 if config.getoption("long") else 900))
+        if (needs := item.get_closest_marker("testhost")) and config.getoption("engine") == "qemu":
+            item.add_marker(pytest.mark.skip(f"runs only in the test host: {needs.args[0]}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and NODE in item.config.stash:
+        try:
+            log = item.config.stash[NODE].log_tail(30)
+        except (OSError, ValueError) as error:
+            log = f"the host does not answer: {error}"
+        report.sections.append(("node log", log))
+    return report
+
+
+@pytest.fixture(scope="session")
+def host(pytestconfig: pytest.Config) -> Iterator[Host]:
+    with machine(pytestconfig.getoption("engine")) as host:
+        outside.serve()
+        yield host
+
+
+@pytest.fixture(scope="session")
+def node(pytestconfig: pytest.Config, host: Host) -> Iterator[Node]:
+    with running_node(host) as node:
+        pytestconfig.stash[NODE] = node
+        yield node
+
+
+@pytest.fixture(autouse=True)
+def tidy(node: Node) -> Iterator[None]:
+    shared = frozenset(node.states())
+    yield
+    if not node.healthy():
+        node.restart("KILL")
+    node.clear(keep=shared)
+
+
+@pytest.fixture(scope="module")
+def sandbox(node: Node) -> Iterator[Sandbox]:
+    """Shared by the tests of a file, which must leave it running."""
+    shared = create(envs={"FROM_CREATE": "yes"})
+    yield shared
+    shared.kill()
+
+
+@pytest.fixture(scope="session")
+def scale(pytestconfig: pytest.Config) -> Callable[[int, int], int]:
+    """`scale(usual, long)` picks a count by --long."""
+    return lambda usual, long: long if pytestconfig.getoption("long") else usual

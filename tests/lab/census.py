@@ -1,0 +1,103 @@
+"""What a node holds on its host, as seen from outside it."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import PurePath
+
+from .host import Host
+from .node import Node
+from .util import until
+
+# The programs of the host itself.
+FIXTURES = {"busybox", "sh", "nc", "tail", "cat", "rm", "docker-registry"}
+
+
+def processes(host: Host) -> dict[int, list[str]]:
+    """The command line of every live process but the host's own."""
+    listed = host.attempt("tail -v -n +1 /proc/[0-9]*/cmdline").out
+    _, *parts = re.split(r"\n?==> /proc/(\d+)/cmdline <==\n", listed)
+    lines = {int(pid): line.split("\0") for pid, line in zip(parts[::2], parts[1::2], strict=True)}
+    return {
+        pid: argv
+        for pid, argv in lines.items()
+        if argv[0] and PurePath(argv[0]).name not in FIXTURES
+    }
+
+
+def status(host: Host, pid: int, file: str = "status") -> dict[str, str]:
+    lines = host.run(f"cat /proc/{pid}/{file}").splitlines()
+    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def vmms(host: Host, sandbox_id: str) -> list[int]:
+    return [pid for pid, argv in processes(host).items() if sandbox_id in " ".join(argv)]
+
+
+def vmm(host: Host, sandbox_id: str) -> int:
+    (pid,) = vmms(host, sandbox_id)
+    return pid
+
+
+def block_daemon(host: Host) -> tuple[int, int]:
+    """The keeper and its worker."""
+
+    def both() -> tuple[int, int] | None:
+        pids = [pid for pid, argv in processes(host).items() if "blockd" in argv[1:2]]
+        parents = {pid: int(status(host, pid)["PPid"]) for pid in pids}
+        return next(((parent, pid) for pid, parent in parents.items() if parent in pids), None)
+
+    return until("the block daemon", both)
+
+
+def census(node: Node) -> Counter[str]:
+    host = node.host
+    running = processes(host)
+    daemons = " ".join(f"/proc/{pid}/fd" for pid in running)
+    probes = {
+        "zombies": "cat /proc/[0-9]*/stat | grep ') Z '",
+        "interfaces": "ip -o link | grep ' cop[0-9]'",
+        "firewall lines": "nft list ruleset",
+        "ublk devices": "ls /dev | grep '^ublk[bc]'" if host.block == "ublk" else "true",
+        "mounts": f"grep {node.data}/ /proc/mounts",
+        "files": f"find {node.data} ! -name 'catalog.db*'",
+        "descriptors": f"find {daemons} -type l" if daemons else "true",
+        # Idle connections from the tests' own clients are not the node's to close.
+        "clients": f"awk '$2 ~ /:{node.port:04X}$/ && $4 == \"01\"' /proc/net/tcp",
+    }
+    lines = host.run("\n".join(f"{probe} | wc -l" for probe in probes.values())).split()
+    counts = Counter(dict(zip(probes, map(int, lines), strict=True)))
+    counts["descriptors"] -= counts.pop("clients")
+    counts["processes"] = len(running)
+    return counts
+
+
+def settled_census(node: Node) -> Counter[str]:
+    """A node frees things in the background, so wait until nothing changes."""
+    seen: list[Counter[str]] = []
+
+    def steady() -> bool:
+        time.sleep(0.5)
+        seen.append(census(node))
+        return seen[-3:] == [seen[-1]] * 3
+
+    until("the census to settle", steady)
+    return seen[-1]
+
+
+@contextmanager
+def no_leaks(node: Node) -> Iterator[None]:
+    """Once its sandboxes and snapshots are removed, the node holds no more than it did before."""
+    # Fills the pools of spare namespaces and devices.
+    first = node.api("POST", "/v2/sandboxes", {"templateID": "base"}, status=201)
+    node.api("POST", f"/sandboxes/{first['sandboxID']}/fork", {"count": 3}, status=201)
+    node.clear()
+    before = settled_census(node)
+    yield
+    node.clear()
+    with suppress(TimeoutError):
+        until("the node to free everything", lambda: not census(node) - before, timeout=60)
+        return
+    raise AssertionError(f"leaked {dict(census(node) - before)}, on top of {dict(before)}")

@@ -1,0 +1,95 @@
+"""Files, watches, tokens and signed URLs."""
+
+import io
+import random
+
+import pytest
+from e2b import FileNotFoundException, FilesystemEventType, FileType, InvalidArgumentException
+
+from lab.guest import MIB, create, route, sh
+
+
+@pytest.mark.parametrize("options", [{}, {"use_octet_stream": True}, {"gzip": True}], ids=str)
+def test_round_trip(sandbox, options):
+    content = random.randbytes(MIB + 1)
+    written = sandbox.files.write("new folder/ż.bin", io.BytesIO(content), **options)
+    assert written.path == "/home/user/new folder/ż.bin"
+    assert sandbox.files.read(written.path, format="bytes") == content
+    sandbox.files.write(written.path, "short", **options)
+    assert sandbox.files.read(written.path) == "short"
+
+
+def test_folders(sandbox):
+    files = sandbox.files
+    files.write_files([{"path": f"tree/{name}", "data": name} for name in ("b", "a/x", "a/y")])
+    assert files.make_dir("tree/c/d")
+    assert not files.make_dir("tree/c/d")
+    files.rename("tree/a/y", "tree/c/y")
+    listed = [entry.path.removeprefix("/home/user/tree/") for entry in files.list("tree", depth=2)]
+    assert listed == ["a", "a/x", "b", "c", "c/d", "c/y"]
+    info = files.get_info("tree/c/y")
+    assert (info.type, info.size, info.mode, info.owner) == (FileType.FILE, 3, 0o644, "user")
+    assert sh(sandbox, "cat tree/c/y") == "a/y"
+    files.remove("tree")
+    assert not files.exists("tree")
+
+
+def test_the_user_decides_home_and_owner(sandbox):
+    path = sandbox.files.write("owned", "x", user="root").path
+    assert (path, sandbox.files.get_info(path).owner) == ("/root/owned", "root")
+
+
+def test_errors(sandbox):
+    with pytest.raises(FileNotFoundException, match="absent"):
+        sandbox.files.read("absent")
+    with pytest.raises(InvalidArgumentException):
+        sandbox.files.write("/tmp", "a folder is in the way")
+
+
+def test_metadata(sandbox):
+    sandbox.files.write("tagged", "x", metadata={"origin": "test"})
+    sandbox.files.rename("tagged", "moved")
+    assert sandbox.files.get_info("moved").metadata == {"origin": "test"}
+    sandbox.files.write("moved", "y")
+    assert not sandbox.files.get_info("moved").metadata
+
+
+def test_watch(sandbox):
+    sandbox.files.make_dir("watched/inner")
+    watch = sandbox.files.watch_dir("watched", recursive=True)
+    sandbox.files.write("watched/inner/file", "x")
+    sandbox.files.remove("watched/inner/file")
+    events = watch.get_new_events()
+    watch.stop()
+    kinds = FilesystemEventType
+    assert {event.name for event in events} == {"inner/file"}
+    assert [e.type for e in events] == [kinds.CREATE, kinds.CHMOD, kinds.WRITE, kinds.REMOVE]
+
+
+def test_envd_needs_the_token_of_its_own_sandbox(node, sandbox):
+    def statuses(owner):
+        headers = route(sandbox.sandbox_id, 49983)
+        if owner:
+            info = node.api("GET", f"/sandboxes/{owner.sandbox_id}")
+            headers["X-Access-Token"] = info["envdAccessToken"]
+        read = node.http.get(f"{node.url}/files?path=/etc/passwd", headers=headers)
+        call = node.http.post(f"{node.url}/process.Process/List", headers=headers, json={})
+        return read.status_code, call.status_code
+
+    assert statuses(sandbox) == (200, 200)
+    assert statuses(None) == (401, 401)
+    assert statuses(create()) == (401, 401)
+
+
+def test_signed_urls_need_no_headers(node, sandbox):
+    create().files.write("signed", "another sandbox's")
+    upload = sandbox.upload_url("signed", use_signature_expiration=3600)
+    assert node.http.post(upload, files={"file": b"content"}).json() == [
+        {"name": "signed", "path": "/home/user/signed", "type": "file"}
+    ]
+    download = sandbox.download_url("signed")
+    assert node.http.get(download).text == "content"
+    assert node.http.get(download.replace("path=signed", "path=other")).status_code == 401
+    assert node.http.post(download, files={"file": b"read only"}).status_code == 401
+    expired = node.http.get(sandbox.download_url("signed", use_signature_expiration=-3600))
+    assert expired.json() == {"code": 401, "message": "signature is already expired"}

@@ -1,0 +1,72 @@
+"""The reverse proxy, to a server that listens only on the guest's loopback."""
+
+import http.client
+import random
+
+import pytest
+from websockets.sync.client import connect
+
+from lab.guest import MIB, SERVER_PORT, proxied, route, start_server
+from lab.util import PATIENCE
+
+
+@pytest.fixture(scope="module")
+def headers(node, sandbox):
+    start_server(node, sandbox, "127.0.0.1")
+    return route(sandbox.sandbox_id, SERVER_PORT)
+
+
+def test_a_request_arrives_as_sent(node, headers):
+    response = node.http.put(f"{node.url}/v2/sandboxes?a=%20b", headers={**headers, "X-Mine": "1"})
+    first, *rest = response.text.splitlines()
+    assert first == "PUT /v2/sandboxes?a=%20b HTTP/1.1"
+    assert "x-mine: 1" in map(str.lower, rest)
+
+
+def test_bodies_stream_both_ways(node, host, headers):
+    connection = http.client.HTTPConnection(host.address, node.port, timeout=PATIENCE)
+    chunked = {**headers, "Transfer-Encoding": "chunked"}
+    connection.request("POST", "/chunks", b"5\r\nfirst\r\n", chunked)
+    response = connection.getresponse()
+    assert response.read(5) == b"first"
+    # Each piece is sent only once the last has come back, so any buffering would deadlock.
+    for _ in range(32):
+        piece = random.randbytes(MIB // 32)
+        connection.sock.sendall(b"%x\r\n%s\r\n" % (len(piece), piece))
+        assert response.read(len(piece)) == piece
+    connection.sock.sendall(b"0\r\n\r\n")
+    assert response.read() == b""
+    connection.close()
+
+
+def test_websocket(node, headers):
+    url = node.url.replace("http", "ws") + "/socket"
+    with connect(url, additional_headers=headers, open_timeout=PATIENCE, proxy=None) as socket:
+        for message in ("text", b"\x00\xff"):
+            socket.send(message)
+            assert socket.recv(PATIENCE) == message
+
+
+def test_a_closed_port(node, sandbox):
+    assert proxied(node, sandbox.sandbox_id, "/", 9999).json() == {
+        "code": 502,
+        "message": "The sandbox is running but port is not open",
+        "sandboxId": sandbox.sandbox_id,
+        "port": 9999,
+    }
+
+
+def test_the_control_port_is_closed(node, sandbox):
+    token = node.api("GET", f"/sandboxes/{sandbox.sandbox_id}")["envdAccessToken"]
+    for port in (983, 49983):
+        headers = {**route(sandbox.sandbox_id, port), "X-Access-Token": token}
+        assert node.http.post(f"{node.url}/v1/sync", headers=headers).is_error
+
+
+def test_bad_routing_headers(node, sandbox):
+    for headers in (
+        {"E2b-Sandbox-Id": sandbox.sandbox_id},
+        {"E2b-Sandbox-Port": "80"},
+        route(sandbox.sandbox_id, 65536),
+    ):
+        assert node.http.get(node.url, headers=headers).json()["code"] == 400
