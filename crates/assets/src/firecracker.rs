@@ -136,7 +136,7 @@ mod tests {
     async fn says_why_there_was_no_archive() {
         let (url, digest) = mirror().await;
         let error = failure(&format!("{url}/elsewhere"), &digest).await;
-        assert!(error.contains("404 Not Found"), "{error}");
+        assert!(error.contains("(404 No)"), "{error}");
         // The server has had its one request, and is gone.
         let error = failure(&url, &digest).await;
         assert!(error.contains(&url) && error.contains("refused"), "{error}");

@@ -1,1 +1,13 @@
-//! A typed client for a Coppice node.
+//! A typed client for a Coppice node ([`Client`]) and for the envd of a sandbox ([`Envd`]).
+
+mod control;
+mod duplex;
+mod envd;
+mod error;
+mod pull;
+mod transport;
+
+pub use control::{Client, SandboxFilter, SnapshotFilter};
+pub use envd::{Command, Download, Envd, Finished, Process, ProcessEvent};
+pub use error::{Error, Result};
+pub use reqwest::Body;

@@ -1,0 +1,171 @@
+//! The routes of the control plane.
+
+use coppice_protocol::api::{
+    self, Connect, Drained, Fork, Forked, NewSandbox, NewSnapshot, NodeInfo, Pause, Rollback,
+    Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo, State, StringMap,
+};
+use coppice_protocol::envd;
+use coppice_protocol::templates::Template;
+use reqwest::{Method, RequestBuilder};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::transport::Transport;
+use crate::{Envd, Result};
+
+/// Clones share their connections. Timeouts are in seconds.
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub(crate) node: Transport,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct SandboxFilter {
+    pub state: Option<State>,
+    pub template: Option<String>,
+    /// Every pair must match.
+    #[serde(serialize_with = "encode_metadata", skip_serializing_if = "StringMap::is_empty")]
+    pub metadata: StringMap,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct SnapshotFilter {
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: Option<String>,
+    pub name: Option<String>,
+}
+
+/// As the SDKs do it: each key and value is percent-encoded, then the pairs are encoded as a
+/// form, and the query encodes that form once more.
+fn encode_metadata<S: serde::Serializer>(pairs: &StringMap, to: S) -> Result<S::Ok, S::Error> {
+    let encode = |text: &str| {
+        form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+    };
+    let pairs = pairs.iter().map(|(key, value)| (encode(key), encode(value)));
+    to.serialize_str(&form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+}
+
+impl Client {
+    pub fn new(url: &str, key: &str) -> Result<Self> {
+        Ok(Self {
+            node: Transport::new(url)?.with_headers(&[(api::API_KEY_HEADER, key, "API key")])?,
+        })
+    }
+
+    pub fn url(&self) -> &str {
+        self.node.url()
+    }
+
+    /// The envd of a sandbox, through the node's proxy. The API key is not sent there.
+    pub fn envd(&self, id: &str, token: &str) -> Result<Envd> {
+        let transport = self.node.with_headers(&[
+            (api::SANDBOX_ID_HEADER, id, "sandbox ID"),
+            (api::SANDBOX_PORT_HEADER, &envd::PORT.to_string(), "port"),
+            (envd::TOKEN_HEADER, token, "access token"),
+        ])?;
+        Ok(Envd::over(transport))
+    }
+
+    pub async fn health(&self) -> Result<()> {
+        self.send(self.get(&["health"])).await
+    }
+
+    pub async fn node_info(&self) -> Result<NodeInfo> {
+        self.node.call(self.get(&["node"])).await
+    }
+
+    pub async fn drain(&self) -> Result<Drained> {
+        self.node.call(self.node.request(Method::POST, &["node", "drain"])).await
+    }
+
+    pub async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.node.call(self.post(&["v2", "sandboxes"], new)).await
+    }
+
+    /// Resumes a paused sandbox, or extends the life of a running one.
+    pub async fn connect(&self, id: &str, connect: &Connect) -> Result<Sandbox> {
+        self.node.call(self.post(&["v2", "sandboxes", id, "connect"], connect)).await
+    }
+
+    pub async fn sandbox(&self, id: &str) -> Result<SandboxInfo> {
+        self.node.call(self.get(&["sandboxes", id])).await
+    }
+
+    pub async fn sandboxes(&self, filter: &SandboxFilter) -> Result<Vec<SandboxInfo>> {
+        self.pages(|| self.get(&["v2", "sandboxes"]).query(filter)).await
+    }
+
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        self.send(self.node.request(Method::DELETE, &["sandboxes", id])).await
+    }
+
+    pub async fn set_timeout(&self, id: &str, timeout: u32) -> Result<()> {
+        self.send(self.post(&["sandboxes", id, "timeout"], &SetTimeout { timeout })).await
+    }
+
+    pub async fn pause(&self, id: &str, pause: &Pause) -> Result<()> {
+        self.send(self.post(&["sandboxes", id, "pause"], pause)).await
+    }
+
+    /// `None` keeps a paused sandbox for ever.
+    pub async fn set_retention(&self, id: &str, seconds: Option<u64>) -> Result<()> {
+        let request = self.node.request(Method::PUT, &["sandboxes", id, "paused-retention"]);
+        self.send(request.json(&SetRetention { paused_retention_seconds: seconds })).await
+    }
+
+    pub async fn fork(&self, id: &str, fork: &Fork) -> Result<Vec<Forked>> {
+        self.node.call(self.post(&["sandboxes", id, "fork"], fork)).await
+    }
+
+    pub async fn snapshot(&self, id: &str, new: &NewSnapshot) -> Result<SnapshotInfo> {
+        self.node.call(self.post(&["sandboxes", id, "snapshots"], new)).await
+    }
+
+    pub async fn snapshots(&self, filter: &SnapshotFilter) -> Result<Vec<SnapshotInfo>> {
+        self.pages(|| self.get(&["snapshots"]).query(filter)).await
+    }
+
+    pub async fn rollback(&self, id: &str, rollback: &Rollback) -> Result<Sandbox> {
+        self.node.call(self.post(&["sandboxes", id, "rollback"], rollback)).await
+    }
+
+    pub async fn template(&self, id_or_name: &str) -> Result<Template> {
+        self.node.call(self.get(&["v2", "templates", id_or_name])).await
+    }
+
+    pub async fn templates(&self) -> Result<Vec<Template>> {
+        self.pages(|| self.get(&["v2", "templates"])).await
+    }
+
+    /// Removes a template or a snapshot.
+    pub async fn remove_template(&self, id_or_name: &str) -> Result<()> {
+        self.send(self.node.request(Method::DELETE, &["templates", id_or_name])).await
+    }
+
+    fn get(&self, path: &[&str]) -> RequestBuilder {
+        self.node.request(Method::GET, path)
+    }
+
+    fn post(&self, path: &[&str], body: &impl Serialize) -> RequestBuilder {
+        self.node.request(Method::POST, path).json(body)
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<()> {
+        self.node.send(request).await.map(drop)
+    }
+
+    async fn pages<T: DeserializeOwned>(
+        &self,
+        first: impl Fn() -> RequestBuilder,
+    ) -> Result<Vec<T>> {
+        let (mut all, mut request) = (Vec::new(), first());
+        loop {
+            let response = self.node.send(request).await?;
+            let token = response.headers().get(api::NEXT_TOKEN_HEADER).cloned();
+            all.extend(self.node.json::<Vec<T>>(response).await?);
+            let Some(token) = token else { return Ok(all) };
+            let token = token.to_str().map_err(|error| self.node.malformed(error))?;
+            request = first().query(&[("nextToken", token)]);
+        }
+    }
+}
