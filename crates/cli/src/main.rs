@@ -1,3 +1,59 @@
-//! The coppice command.
+//! The `coppice` command: a node (`node`), and its client (`commands`).
 
-fn main() {}
+mod commands;
+mod exit;
+mod node;
+mod output;
+mod pipe;
+mod progress;
+mod session;
+mod signals;
+mod target;
+mod terminal;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/coppice";
+
+/// Sandboxes for agents: microVMs that start from a snapshot, pause and fork
+#[derive(Parser)]
+#[command(name = "coppice", version)]
+#[allow(clippy::large_enum_variant, reason = "there is only ever one")]
+enum Cli {
+    #[command(flatten)]
+    Node(node::Command),
+    #[command(flatten)]
+    Client(commands::Command),
+}
+
+fn main() -> ExitCode {
+    match Cli::parse() {
+        Cli::Node(command) => node::run(command).unwrap_or_else(|error| exit::report(&error, 1)),
+        Cli::Client(command) => {
+            let failure = command.failure_status();
+            commands::run(command).unwrap_or_else(|error| exit::report(&error, failure))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_consistent_flags() {
+        // clap checks this itself only in debug builds.
+        fn check(command: &clap::Command) {
+            let mut flags: Vec<_> = command.get_arguments().filter_map(|a| a.get_long()).collect();
+            flags.sort_unstable();
+            assert!(flags.windows(2).all(|pair| pair[0] != pair[1]), "{flags:?}");
+            command.get_subcommands().for_each(check);
+        }
+        check(&Cli::command());
+    }
+}

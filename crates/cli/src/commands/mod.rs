@@ -1,0 +1,169 @@
+//! The commands that talk to a node over its API.
+
+mod access;
+mod download;
+mod exec;
+mod images;
+mod sandboxes;
+mod snapshots;
+mod upload;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, Subcommand};
+use coppice_client::{Client, Envd};
+use coppice_protocol::api::{Connect, State};
+
+use crate::signals::Signals;
+use crate::target::Target;
+use crate::{exit, output};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a template from an OCI image
+    Pull(On<images::Pull>),
+    /// Run a command in a new sandbox, then remove the sandbox
+    Run(On<exec::Run>),
+    /// Start a sandbox
+    Start(On<sandboxes::Start>),
+    /// Open a shell in a sandbox
+    Connect(On<exec::Shell>),
+    /// Run a command in a sandbox
+    Exec(On<exec::Exec>),
+    /// Copy a file or folder into a sandbox
+    Upload(On<upload::Upload>),
+    /// Copy a file or folder out of a sandbox
+    Download(On<download::Download>),
+    /// List sandboxes
+    Ls(On<sandboxes::List>),
+    /// Set the time that a sandbox has left
+    Timeout(On<sandboxes::Timeout>),
+    /// Remove sandboxes
+    Rm(On<sandboxes::Remove>),
+    /// Save a sandbox and end its VM
+    Pause(On<sandboxes::Pause>),
+    /// Bring a paused sandbox back
+    Resume(On<sandboxes::Resume>),
+    /// Make running copies of a sandbox
+    Fork(On<sandboxes::Fork>),
+    /// Create, list and remove snapshots
+    #[command(subcommand)]
+    Snapshot(Snapshot),
+    /// Put a sandbox back at a snapshot
+    Rollback(On<snapshots::Rollback>),
+    /// List and remove templates
+    #[command(subcommand)]
+    Template(Template),
+    /// Pause every sandbox and stop the node
+    Drain(On<sandboxes::Drain>),
+    /// Check and store a node's URL and API key
+    Auth(access::Auth),
+    /// Print the shell exports that point the E2B SDKs at the node
+    Env(Target),
+    /// Print shell completions
+    Completion { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum Snapshot {
+    /// Save a sandbox, which keeps running
+    Create(On<snapshots::Create>),
+    /// List snapshots
+    Ls(On<snapshots::List>),
+    /// Remove snapshots
+    Rm(On<images::Remove>),
+}
+
+#[derive(Subcommand)]
+pub enum Template {
+    /// List templates
+    Ls(On<images::List>),
+    /// Remove templates
+    Rm(On<images::Remove>),
+}
+
+// A command's own arguments, and the node to run it on.
+#[derive(Args)]
+pub struct On<T: Args> {
+    #[command(flatten)]
+    args: T,
+    #[command(flatten)]
+    target: Target,
+}
+
+/// A command that needs a node, and that a signal may cut short at any point.
+trait Action: Args {
+    async fn run(self, client: &Client) -> Result<()>;
+}
+
+impl Command {
+    /// The exit status for an error.
+    pub fn failure_status(&self) -> u8 {
+        match self {
+            Self::Run(_) | Self::Exec(_) | Self::Connect(_) => exit::OWN_FAILURE,
+            _ => 1,
+        }
+    }
+}
+
+pub fn run(command: Command) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let status = runtime.block_on(async { dispatch(command, &mut Signals::catch()?).await });
+    // A write to a reader that has stalled must not hold up the exit.
+    runtime.shutdown_background();
+    status.map(ExitCode::from)
+}
+
+async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
+    async fn act(on: On<impl Action>, signals: &mut Signals) -> Result<u8> {
+        signals.guard(on.args.run(&on.target.client()?)).await.map(|()| 0)
+    }
+    match command {
+        Command::Run(on) => on.args.run(&on.target.client()?, signals).await,
+        Command::Exec(on) => on.args.run(&on.target.client()?, signals).await,
+        Command::Connect(on) => on.args.run(&on.target.client()?, signals).await,
+        Command::Pull(on) => act(on, signals).await,
+        Command::Start(on) => act(on, signals).await,
+        Command::Upload(on) => act(on, signals).await,
+        Command::Download(on) => act(on, signals).await,
+        Command::Ls(on) => act(on, signals).await,
+        Command::Timeout(on) => act(on, signals).await,
+        Command::Rm(on) => act(on, signals).await,
+        Command::Pause(on) => act(on, signals).await,
+        Command::Resume(on) => act(on, signals).await,
+        Command::Fork(on) => act(on, signals).await,
+        Command::Rollback(on) => act(on, signals).await,
+        Command::Drain(on) => act(on, signals).await,
+        Command::Snapshot(Snapshot::Create(on)) => act(on, signals).await,
+        Command::Snapshot(Snapshot::Ls(on)) => act(on, signals).await,
+        Command::Template(Template::Ls(on)) => act(on, signals).await,
+        Command::Snapshot(Snapshot::Rm(on)) | Command::Template(Template::Rm(on)) => {
+            act(on, signals).await
+        }
+        Command::Auth(auth) => signals.guard(auth.run()).await.map(|()| 0),
+        Command::Env(target) => signals.guard(access::print_env(&target)).await.map(|()| 0),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut crate::Cli::command(), "coppice", &mut script);
+            signals.guard(output::print(script)).await.map(|()| 0)
+        }
+    }
+}
+
+/// The envd of a sandbox, which is resumed if it is paused. A running one keeps its end time.
+async fn enter(client: &Client, id: &str, user: Option<String>) -> Result<Envd> {
+    let info = client.sandbox(id).await?;
+    let token = match (info.state, info.envd_access_token) {
+        (State::Running, Some(token)) => token,
+        _ => client.connect(id, &Connect::default()).await?.envd_access_token,
+    };
+    Ok(client.envd(id, &token)?.with_user(user))
+}
+
+/// Shows every error. The last is returned, to become the exit status.
+fn fail_if_any(mut errors: Vec<anyhow::Error>) -> Result<()> {
+    let last = errors.pop();
+    errors.iter().for_each(exit::complain);
+    last.map_or(Ok(()), Err)
+}

@@ -1,0 +1,203 @@
+//! The commands on a sandbox's life cycle.
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use coppice_client::{Client, SandboxFilter};
+use coppice_protocol::api::{self, AutoResume, Connect, Forked, NewSandbox, State};
+use futures_util::{StreamExt, stream};
+
+use super::{Action, fail_if_any, images};
+use crate::output::{Format, Row};
+use crate::values;
+
+const PARALLEL_REMOVALS: usize = 16;
+
+#[derive(Args)]
+pub struct Start {
+    /// A template, a snapshot, or an image to pull once [default: base]
+    image: Option<String>,
+    /// How long it lives
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::seconds)]
+    timeout: u32,
+    /// A variable for all its commands
+    #[arg(short, long, value_name = "KEY[=VALUE]", value_parser = values::variable)]
+    env: Vec<(String, String)>,
+    /// A label to find it by
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+    /// Pause it when its time is up, instead of removing it
+    #[arg(long)]
+    auto_pause: bool,
+    /// Resume it when a request for it arrives
+    #[arg(long)]
+    auto_resume: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Start {
+    async fn run(self, client: &Client) -> Result<()> {
+        let template_id = match &self.image {
+            Some(image) => images::template_for(client, image).await?,
+            None => images::BASE.into(),
+        };
+        let new = NewSandbox {
+            template_id,
+            timeout: Some(self.timeout),
+            env_vars: Some(self.env.into_iter().collect()),
+            metadata: Some(self.metadata.into_iter().collect()),
+            auto_pause: self.auto_pause.then_some(true),
+            auto_resume: self.auto_resume.then_some(AutoResume { enabled: true }),
+            ..NewSandbox::default()
+        };
+        self.format.one(&client.create(&new).await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Only those in this state
+    #[arg(long, value_parser = state())]
+    state: Option<State>,
+    /// Only those of this template
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// Only those with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn state() -> impl TypedValueParser<Value = State> {
+    let names = PossibleValuesParser::new(["running", "paused"]);
+    names.try_map(|name| serde_json::from_value(name.into()))
+}
+
+impl Action for List {
+    async fn run(self, client: &Client) -> Result<()> {
+        let metadata = self.metadata.into_iter().collect();
+        let filter = SandboxFilter { state: self.state, template: self.template, metadata };
+        self.format.many(&client.sandboxes(&filter).await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Timeout {
+    id: String,
+    /// Seconds from now, or a number with s, m, h or d
+    #[arg(value_parser = values::seconds)]
+    duration: u32,
+}
+
+impl Action for Timeout {
+    async fn run(self, client: &Client) -> Result<()> {
+        Ok(client.set_timeout(&self.id, self.duration).await?)
+    }
+}
+
+#[derive(Args)]
+pub struct Remove {
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
+}
+
+impl Action for Remove {
+    async fn run(self, client: &Client) -> Result<()> {
+        let remove =
+            async |id| client.kill(id).await.with_context(|| format!("cannot remove {id}"));
+        let removals = stream::iter(&self.ids).map(|id| remove(id.as_str()));
+        let outcomes: Vec<_> = removals.buffered(PARALLEL_REMOVALS).collect().await;
+        fail_if_any(outcomes.into_iter().filter_map(Result::err).collect())
+    }
+}
+
+#[derive(Args)]
+pub struct Pause {
+    id: String,
+    /// Keep the files and not the memory, so that it boots afresh
+    #[arg(long)]
+    disk_only: bool,
+}
+
+impl Action for Pause {
+    async fn run(self, client: &Client) -> Result<()> {
+        let pause = api::Pause { memory: Some(!self.disk_only), ..api::Pause::default() };
+        Ok(client.pause(&self.id, &pause).await?)
+    }
+}
+
+#[derive(Args)]
+pub struct Resume {
+    id: String,
+    /// Boot from the disk, and drop the saved memory
+    #[arg(long)]
+    reboot: bool,
+    /// How long it lives from now
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::seconds)]
+    timeout: u32,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Resume {
+    async fn run(self, client: &Client) -> Result<()> {
+        let memory = self.reboot.then_some(false);
+        let connect = Connect { timeout: Some(self.timeout), memory, ..Connect::default() };
+        self.format.one(&client.connect(&self.id, &connect).await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Fork {
+    id: String,
+    /// How many copies to make
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    count: u32,
+    /// How long they live
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::seconds)]
+    timeout: u32,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Fork {
+    async fn run(self, client: &Client) -> Result<()> {
+        let fork = api::Fork { count: Some(self.count), timeout: Some(self.timeout) };
+        let (mut children, mut errors) = (Vec::new(), Vec::new());
+        for forked in client.fork(&self.id, &fork).await? {
+            match forked {
+                Forked::Sandbox(child) => children.push(child),
+                Forked::Error(error) => errors.push(anyhow!("a copy failed: {}", error.message)),
+            }
+        }
+        self.format.many(&children).await?;
+        fail_if_any(errors)
+    }
+}
+
+#[derive(Args)]
+pub struct Drain {
+    #[command(flatten)]
+    format: Format,
+}
+
+struct Paused<'a>(&'a String);
+
+impl Row for Paused<'_> {
+    const HEADINGS: &'static [&'static str] = &["PAUSED"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.0.clone()]
+    }
+}
+
+impl Action for Drain {
+    async fn run(self, client: &Client) -> Result<()> {
+        let drained = client.drain().await?;
+        self.format.show(&drained, &drained.paused.iter().map(Paused).collect::<Vec<_>>()).await?;
+        let failed = drained.failed.iter();
+        fail_if_any(failed.map(|(id, why)| anyhow!("cannot pause {id}: {why}")).collect())
+    }
+}

@@ -1,0 +1,68 @@
+//! `snapshot create`, `snapshot ls` and `rollback`.
+
+use anyhow::Result;
+use clap::Args;
+use coppice_client::{Client, SnapshotFilter};
+use coppice_protocol::api::{self, NewSnapshot};
+
+use super::Action;
+use crate::output::Format;
+
+#[derive(Args)]
+pub struct Create {
+    id: String,
+    /// A name to start sandboxes from it by
+    #[arg(long)]
+    name: Option<String>,
+    /// Keep the files and not the memory
+    #[arg(long)]
+    disk_only: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Create {
+    async fn run(self, client: &Client) -> Result<()> {
+        let new = NewSnapshot { name: self.name, memory: Some(!self.disk_only) };
+        self.format.one(&client.snapshot(&self.id, &new).await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Only those of this sandbox
+    #[arg(long, value_name = "ID")]
+    sandbox: Option<String>,
+    /// Only the one with this name
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for List {
+    async fn run(self, client: &Client) -> Result<()> {
+        let filter = SnapshotFilter { sandbox_id: self.sandbox, name: self.name };
+        self.format.many(&client.snapshots(&filter).await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Rollback {
+    id: String,
+    /// Its name or ID
+    snapshot: String,
+    /// Boot from the snapshot's disk, without its memory
+    #[arg(long)]
+    reboot: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Rollback {
+    async fn run(self, client: &Client) -> Result<()> {
+        let memory = self.reboot.then_some(false);
+        let rollback = api::Rollback { snapshot_id: self.snapshot, memory };
+        self.format.one(&client.rollback(&self.id, &rollback).await?).await
+    }
+}

@@ -1,0 +1,163 @@
+//! Results on standard output: tables for people, JSON for programs.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use coppice_protocol::api::{Sandbox, SandboxInfo, SnapshotInfo, State};
+use coppice_protocol::templates::Template;
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use crate::exit::Stopped;
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print JSON, as when the output is not a terminal
+    #[arg(long)]
+    json: bool,
+    /// Print only IDs
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+}
+
+pub trait Row {
+    const HEADINGS: &[&str];
+
+    /// The first is the ID.
+    fn cells(&self) -> Vec<String>;
+}
+
+impl Format {
+    pub async fn one(&self, row: &(impl Row + Serialize)) -> Result<()> {
+        self.show(row, std::slice::from_ref(row)).await
+    }
+
+    pub async fn many(&self, rows: &[impl Row + Serialize]) -> Result<()> {
+        self.show(&rows, rows).await
+    }
+
+    pub async fn show<R: Row>(&self, json: &impl Serialize, rows: &[R]) -> Result<()> {
+        let text = if self.quiet {
+            rows.iter().map(|row| row.cells().swap_remove(0) + "\n").collect()
+        } else if self.json || !io::stdout().is_terminal() {
+            serde_json::to_string(json)? + "\n"
+        } else {
+            table(rows)
+        };
+        print(text).await
+    }
+}
+
+pub async fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    write(tokio::io::stdout(), bytes.as_ref()).await
+}
+
+/// A reader that has gone stops the program quietly, as SIGPIPE would.
+pub async fn write(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> Result<()> {
+    let written = async { to.write_all(bytes).await.and(to.flush().await) };
+    written.await.map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Stopped(libc::SIGPIPE).into(),
+        _ => anyhow::Error::new(error).context("cannot write the output"),
+    })
+}
+
+fn table<R: Row>(rows: &[R]) -> String {
+    let mut lines = vec![R::HEADINGS.iter().map(ToString::to_string).collect::<Vec<_>>()];
+    lines.extend(rows.iter().map(Row::cells));
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+    let widths: Vec<_> = (0..R::HEADINGS.len()).filter_map(width).collect();
+    let render = |line: &Vec<String>| {
+        let cells = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        // Metadata is free text, and must not steer the terminal.
+        cells.collect::<String>().trim_end().replace(char::is_control, "?") + "\n"
+    };
+    lines.iter().map(render).collect()
+}
+
+/// Such as `in 5m` or `3h ago`.
+fn relative(time: Timestamp) -> String {
+    let seconds = time.as_second() - Timestamp::now().as_second();
+    let span = match seconds.abs() {
+        span @ ..120 => format!("{span}s"),
+        span @ ..7200 => format!("{}m", span / 60),
+        span @ ..172_800 => format!("{}h", span / 3600),
+        span => format!("{}d", span / 86_400),
+    };
+    if seconds > 0 { format!("in {span}") } else { format!("{span} ago") }
+}
+
+impl Row for Sandbox {
+    const HEADINGS: &[&str] = &["ID", "TEMPLATE", "CPUS", "MEMORY"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.sandbox_id.clone(),
+            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
+            self.cpu_count.to_string(),
+            format!("{} MiB", self.memory_mb),
+        ]
+    }
+}
+
+impl Row for SandboxInfo {
+    const HEADINGS: &[&str] =
+        &["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS", "METADATA"];
+
+    fn cells(&self) -> Vec<String> {
+        let (state, end) = match self.state {
+            State::Running => ("running", Some(self.end_at)),
+            State::Paused => ("paused", self.expires_at),
+        };
+        let metadata = self.metadata.iter().map(|(key, value)| format!("{key}={value}"));
+        vec![
+            self.sandbox_id.clone(),
+            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
+            state.into(),
+            self.cpu_count.to_string(),
+            format!("{} MiB", self.memory_mb),
+            relative(self.started_at),
+            end.map_or_else(|| "never".into(), relative),
+            metadata.collect::<Vec<_>>().join(","),
+        ]
+    }
+}
+
+impl Row for Template {
+    const HEADINGS: &[&str] = &["ID", "NAME", "CPUS", "MEMORY", "DISK", "UPDATED", "IMAGE"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.template_id.clone(),
+            self.names.join(","),
+            self.cpu_count.to_string(),
+            format!("{} MiB", self.memory_mb),
+            format!("{} MiB", self.disk_size_mb),
+            relative(self.updated_at),
+            self.image.clone().unwrap_or_default(),
+        ]
+    }
+}
+
+impl Row for SnapshotInfo {
+    const HEADINGS: &[&str] = &["ID", "NAME"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.snapshot_id.clone(), self.names.join(",")]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_and_hold_no_control_characters() {
+        let row = |id: &str, name: &str| SnapshotInfo {
+            snapshot_id: id.into(),
+            names: vec![name.into()],
+        };
+        let text = table(&[row("abcdé", "\x1b[2J"), row("x", "")]);
+        assert_eq!(text, "ID     NAME\nabcdé  ?[2J\nx\n");
+    }
+}

@@ -1,0 +1,101 @@
+//! Turns blocking producers of bytes into streams.
+
+use std::io::{self, Read, Write};
+
+use bytes::Bytes;
+use futures_util::Stream;
+use tokio::sync::mpsc;
+
+const CHUNK: usize = 256 << 10;
+
+/// What a producer wrote. If it fails, its error is the last item.
+pub struct Pipe(mpsc::Receiver<io::Result<Bytes>>);
+
+struct Writer(mpsc::Sender<io::Result<Bytes>>);
+
+impl Write for Writer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = Bytes::copy_from_slice(&bytes[..bytes.len().min(CHUNK)]);
+        let length = chunk.len();
+        self.0.blocking_send(Ok(chunk)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Pipe {
+    /// Runs `produce` on a thread that nothing waits for, since a read of standard input cannot
+    /// be cancelled. Its writes are gathered into chunks, until it flushes.
+    pub fn from_writer(
+        produce: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+    ) -> Self {
+        let (sender, receiver) = mpsc::channel(4);
+        std::thread::spawn(move || {
+            let mut writer = io::BufWriter::with_capacity(CHUNK, Writer(sender));
+            if let Err(error) = produce(&mut writer).and_then(|()| writer.flush()) {
+                let _ = writer.into_parts().0.0.blocking_send(Err(error));
+            }
+        });
+        Self(receiver)
+    }
+
+    /// Passes on each read at once.
+    pub fn from_reader(mut reader: impl Read + Send + 'static) -> Self {
+        Self::from_writer(move |writer| {
+            let mut buffer = vec![0; CHUNK];
+            loop {
+                match reader.read(&mut buffer) {
+                    Ok(0) => return Ok(()),
+                    Ok(length) => writer.write_all(&buffer[..length])?,
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    Err(error) => return Err(error),
+                }
+                writer.flush()?;
+            }
+        })
+    }
+
+    pub async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        self.0.recv().await.transpose()
+    }
+
+    /// Splits into a request body, and a future to race the request against. That future reports
+    /// the bytes sent so far, and ends only with the producer's error, which says more than the
+    /// failed request would.
+    pub fn into_body(
+        mut self,
+        mut progress: impl FnMut(u64),
+    ) -> (coppice_client::Body, impl Future<Output = io::Error>) {
+        let (sender, receiver) = mpsc::channel(1);
+        let feed = async move {
+            let mut sent = 0;
+            loop {
+                let chunk = match self.next().await {
+                    Ok(chunk) => chunk,
+                    Err(error) => return error,
+                };
+                sent += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
+                let last = chunk.is_none();
+                if sender.send(chunk).await.is_err() || last {
+                    return std::future::pending().await;
+                }
+                progress(sent);
+            }
+        };
+        (coppice_client::Body::wrap_stream(until_none(receiver)), feed)
+    }
+}
+
+/// A sender that goes away without a `None` fails the stream, so that a body that was cut short
+/// is never taken for a whole one.
+fn until_none(mut chunks: mpsc::Receiver<Option<Bytes>>) -> impl Stream<Item = io::Result<Bytes>> {
+    futures_util::stream::poll_fn(move |context| {
+        chunks.poll_recv(context).map(|item| match item {
+            Some(chunk) => chunk.map(Ok),
+            None => Some(Err(io::ErrorKind::UnexpectedEof.into())),
+        })
+    })
+}
