@@ -54,7 +54,7 @@ def test_list_and_kill(sandbox):
 
 
 def test_a_time_limit_ends_the_process(sandbox):
-    sleeper = sandbox.commands.run("exec sleep 3600", background=True, timeout=3)
+    sleeper = sandbox.commands.run("exec sleep 3600", background=True, timeout=5)
     with pytest.raises(TimeoutException):
         sleeper.wait()
     until("the process to end", lambda: not sandbox.files.exists(f"/proc/{sleeper.pid}"))

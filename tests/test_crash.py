@@ -58,9 +58,9 @@ class Client:
         else:
             self.snapshots.append(api("POST", f"{path}/snapshots", {}, status=201)["snapshotID"])
 
-    def run(self, crashed):
+    def run(self, crashed, recovered):
         try:
-            while not crashed.is_set():
+            while not recovered.is_set():
                 self.step()
         except httpx.TransportError:
             assert crashed.is_set(), "the connection broke before the crash"
@@ -85,12 +85,15 @@ class Client:
 
 def crash_under_load(node, chance, crash, power_was_cut):
     clients = [Client(node, chance.random()) for _ in range(2)]
-    crashed = Event()
+    crashed, recovered = Event(), Event()
     with ThreadPoolExecutor() as pool:
-        load = [pool.submit(client.run, crashed) for client in clients]
+        load = [pool.submit(client.run, crashed, recovered) for client in clients]
         time.sleep(chance.uniform(0.1, 6 if node.host.engine == "firecracker" else 2))
         crashed.set()
-        crash()
+        try:
+            crash()
+        finally:
+            recovered.set()
     for each in load:
         each.result()
     for client in clients:

@@ -27,16 +27,17 @@ def test_bodies_stream_both_ways(node, host, headers):
     connection = http.client.HTTPConnection(host.address, node.port, timeout=PATIENCE)
     chunked = {**headers, "Transfer-Encoding": "chunked"}
     connection.request("POST", "/chunks", b"5\r\nfirst\r\n", chunked)
+    upstream = connection.sock.dup()
     response = connection.getresponse()
     assert response.read(5) == b"first"
     # Each piece is sent only once the last has come back, so any buffering would deadlock.
     for _ in range(32):
         piece = random.randbytes(MIB // 32)
-        connection.sock.sendall(b"%x\r\n%s\r\n" % (len(piece), piece))
+        upstream.sendall(b"%x\r\n%s\r\n" % (len(piece), piece))
         assert response.read(len(piece)) == piece
-    connection.sock.sendall(b"0\r\n\r\n")
+    upstream.sendall(b"0\r\n\r\n")
     assert response.read() == b""
-    connection.close()
+    upstream.close()
 
 
 def test_websocket(node, headers):

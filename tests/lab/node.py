@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,12 @@ from .util import COPPICE, LOGS, PATIENCE, until
 
 # Nothing listens here, so `coppice setup` downloads no Firecracker.
 NO_DOWNLOAD = "COPPICE_FIRECRACKER_URL=http://127.0.0.1:1/firecracker.tgz"
+# Only a probe tells a waiting request that the host lost its power.
+KEEPALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+]
 
 
 class Node:
@@ -28,9 +35,9 @@ class Node:
         self.flags = f"--data-dir {self.data} --engine {host.engine} --block {host.block}"
         # The test host has one CPU. Elsewhere the defaults are under test.
         self.size = "--cpus 1" if host.engine == "firecracker" else ""
-        self.http = httpx.Client(
-            timeout=PATIENCE, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
-        )
+        unpooled = httpx.Limits(max_keepalive_connections=0)
+        transport = httpx.HTTPTransport(limits=unpooled, socket_options=KEEPALIVE)
+        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, transport=transport)
 
     @property
     def url(self) -> str:
