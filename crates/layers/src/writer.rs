@@ -2,6 +2,7 @@ use std::{
     fs::File,
     io::{self, BufWriter, Write},
     mem,
+    os::unix::fs::FileExt,
 };
 
 use zerocopy::{IntoBytes, little_endian::U32};
@@ -98,6 +99,25 @@ impl LayerWriter {
             read(piece, offset)?;
             self.write(offset, piece)
         })
+    }
+
+    /// Changes the size of the device, for a writer that learns it late. It must cover all that was
+    /// written, and the layer must still be one file.
+    pub fn set_size(&mut self, virtual_size: u64) -> Result<()> {
+        check_size(virtual_size)?;
+        let part = &mut self.part;
+        if !self.full.is_empty() || part.index.iter().any(|segment| segment.end() > virtual_size) {
+            let id = part.id;
+            return Err(Error::Invalid(format!(
+                "cannot resize layer {id} to {virtual_size} bytes"
+            )));
+        }
+        self.virtual_size = virtual_size;
+        part.header.virtual_size = virtual_size.into();
+        let header = part.header.as_bytes();
+        let written = part.file.flush().and_then(|()| part.file.get_ref().write_all_at(header, 0));
+        self.broken |= written.is_err();
+        written.map_err(|error| Error::io("write", part.id, error))
     }
 
     /// Whether nothing has been written or zeroed.
