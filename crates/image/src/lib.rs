@@ -1,1 +1,61 @@
 //! Turns OCI images into disk layers.
+//!
+//! Each layer of an image is applied to its parent's ext4 file system, and the blocks that change
+//! are sealed as one disk layer. Its ID follows from the image layer's chain ID, so images with a
+//! common base share it. Nothing is mounted, and nothing from the image is run.
+
+mod archive;
+mod blob;
+mod convert;
+mod credentials;
+mod digest;
+mod disk;
+mod error;
+mod local;
+mod manifest;
+mod pull;
+mod reference;
+mod registry;
+mod sparse;
+mod stream;
+mod unpack;
+
+use std::collections::BTreeMap;
+
+use coppice_layers::LayerId;
+use serde::{Deserialize, Serialize};
+
+pub use credentials::{Credentials, docker_credentials};
+pub use disk::grow;
+pub use error::{Error, ErrorKind};
+pub use local::LocalImage;
+pub use pull::pull;
+pub use stream::import;
+
+/// How an image asks for its programs to be run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+}
+
+/// An image as a disk. Its file system is nearly full: see [`grow`].
+#[derive(Clone, Debug)]
+pub struct Converted {
+    /// Bottom first.
+    pub layers: Vec<LayerId>,
+    pub config: Config,
+}
+
+/// Follows a conversion.
+pub trait Observer: Send + Sync {
+    /// Called before a layer is looked up or written. The caller pins it against collection, and
+    /// frees it if the conversion fails.
+    fn claim(&self, layer: LayerId);
+    /// `done` of the `total` bytes of `step` have been read.
+    fn progress(&self, step: &str, done: u64, total: u64);
+}

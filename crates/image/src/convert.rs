@@ -1,0 +1,122 @@
+//! One image layer to one disk layer.
+
+use std::io::{self, Read};
+
+use coppice_ext4::Editor;
+use coppice_layers::{LayerDir, LayerId};
+
+use crate::Observer;
+use crate::blob::{Blob, Budget};
+use crate::digest::Digest;
+use crate::disk::LayerDisk;
+use crate::error::{Error, Result};
+use crate::unpack::unpack;
+
+/// Changes whenever the same archive would lead to different edits. With the editor's version it is
+/// part of every layer's ID, since a layer is valid only on the exact blocks of its parent.
+const VERSION: u32 = 1;
+/// Progress is reported once in this many bytes.
+const PROGRESS_STEP: u64 = 1 << 20;
+
+/// The conversion of one layer.
+pub struct Step {
+    pub blob: Blob,
+    diff_id: Digest,
+    name: [u8; 16],
+    parents: Vec<LayerId>,
+    count: usize,
+}
+
+impl Step {
+    /// The steps of an image, bottom first.
+    pub fn plan(blobs: impl IntoIterator<Item = Blob>, diff_ids: &[Digest]) -> Vec<Self> {
+        let mut steps = Vec::new();
+        let mut chain_id = None;
+        for (blob, &diff_id) in blobs.into_iter().zip(diff_ids) {
+            let chain = chain_id.map_or(diff_id, |below| Digest::of(format!("{below} {diff_id}")));
+            chain_id = Some(chain);
+            let key = Digest::of(format!("coppice {VERSION} {} {chain}", coppice_ext4::VERSION));
+            let name = std::array::from_fn(|index| key.0[index]);
+            let parents = steps.iter().map(Self::id).collect();
+            steps.push(Self { blob, diff_id, name, parents, count: diff_ids.len() });
+        }
+        steps
+    }
+
+    pub fn id(&self) -> LayerId {
+        LayerId::from_bytes(self.name)
+    }
+
+    /// Whether the layer exists, intact and durable. A file has its name before it is synced, so
+    /// after a power cut only its checksums can tell. Converting again replaces a damaged one.
+    pub fn is_cached(&self, dir: &LayerDir) -> Result<bool> {
+        if dir.verify(self.id()).is_err() {
+            return Ok(false);
+        }
+        dir.sync(&[self.id()]).map(|()| true).map_err(Error::store)
+    }
+
+    /// Writes the layer. It appears only once its source has been verified.
+    pub fn convert(
+        &self,
+        source: impl Read,
+        dir: &LayerDir,
+        observer: &dyn Observer,
+    ) -> Result<()> {
+        let mut disk = LayerDisk::new(dir, &self.parents, self.id())?;
+        let budget = Budget::after(disk.previous_size());
+        let mut editor = match self.parents[..] {
+            [] => Editor::format(&mut disk, self.name)?,
+            _ => Editor::open(&mut disk)?,
+        };
+        self.read(source, &budget, observer, |tar| unpack(tar, &mut editor, &budget))?;
+        let size = editor.finish(0)?;
+        disk.finish(size)
+    }
+
+    /// Checks that `source` holds this layer.
+    pub fn verify(&self, source: impl Read, observer: &dyn Observer) -> Result<()> {
+        self.read(source, &Budget::after(0), observer, |_| Ok(()))
+    }
+
+    fn read(
+        &self,
+        source: impl Read,
+        budget: &Budget,
+        observer: &dyn Observer,
+        consume: impl FnOnce(&mut dyn Read) -> Result<()>,
+    ) -> Result<()> {
+        self.report(observer, 0);
+        let source = Reporting { source, step: self, observer, done: 0 };
+        self.diff_id.verify("the unpacked layer", self.blob.read(source, budget, consume)?)
+    }
+
+    pub fn report(&self, observer: &dyn Observer, done: u64) {
+        let step = format!("layer {} of {}", self.parents.len() + 1, self.count);
+        observer.progress(&step, done, self.blob.size);
+    }
+
+    /// Says which layer an error is about.
+    pub fn blame(&self, error: Error) -> Error {
+        Error::Layer { number: self.parents.len() + 1, count: self.count, source: error.into() }
+    }
+}
+
+struct Reporting<'a, R> {
+    source: R,
+    step: &'a Step,
+    observer: &'a dyn Observer,
+    done: u64,
+}
+
+impl<R: Read> Read for Reporting<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        let before = self.done;
+        self.done += length as u64;
+        if before / PROGRESS_STEP != self.done / PROGRESS_STEP || self.done == self.step.blob.size {
+            self.step.report(self.observer, self.done);
+        }
+        Ok(length)
+    }
+}
