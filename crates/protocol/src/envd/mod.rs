@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 /// The guest port on which envd serves clients.
 pub const PORT: u16 = 49983;
-/// The `envdVersion` to report. The SDKs turn features on by it.
-pub const VERSION: &str = "0.6.4";
+/// The E2B envd release whose behaviour ours has. The SDKs turn features on by it.
+pub const VERSION: &str = "0.6.13";
 /// The header that carries a sandbox's access token.
 pub const TOKEN_HEADER: &str = "x-access-token";
 

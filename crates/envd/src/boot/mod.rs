@@ -1,0 +1,43 @@
+//! From the initramfs to a system that can run commands.
+
+mod image;
+pub mod network;
+pub mod reserve;
+mod root;
+
+use std::fs::File;
+
+use rustix::fs::Mode;
+
+use crate::hosts::Hosts;
+use crate::{Result, warn};
+
+/// Where bash, BusyBox and its applets appear.
+pub const TOOLS: &str = "/.coppice/bin";
+
+/// What the daemon needs to know of the booted system.
+pub struct Guest {
+    /// Absent if the disk was too full to hold a mount point for it.
+    pub hosts: Option<Hosts>,
+    /// Whether the image lacks a userland, so that [`TOOLS`] belongs on `PATH`.
+    pub needs_tools: bool,
+    /// The `cgroup.procs` that commands join, if the kernel has the controllers.
+    pub cgroup: Option<File>,
+}
+
+pub fn boot() -> Result<Guest> {
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    root::enter()?;
+    image::complete();
+    warn(reserve::raise_limits());
+    warn(reserve::prefer_this_thread());
+    Ok(Guest {
+        hosts: optional(Hosts::mount()),
+        needs_tools: image::lacks_userland(),
+        cgroup: optional(reserve::make_cgroup()),
+    })
+}
+
+fn optional<T>(result: Result<T>) -> Option<T> {
+    result.map_err(|error| warn(Err(error))).ok()
+}

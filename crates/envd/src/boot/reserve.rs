@@ -1,0 +1,60 @@
+//! Keeps enough of the guest back for envd to answer while commands exhaust the rest.
+
+use std::fs::{self, File};
+use std::io;
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::accounts::read_text;
+use crate::metrics::meminfo;
+use crate::{Result, Step};
+
+const CGROUP: &str = "/sys/fs/cgroup/commands";
+const RESERVED_MEMORY: u64 = 24 << 20;
+const RESERVED_TASKS: u64 = 256;
+
+/// Puts the calling thread ahead of all others. What it starts does not inherit that.
+pub fn prefer_this_thread() -> Result<()> {
+    let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the parameter is a valid structure, which the call only reads.
+    if unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 }) } < 0
+    {
+        return Err(io::Error::last_os_error()).step("set the scheduling policy");
+    }
+    rustix::process::setpriority_process(None, -20).step("raise the priority")
+}
+
+/// Sets the limits that commands inherit.
+pub fn raise_limits() -> Result<()> {
+    // Some programs close every descriptor up to the soft limit, so that one stays moderate.
+    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
+    setrlimit(Resource::Nofile, files).step("raise the limit on open files")?;
+    for (name, value) in [
+        ("fs/inotify/max_user_instances", "1024"),
+        ("fs/inotify/max_user_watches", "524288"),
+        ("net/ipv4/ping_group_range", "0 2147483647"),
+    ] {
+        fs::write(format!("/proc/sys/{name}"), value).step(format_args!("set {name}"))?;
+    }
+    Ok(())
+}
+
+/// Makes the cgroup of all commands, and returns the file through which they join it.
+pub fn make_cgroup() -> Result<File> {
+    let make = || {
+        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")?;
+        fs::create_dir(CGROUP)?;
+        let limit = |name, total: u64, reserve: u64| {
+            fs::write(format!("{CGROUP}/{name}"), (total - reserve.min(total / 4)).to_string())
+        };
+        let memory = meminfo(&read_text("/proc/meminfo"), "MemAvailable");
+        limit("memory.max", memory, RESERVED_MEMORY)?;
+        let kernel = |name| {
+            let text = read_text(format!("/proc/sys/kernel/{name}"));
+            text.trim().parse::<u64>().map_err(io::Error::other)
+        };
+        limit("pids.max", kernel("threads-max")?.min(kernel("pid_max")?), RESERVED_TASKS)?;
+        File::options().write(true).open(format!("{CGROUP}/cgroup.procs"))
+    };
+    make().step("make the cgroup of commands")
+}

@@ -1,0 +1,196 @@
+//! Who this sandbox is, and the defaults that follow from that.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Component, Path, PathBuf};
+
+use coppice_protocol::control::Init;
+use coppice_protocol::envd::connect::{Code, Error};
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::accounts::{Accounts, DEFAULT_USER, User};
+use crate::boot::{Guest, TOOLS};
+use crate::{Result, Step, files, warn};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub struct Identity {
+    pub token: String,
+    pub env: BTreeMap<String, String>,
+    user: String,
+    workdir: Option<String>,
+    needs_tools: bool,
+}
+
+impl Identity {
+    /// Applies `init` to the system.
+    pub fn take(init: Init, guest: &Guest) -> Result<Self> {
+        let now = std::time::Duration::from_nanos(init.now_nanos);
+        let now = Timespec::try_from(now).map_err(io::Error::other).step("read the time")?;
+        clock_settime(ClockId::Realtime, now).step("set the clock")?;
+        reseed(init.entropy).step("reseed the random generator")?;
+        rustix::system::sethostname(init.sandbox_id.as_bytes()).step("set the host name")?;
+        if let Some(hosts) = &guest.hosts {
+            warn(hosts.name(&init.sandbox_id).step("write /etc/hosts"));
+        }
+        let given = |text: &String| !text.is_empty();
+        let identity = Self {
+            token: init.access_token,
+            env: init.env,
+            user: init.user.filter(given).unwrap_or_else(|| DEFAULT_USER.into()),
+            workdir: init.workdir.filter(given),
+            needs_tools: guest.needs_tools,
+        };
+        warn(identity.make_workdir().step("make the working directory"));
+        Ok(identity)
+    }
+
+    fn make_workdir(&self) -> io::Result<()> {
+        if self
+            .workdir
+            .as_ref()
+            .is_none_or(|path| path.starts_with('/') && Path::new(path).is_dir())
+        {
+            return Ok(());
+        }
+        // An unknown default user is reported to each request that needs it.
+        let caller = self.caller("").or_else(|_| self.caller("0")).map_err(io::Error::other)?;
+        files::make_directories(&caller.resolve("").map_err(io::Error::other)?, &caller.user)
+    }
+
+    /// The user that a request names, or the default one if `name` is empty.
+    pub fn caller(&self, name: &str) -> Result<Caller, Error> {
+        let name = if name.is_empty() { &self.user } else { name };
+        let unknown = || Error::new(Code::Unauthenticated, format!("invalid username: '{name}'"));
+        let accounts = Accounts::load();
+        let user = accounts.user(name).ok_or_else(unknown)?;
+        Ok(Caller { user, accounts, workdir: self.workdir.clone() })
+    }
+
+    /// The variables of a command.
+    pub fn environment(
+        &self,
+        user: &User,
+        own: &BTreeMap<String, String>,
+    ) -> BTreeMap<String, String> {
+        let home = user.home.to_string_lossy();
+        let base = [
+            ("PATH", DEFAULT_PATH),
+            ("HOME", &home),
+            ("USER", &user.name),
+            ("LOGNAME", &user.name),
+        ];
+        let given = self.env.iter().chain(own).map(|(name, value)| (name.as_str(), value.as_str()));
+        let mut env = BTreeMap::<String, String>::new();
+        for (name, value) in base.into_iter().chain(given) {
+            env.insert(name.into(), value.into());
+        }
+        if self.needs_tools
+            && let Some(path) = env.get_mut("PATH")
+        {
+            *path = format!("{path}:{TOOLS}");
+        }
+        // The login script that boot installs restores these.
+        for (name, copy) in [("PATH", "COPPICE_PATH"), ("PAGER", "COPPICE_PAGER")] {
+            if let Some(value) = env.get(name) {
+                env.insert(copy.into(), value.clone());
+            }
+        }
+        env
+    }
+}
+
+/// The user behind one request.
+pub struct Caller {
+    pub user: User,
+    pub accounts: Accounts,
+    workdir: Option<String>,
+}
+
+impl Caller {
+    /// The absolute path that the caller means. Relative paths start at home.
+    pub fn resolve(&self, path: &str) -> Result<PathBuf, Error> {
+        let path = if path.is_empty() { self.workdir.as_deref().unwrap_or("") } else { path };
+        let invalid = |why| Err(Error::new(Code::InvalidArgument, format!("path {path:?} {why}")));
+        let path = match path.strip_prefix('~') {
+            _ if path.contains('\0') => return invalid("holds a NUL"),
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_start_matches('/'),
+            Some(_) => return invalid("names the home of another user"),
+            None => path,
+        };
+        let mut clean = PathBuf::new();
+        for component in self.user.home.join(path).components() {
+            match component {
+                Component::ParentDir => drop(clean.pop()),
+                other => clean.push(other),
+            }
+        }
+        Ok(clean)
+    }
+}
+
+/// Mixes `entropy` into the kernel's pool and has the generator take it at once, so that the
+/// clones of one snapshot draw different numbers.
+fn reseed(entropy: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct PoolInfo {
+        bits: libc::c_int,
+        bytes: libc::c_int,
+        data: [u8; 32],
+    }
+    let info = PoolInfo { bits: 256, bytes: 32, data: entropy };
+    let device = File::open("/dev/urandom")?;
+    // SAFETY: `info` is a `rand_pool_info` followed by the bytes that it counts, and is only read.
+    // The second request takes no argument.
+    let failed = unsafe {
+        libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, &raw const info) < 0
+            || libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0) < 0
+    };
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn user() -> User {
+        User { name: "me".into(), uid: 1, gid: 1, groups: vec![1], home: "/home/me".into() }
+    }
+
+    #[test]
+    fn paths_start_at_home_and_the_empty_one_is_the_workdir() {
+        let workdir = Some("/app".into());
+        let caller = Caller { user: user(), accounts: Accounts::load(), workdir };
+        for (path, expected) in [
+            ("", "/app"),
+            ("~", "/home/me"),
+            ("~//a", "/home/me/a"),
+            ("./a/../b/", "/home/me/b"),
+            ("/../etc", "/etc"),
+        ] {
+            assert_eq!(caller.resolve(path).unwrap().to_str(), Some(expected));
+        }
+        for path in ["~root", "a\0b"] {
+            assert_eq!(caller.resolve(path).unwrap_err().code, Code::InvalidArgument);
+        }
+    }
+
+    #[test]
+    fn later_variables_win_and_the_tools_come_last() {
+        let map = |pairs: [(&str, &str); 2]| pairs.map(|(k, v)| (k.into(), v.into())).into();
+        let identity = Identity {
+            token: String::new(),
+            env: map([("PATH", "/opt/bin"), ("A", "sandbox")]),
+            user: String::new(),
+            workdir: None,
+            needs_tools: true,
+        };
+        let env = identity.environment(&user(), &map([("A", "command"), ("USER", "other")]));
+        assert_eq!([&env["A"], &env["USER"], &env["HOME"]], ["command", "other", "/home/me"]);
+        assert_eq!([&env["PATH"], &env["COPPICE_PATH"]], ["/opt/bin:/.coppice/bin"; 2]);
+    }
+}

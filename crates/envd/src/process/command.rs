@@ -1,0 +1,318 @@
+//! One command, from its start to the end of its output.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use coppice_protocol::envd::connect::{Code, Error};
+use coppice_protocol::envd::process::{Config, End, Input, Size};
+use rustix::buffer::spare_capacity;
+use rustix::process::{self, Pid, Signal, WaitStatus};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, sleep};
+
+use super::Commands;
+use super::backlog::{Backlog, CHUNK, Source};
+use super::spawn::{self, Ends};
+use crate::server::link::Receipt;
+use crate::server::rpc::until;
+
+/// A command waits while a subscriber is this far behind...
+const WINDOW: u64 = 128 << 10;
+/// ...unless that one has taken nothing for this long.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// After this many small writes in a row, output is gathered for [`GATHER`] between reads.
+const CHATTY: u32 = 16;
+const GATHER: Duration = Duration::from_millis(2);
+
+type Pipe = Rc<AsyncFd<OwnedFd>>;
+/// The outputs that are still open: a terminal, or stdout and stderr.
+pub type Outputs = [Option<(Source, Pipe)>; 2];
+
+/// How far a subscriber has read, and when it last did.
+pub type Cursor = Cell<(u64, Instant)>;
+
+pub struct Command {
+    pub pid: Pid,
+    pub tag: Option<String>,
+    /// Taken when the command ends.
+    pub config: RefCell<Config>,
+    pub has_terminal: bool,
+    pub backlog: RefCell<Backlog>,
+    pub cursors: RefCell<Vec<Weak<Cursor>>>,
+    /// Of the latest stream.
+    pub receipt: RefCell<Option<Rc<Receipt>>>,
+    /// Set when the process is reaped.
+    pub status: OnceCell<WaitStatus>,
+    /// Set when the backlog holds the last of the output too.
+    pub ended: OnceCell<Instant>,
+    pub timed_out: Cell<bool>,
+    /// Told of every change above.
+    pub changed: Notify,
+    killed: Cell<bool>,
+    input: RefCell<Option<Pipe>>,
+    /// Keeps concurrent inputs whole and in order.
+    writing: Mutex<()>,
+}
+
+impl Command {
+    pub fn new(
+        pid: Pid,
+        ends: Ends,
+        config: Config,
+        tag: Option<String>,
+    ) -> io::Result<(Rc<Self>, Outputs)> {
+        let watch = |fd, interest| crate::poll::register(fd, interest).map(Rc::new);
+        let has_terminal = matches!(ends, Ends::Terminal(_));
+        let (input, outputs) = match ends {
+            Ends::Terminal(master) => {
+                let master = watch(master, Interest::READABLE | Interest::WRITABLE)?;
+                (Some(master.clone()), [Some((Source::Pty, master)), None])
+            }
+            Ends::Pipes { stdin, stdout, stderr } => {
+                let stdout = (Source::Stdout, watch(stdout, Interest::READABLE)?);
+                let stderr = (Source::Stderr, watch(stderr, Interest::READABLE)?);
+                let stdin = stdin.map(|fd| watch(fd, Interest::WRITABLE)).transpose()?;
+                (stdin, [Some(stdout), Some(stderr)])
+            }
+        };
+        let command = Self {
+            pid,
+            tag,
+            config: config.into(),
+            has_terminal,
+            backlog: RefCell::default(),
+            cursors: RefCell::default(),
+            receipt: RefCell::default(),
+            status: OnceCell::new(),
+            ended: OnceCell::new(),
+            timed_out: Cell::default(),
+            changed: Notify::new(),
+            killed: Cell::default(),
+            input: input.into(),
+            writing: Mutex::default(),
+        };
+        Ok((Rc::new(command), outputs))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.pid.as_raw_pid().unsigned_abs()
+    }
+
+    /// Where envd's own remarks go.
+    pub fn remarks(&self) -> Source {
+        if self.has_terminal { Source::Pty } else { Source::Stderr }
+    }
+
+    /// Moves output to the backlog until the command ends.
+    pub async fn run(
+        self: Rc<Self>,
+        all: Rc<Commands>,
+        mut outputs: Outputs,
+        deadline: Option<Instant>,
+    ) {
+        let mut buffer = Vec::with_capacity(CHUNK);
+        let mut small_reads = 0_u32;
+        // Like a shell's pipeline, a command lasts until its pipes close. But a process that left
+        // the group must not keep a killed command, or a terminal, from ending.
+        let is_cut = || self.killed.get() || self.has_terminal;
+        while self.status.get().is_none() || !(is_cut() || outputs.iter().all(Option::is_none)) {
+            let held = self.held_until();
+            tokio::select! {
+                source = read(&mut outputs, &mut buffer), if held.is_none() => {
+                    let Some(source) = source else { continue };
+                    all.record(&self, source, &buffer);
+                    small_reads = if buffer.len() < 1024 { small_reads.saturating_add(1) } else { 0 };
+                    if small_reads > CHATTY {
+                        sleep(GATHER).await;
+                    } else if small_reads == 0 {
+                        tokio::task::yield_now().await;
+                    }
+                }
+                () = self.changed.notified() => {}
+                () = until(held) => {}
+                () = until(deadline), if !self.killed.get() => {
+                    self.timed_out.set(true);
+                    self.signal(Signal::KILL);
+                }
+            }
+        }
+        for (source, pipe) in outputs.iter().flatten() {
+            // What was written before the end, and no more than a pipe holds.
+            let mut taken = 0;
+            while taken < WINDOW
+                && read_now(pipe.get_ref(), &mut buffer).is_ok_and(|count| count > 0)
+            {
+                all.record(&self, *source, &buffer);
+                taken += buffer.len() as u64;
+            }
+        }
+        self.input.take();
+        self.config.take();
+        let _ = self.ended.set(Instant::now());
+        all.retire(&self);
+        self.changed.notify_waiters();
+        // Closing the pipes would kill the survivors at their next write.
+        while !self.has_terminal && outputs.iter().any(Option::is_some) {
+            read(&mut outputs, &mut buffer).await;
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// The position of each subscriber that keeps up, and when patience with it ends.
+    fn subscribers(&self) -> impl Iterator<Item = (u64, Instant)> {
+        let now = Instant::now();
+        let mut cursors = self.cursors.borrow_mut();
+        cursors.retain(|cursor| cursor.strong_count() > 0);
+        let end = self.backlog.borrow().end();
+        let cursors = cursors.iter().filter_map(Weak::upgrade).map(|cursor| cursor.get());
+        let cursors = cursors.map(|(position, moved)| (position, moved + PATIENCE));
+        // One that is idle for lack of output has not stalled.
+        let keeps_up =
+            |&(position, limit): &(u64, Instant)| limit > now || end - position <= WINDOW;
+        cursors.filter(keeps_up).collect::<Vec<_>>().into_iter()
+    }
+
+    /// The oldest position that must stay in the backlog.
+    pub fn needed(&self) -> u64 {
+        self.subscribers().map(|(position, _)| position).min().unwrap_or(u64::MAX)
+    }
+
+    fn held_until(&self) -> Option<Instant> {
+        let backlog = self.backlog.borrow();
+        let behind =
+            self.subscribers().filter(|&(position, _)| backlog.cost_from(position) > WINDOW);
+        behind.map(|(_, limit)| limit).filter(|&limit| limit > Instant::now()).max()
+    }
+
+    /// Signals the process group.
+    pub fn signal(&self, signal: Signal) {
+        // The number of a reaped leader is given out again only when its group is empty.
+        if self.status.get().is_none() || process::test_kill_process(self.pid).is_err() {
+            let _ = process::kill_process_group(self.pid, signal);
+        }
+        if signal == Signal::KILL {
+            self.killed.set(true);
+            self.changed.notify_waiters();
+        }
+    }
+
+    pub async fn wait(&self) {
+        while self.ended.get().is_none() {
+            self.changed.notified().await;
+        }
+    }
+
+    /// The last event, once all output is in the backlog.
+    pub fn end(&self) -> Option<End> {
+        let status = self.ended.get().and(self.status.get())?;
+        let (exit_code, text) = match (status.exit_status(), status.terminating_signal()) {
+            (Some(code), _) => (code, format!("exit status {code}")),
+            (None, signal) => (-1, format!("signal: {}", signal_name(signal.unwrap_or(0)))),
+        };
+        let error = (exit_code != 0).then(|| text.clone());
+        Some(End { exit_code, exited: exit_code >= 0, status: text, error })
+    }
+
+    /// Returns when the command has been given all of `input`.
+    pub async fn write(&self, input: Input) -> Result<(), Error> {
+        let failed =
+            |why: &str| Error::new(Code::Internal, format!("process {}: {why}", self.id()));
+        let bytes = match (input, self.has_terminal) {
+            (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes,
+            (_, true) => return Err(failed("it has a terminal, and takes only pty input")),
+            (_, false) => return Err(failed("it has no terminal")),
+        };
+        let pipe = self.input.borrow().clone();
+        let pipe = pipe.ok_or_else(|| failed("stdin is closed, or was not asked for"))?;
+        let write = async {
+            let _turn = self.writing.lock().await;
+            let mut rest = &bytes[..];
+            while !rest.is_empty() {
+                let mut ready = pipe.writable().await?;
+                let closed = ready.ready().is_write_closed();
+                match ready.try_io(|pipe| Ok(rustix::io::write(pipe, rest)?)) {
+                    Ok(written) => rest = &rest[written?..],
+                    // A hung-up terminal stays ready for ever.
+                    Err(_) if closed => return Err(io::ErrorKind::BrokenPipe.into()),
+                    Err(_) => {}
+                }
+            }
+            io::Result::Ok(())
+        };
+        tokio::select! {
+            biased;
+            result = write => result.map_err(|error| failed(&format!("cannot write: {error}"))),
+            () = self.wait() => Err(failed("it ended before it read its input")),
+        }
+    }
+
+    /// Writes that have begun still finish.
+    pub fn close_stdin(&self) -> Result<(), Error> {
+        if self.has_terminal {
+            return Err(Error::new(
+                Code::Internal,
+                "a terminal has no stdin to close: send Ctrl-D",
+            ));
+        }
+        self.input.take();
+        Ok(())
+    }
+
+    pub fn resize(&self, size: Size) -> Result<(), Error> {
+        let terminal = self.input.borrow().clone().filter(|_| self.has_terminal);
+        let terminal = terminal.ok_or_else(|| io::Error::other("the process has none"));
+        terminal.and_then(|terminal| spawn::resize(terminal.get_ref(), size)).map_err(|error| {
+            Error::new(Code::Internal, format!("cannot resize the terminal: {error}"))
+        })
+    }
+}
+
+/// Fills `buffer` from either output, or closes one that has ended and returns `None`.
+async fn read(outputs: &mut Outputs, buffer: &mut Vec<u8>) -> Option<Source> {
+    async fn ready(output: &Option<(Source, Pipe)>) -> bool {
+        let Some((_, pipe)) = output else { return std::future::pending().await };
+        pipe.readable().await.is_ok_and(|guard| !guard.ready().is_read_closed())
+    }
+    loop {
+        let (index, open) = tokio::select! {
+            open = ready(&outputs[0]) => (0, open),
+            open = ready(&outputs[1]) => (1, open),
+        };
+        let (source, pipe) = outputs[index].as_ref()?;
+        match pipe.try_io(Interest::READABLE, |pipe| read_now(pipe, buffer)) {
+            Ok(1..) => return Some(*source),
+            Err(error) if open && error.kind() == io::ErrorKind::WouldBlock => {}
+            // A terminal reports its end as an error.
+            _ => return outputs[index].take().and(None),
+        }
+    }
+}
+
+fn read_now(pipe: &OwnedFd, buffer: &mut Vec<u8>) -> io::Result<usize> {
+    buffer.clear();
+    Ok(rustix::io::read(pipe, spare_capacity(buffer))?)
+}
+
+fn signal_name(signal: i32) -> String {
+    let name = match signal {
+        libc::SIGHUP => "hangup",
+        libc::SIGINT => "interrupt",
+        libc::SIGQUIT => "quit",
+        libc::SIGILL => "illegal instruction",
+        libc::SIGABRT => "aborted",
+        libc::SIGBUS => "bus error",
+        libc::SIGFPE => "floating point exception",
+        libc::SIGKILL => "killed",
+        libc::SIGSEGV => "segmentation fault",
+        libc::SIGPIPE => "broken pipe",
+        libc::SIGALRM => "alarm clock",
+        libc::SIGTERM => "terminated",
+        other => return format!("signal {other}"),
+    };
+    name.into()
+}

@@ -1,0 +1,102 @@
+//! The node's routes, as [`coppice_protocol::control`] describes them.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::rc::Rc;
+
+use coppice_protocol::control::{DIAL_ROUTE, INIT_ROUTE, Init, SYNC_ROUTE};
+use coppice_protocol::error_chain;
+use futures_util::FutureExt;
+use hyper::Method;
+use hyper::header::{CONNECTION, HeaderValue, UPGRADE};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::net::TcpStream;
+
+use super::Daemon;
+use super::http::{self, Failure, Request, Response};
+use super::link::{Link, Socket};
+use crate::files::blocking;
+use crate::identity::Identity;
+
+const TUNNEL_BUFFER: usize = 32 << 10;
+
+struct Connection {
+    daemon: Rc<Daemon>,
+    link: Rc<Link>,
+    /// Where the connection leads once HTTP is done with it.
+    dialed: Cell<Option<TcpStream>>,
+}
+
+pub(super) async fn serve(daemon: Rc<Daemon>, socket: Socket) {
+    let connection = Rc::new(Connection { daemon, link: socket.link(), dialed: Cell::default() });
+    let service = service_fn(|request| {
+        let answer = connection.clone().route(request);
+        answer.map(|result| Ok::<_, Infallible>(result.unwrap_or_else(Failure::response)))
+    });
+    let served = super::http1().serve_connection(TokioIo::new(socket), service);
+    if let (Ok(parts), Some(mut inner)) =
+        (served.without_shutdown().await, connection.dialed.take())
+        && inner.write_all(&parts.read_buf).await.is_ok()
+    {
+        let mut outer = parts.io.into_inner();
+        let copy =
+            copy_bidirectional_with_sizes(&mut outer, &mut inner, TUNNEL_BUFFER, TUNNEL_BUFFER);
+        if copy.await.is_err() {
+            // A clean close would pass a broken response off as a whole one.
+            connection.link.reset_on_close();
+        }
+    }
+}
+
+impl Connection {
+    async fn route(self: Rc<Self>, request: Request) -> Result<Response, Failure> {
+        let (head, body) = request.into_parts();
+        let port = |path: &str| path.strip_prefix(DIAL_ROUTE)?.strip_prefix('/')?.parse().ok();
+        match (head.method, head.uri.path(), port(head.uri.path())) {
+            (Method::POST, INIT_ROUTE, _) => self.init(http::read_json(body).await?),
+            (Method::POST, SYNC_ROUTE, _) => {
+                blocking(rustix::fs::sync).await?;
+                Ok(http::empty(204))
+            }
+            (Method::GET, _, Some(port)) => self.dial(port).await,
+            (_, path, _) => Err(Failure::new(404, format!("no route {path}"))),
+        }
+    }
+
+    fn init(&self, init: Init) -> Result<Response, Failure> {
+        if init.access_token.is_empty() {
+            return Err(Failure::new(400, "the access token is empty"));
+        }
+        // First, so that a clone that fails here no longer honours its source's token.
+        self.daemon.identity.take();
+        self.daemon.drop_connections(&self.link);
+        let identity = Identity::take(init, &self.daemon.guest)
+            .map_err(|error| Failure::new(500, error_chain(&error)))?;
+        self.daemon.identity.replace(Some(Rc::new(identity)));
+        Ok(http::empty(204))
+    }
+
+    async fn dial(&self, port: u16) -> Result<Response, Failure> {
+        let stream = connect(port).await.map_err(|error| {
+            Failure::new(502, format!("cannot connect to port {port}: {error}"))
+        })?;
+        self.dialed.set(Some(stream));
+        let mut response = http::empty(101);
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
+        response.headers_mut().insert(UPGRADE, HeaderValue::from_static("tcp"));
+        Ok(response)
+    }
+}
+
+async fn connect(port: u16) -> io::Result<TcpStream> {
+    let stream = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
+        Ok(stream) => stream,
+        Err(error) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| error)?,
+    };
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}

@@ -1,0 +1,118 @@
+//! The two listeners and their connections.
+
+mod control;
+pub mod http;
+pub mod link;
+mod public;
+pub mod rpc;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use coppice_protocol::control::{GATEWAY, PORT as CONTROL_PORT};
+use coppice_protocol::envd::PORT;
+use hyper::server::conn::http1;
+use rustix::net::{SocketFlags, sockopt};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::{AbortHandle, spawn_local};
+
+use self::link::{Link, Socket};
+use crate::boot::{Guest, network};
+use crate::files::watch::Watchers;
+use crate::identity::Identity;
+use crate::metrics::Meter;
+use crate::process::Commands;
+use crate::{Result, Step};
+
+struct Daemon {
+    guest: Guest,
+    /// Absent until the first `Init`.
+    identity: RefCell<Option<Rc<Identity>>>,
+    commands: Rc<Commands>,
+    watchers: Watchers,
+    meter: Meter,
+    public: TcpListener,
+    connections: RefCell<BTreeMap<u64, (Rc<Link>, AbortHandle)>>,
+    accepted: Cell<u64>,
+}
+
+pub async fn serve(mut guest: Guest) -> Result<Infallible> {
+    let control = listen(CONTROL_PORT).step("listen for the node")?;
+    let daemon = Rc::new(Daemon {
+        commands: Commands::new(guest.cgroup.take()).step("watch for ended processes")?,
+        guest,
+        identity: RefCell::default(),
+        watchers: Watchers::default(),
+        meter: Meter::default(),
+        public: listen(PORT).step("listen for clients")?,
+        connections: RefCell::default(),
+        accepted: Cell::default(),
+    });
+    // Last, so that a guest which can be reached is ready.
+    network::start()?;
+    loop {
+        let (accepted, is_control) = tokio::select! {
+            biased;
+            accepted = control.accept() => (accepted, true),
+            accepted = daemon.public.accept() => (accepted, false),
+        };
+        match accepted {
+            Ok((stream, _)) if !is_control => daemon.adopt(Socket::new(stream), public::serve),
+            Ok((stream, peer)) if peer.ip() == GATEWAY => {
+                daemon.adopt(Socket::new(stream), control::serve);
+            }
+            Ok(_) => {}
+            // Descriptors or memory ran out, and may come back.
+            Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+        }
+    }
+}
+
+fn listen(port: u16) -> io::Result<TcpListener> {
+    let socket = TcpSocket::new_v4()?;
+    // Accepted sockets inherit this.
+    socket.set_nodelay(true)?;
+    socket.bind(SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)))?;
+    socket.listen(1024)
+}
+
+fn http1() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder.auto_date_header(false).max_buf_size(128 << 10);
+    builder
+}
+
+impl Daemon {
+    fn adopt<F>(self: &Rc<Self>, socket: Socket, serve: fn(Rc<Self>, Socket) -> F)
+    where
+        F: Future<Output = ()> + 'static,
+    {
+        let id = self.accepted.replace(self.accepted.get() + 1);
+        let (daemon, link) = (self.clone(), socket.link());
+        let task = spawn_local(async move {
+            serve(daemon.clone(), socket).await;
+            daemon.connections.borrow_mut().remove(&id);
+        });
+        self.connections.borrow_mut().insert(id, (link, task.abort_handle()));
+    }
+
+    /// Resets every connection but `kept`, those that wait to be accepted too.
+    fn drop_connections(&self, kept: &Rc<Link>) {
+        self.connections.borrow_mut().retain(|_, (link, task)| {
+            let keep = Rc::ptr_eq(link, kept);
+            if !keep {
+                link.reset_on_close();
+                task.abort();
+            }
+            keep
+        });
+        while let Ok(socket) = rustix::net::accept_with(&self.public, SocketFlags::CLOEXEC) {
+            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+        }
+    }
+}
