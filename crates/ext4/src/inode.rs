@@ -58,7 +58,7 @@ impl Kind {
             Self::CharDevice => 0o020_000,
             Self::BlockDevice => 0o060_000,
             Self::Fifo => 0o010_000,
-            Self::Symlink => 0o120_777,
+            Self::Symlink => 0o120_000,
         }
     }
 }
@@ -123,7 +123,8 @@ impl Inode {
 
     /// Sets all but the extended attributes.
     pub fn set_attributes(&mut self, kind: Kind, attributes: &Attributes) {
-        self.mode = (kind.mode() | (attributes.mode & 0o7777) as u16).into();
+        let permissions = if kind == Kind::Symlink { 0o777 } else { attributes.mode };
+        self.mode = (kind.mode() | (permissions & 0o7777) as u16).into();
         let (uid, gid) = (attributes.uid.to_le_bytes(), attributes.gid.to_le_bytes());
         (self.uid, self.uid_high) = (get(&uid, 0), get(&uid, 2));
         (self.gid, self.gid_high) = (get(&gid, 0), get(&gid, 2));

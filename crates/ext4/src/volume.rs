@@ -12,8 +12,8 @@ use crate::extent::Tree;
 use crate::groups::Groups;
 use crate::inode::{Attributes, EXTENTS, INDEXED, Inode, Kind};
 use crate::layout::{
-    self, BLOCK, BLOCK_BYTES, GROUP_BLOCKS, INODE_SIZE, JOURNAL_BLOCKS, JOURNAL_INODE, MAX_SIZE,
-    ROOT_INODE, get, narrow, put,
+    self, BLOCK, BLOCK_BYTES, GROUP_BLOCKS, INODE_SIZE, JOURNAL_BLOCKS, JOURNAL_INODE, MAX_INODES,
+    MAX_SIZE, ROOT_INODE, get, narrow, put,
 };
 use crate::path::MAX_PATH;
 use crate::superblock::{self, Superblock};
@@ -29,6 +29,7 @@ pub struct Volume<'a> {
     superblock: Superblock,
     /// Data blocks below this one belong to the previous state.
     first_new_block: u32,
+    names_read: usize,
     chunk: Vec<u8>,
 }
 
@@ -61,7 +62,7 @@ impl<'a> Volume<'a> {
 
     fn new(blocks: Blocks<'a>, groups: Groups, superblock: Superblock) -> Self {
         let first_new_block = groups.next_block();
-        Self { blocks, groups, superblock, first_new_block, chunk: vec![0; CHUNK] }
+        Self { blocks, groups, superblock, first_new_block, names_read: 0, chunk: vec![0; CHUNK] }
     }
 
     /// Returns the size of the disk.
@@ -203,7 +204,12 @@ impl<'a> Volume<'a> {
         let mut directory = Directory::default();
         for block in Tree::load(&self.inode(number)?, &mut self.blocks)?.data() {
             directory.decode(&self.blocks.previous(block)?)?;
+            // Hard links let names outnumber inodes, so their memory needs a bound of its own.
+            if self.names_read + directory.entries.len() > MAX_INODES as usize {
+                return Err(Error::Limit("4,000,000 names"));
+            }
         }
+        self.names_read += directory.entries.len();
         Ok(directory)
     }
 
