@@ -8,7 +8,9 @@ use std::path::Path;
 
 use coppice_protocol::envd::filesystem::{Entry, FileType};
 use jiff::Timestamp;
+use rustix::buffer::{SpareCapacity, spare_capacity};
 use rustix::fs::XattrFlags;
+use rustix::io::Errno;
 
 use crate::accounts::Accounts;
 
@@ -60,12 +62,13 @@ fn permissions(mode: u32) -> String {
     std::iter::once(kind).chain(bits).collect()
 }
 
-/// Calls `get` for the size of a value, and again for the value.
-fn fetch(get: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> Vec<u8> {
-    let mut value = vec![0; get(&mut []).unwrap_or(0)];
-    if !value.is_empty() {
-        let length = get(&mut value).unwrap_or(0);
-        value.truncate(length);
+/// Calls `get` with room for the largest attribute, or list of names, that Linux allows.
+fn fetch(get: impl Fn(SpareCapacity<'_, u8>) -> rustix::io::Result<usize>) -> Vec<u8> {
+    // The kernel allocates as much as it is offered, so a little is tried first.
+    let mut value = Vec::with_capacity(256);
+    if get(spare_capacity(&mut value)) == Err(Errno::RANGE) {
+        value.reserve(64 << 10);
+        let _ = get(spare_capacity(&mut value));
     }
     value
 }
@@ -98,6 +101,21 @@ pub fn replace_metadata(file: &File, metadata: &Metadata) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn metadata_is_replaced_as_a_whole() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        if rustix::fs::fsetxattr(&file, "user.other", b"", XattrFlags::empty())
+            == Err(Errno::NOTSUP)
+        {
+            return eprintln!("skipped: the temporary directory has no extended attributes");
+        }
+        for (key, length) in [("long", 1000), ("short", 1)] {
+            let metadata = Metadata::from([(key.into(), "x".repeat(length))]);
+            replace_metadata(file.as_file(), &metadata).unwrap();
+            assert_eq!(read_metadata(file.path()), metadata);
+        }
+    }
 
     #[test]
     fn a_link_has_the_type_of_its_target() {

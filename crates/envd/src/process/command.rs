@@ -13,10 +13,11 @@ use rustix::process::{self, Pid, Signal, WaitStatus};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Mutex, Notify};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::Commands;
 use super::backlog::{Backlog, CHUNK, Source};
+use super::pace::Pace;
 use super::spawn::{self, Ends};
 use crate::server::link::Receipt;
 use crate::server::rpc::until;
@@ -25,9 +26,6 @@ use crate::server::rpc::until;
 const WINDOW: u64 = 128 << 10;
 /// ...unless that one has taken nothing for this long.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// After this many small writes in a row, output is gathered for [`GATHER`] between reads.
-const CHATTY: u32 = 16;
-const GATHER: Duration = Duration::from_millis(2);
 
 type Pipe = Rc<AsyncFd<OwnedFd>>;
 /// The outputs that are still open: a terminal, or stdout and stderr.
@@ -39,7 +37,7 @@ pub type Cursor = Cell<(u64, Instant)>;
 pub struct Command {
     pub pid: Pid,
     pub tag: Option<String>,
-    /// Taken when the command ends.
+    /// Emptied when the command ends.
     pub config: RefCell<Config>,
     pub has_terminal: bool,
     pub backlog: RefCell<Backlog>,
@@ -116,7 +114,7 @@ impl Command {
         deadline: Option<Instant>,
     ) {
         let mut buffer = Vec::with_capacity(CHUNK);
-        let mut small_reads = 0_u32;
+        let mut pace = Pace::new(self.has_terminal);
         // Like a shell's pipeline, a command lasts until its pipes close. But a process that left
         // the group must not keep a killed command, or a terminal, from ending.
         let is_cut = || self.killed.get() || self.has_terminal;
@@ -126,12 +124,7 @@ impl Command {
                 source = read(&mut outputs, &mut buffer), if held.is_none() => {
                     let Some(source) = source else { continue };
                     all.record(&self, source, &buffer);
-                    small_reads = if buffer.len() < 1024 { small_reads.saturating_add(1) } else { 0 };
-                    if small_reads > CHATTY {
-                        sleep(GATHER).await;
-                    } else if small_reads == 0 {
-                        tokio::task::yield_now().await;
-                    }
+                    pace.after_read(buffer.len()).await;
                 }
                 () = self.changed.notified() => {}
                 () = until(held) => {}
@@ -142,7 +135,7 @@ impl Command {
             }
         }
         for (source, pipe) in outputs.iter().flatten() {
-            // What was written before the end, and no more than a pipe holds.
+            // What was written before the end, but not a flood from a survivor.
             let mut taken = 0;
             while taken < WINDOW
                 && read_now(pipe.get_ref(), &mut buffer).is_ok_and(|count| count > 0)

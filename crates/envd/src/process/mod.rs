@@ -2,6 +2,7 @@
 
 mod backlog;
 mod command;
+mod pace;
 mod service;
 mod spawn;
 mod subscriber;
