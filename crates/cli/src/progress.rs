@@ -61,8 +61,8 @@ impl Progress for Bar {
                 _ => "{spinner} {msg} {wide_bar} {bytes}/{total_bytes} ({elapsed})",
             };
             bar.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
-            bar.set_length(total);
             bar.set_message(step.to_owned());
+            bar.set_length(total);
         }
         bar.set_position(done);
     }

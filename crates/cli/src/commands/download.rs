@@ -11,7 +11,7 @@ use coppice_client::{Client, Command, Envd};
 use coppice_protocol::envd::filesystem::{Entry, FileType};
 use tokio::io::AsyncWrite;
 
-use super::upload::finish;
+use super::tools::{finish, tool};
 use super::{Action, enter};
 use crate::output;
 use crate::progress::Bar;
@@ -21,6 +21,7 @@ const TEMPORARY_PREFIX: &str = ".coppice-";
 
 #[derive(clap::Args)]
 pub struct Download {
+    /// The sandbox
     id: String,
     /// A file or folder. A relative path starts at the user's home
     remote: String,
@@ -109,7 +110,7 @@ fn temporary() -> tempfile::Builder<'static, 'static> {
 }
 
 async fn fetch_folder(envd: &Envd, folder: &Entry, archive: &mut File, bar: &Bar) -> Result<()> {
-    let tar = Command { cwd: Some(folder.path.clone()), ..Command::new("tar", ["-cf", "-", "."]) };
+    let tar = Command { cwd: Some(folder.path.clone()), ..tool(&["tar", "-cf", "-", "."]) };
     let mut done = 0;
     let store = |bytes: &[u8]| {
         done += bytes.len() as u64;

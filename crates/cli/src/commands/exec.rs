@@ -77,6 +77,7 @@ impl Job {
 
 #[derive(Args)]
 pub struct Exec {
+    /// The sandbox
     id: String,
     #[command(flatten)]
     job: Job,
@@ -91,6 +92,7 @@ impl Exec {
 
 #[derive(Args)]
 pub struct Shell {
+    /// The sandbox
     id: String,
     #[command(flatten)]
     setting: Setting,

@@ -6,6 +6,7 @@ mod exec;
 mod images;
 mod sandboxes;
 mod snapshots;
+mod tools;
 mod upload;
 
 use std::process::ExitCode;

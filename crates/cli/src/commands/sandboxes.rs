@@ -32,6 +32,9 @@ pub struct Start {
     /// Resume it when a request for it arrives
     #[arg(long)]
     auto_resume: bool,
+    /// Boot from the template's disk, without its memory
+    #[arg(long)]
+    reboot: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -49,6 +52,7 @@ impl Action for Start {
             metadata: Some(self.metadata.into_iter().collect()),
             auto_pause: self.auto_pause.then_some(true),
             auto_resume: self.auto_resume.then_some(AutoResume { enabled: true }),
+            memory: self.reboot.then_some(false),
             ..NewSandbox::default()
         };
         self.format.one(&client.create(&new).await?).await
@@ -85,6 +89,7 @@ impl Action for List {
 
 #[derive(Args)]
 pub struct Timeout {
+    /// The sandbox
     id: String,
     /// Seconds from now, or a number with s, m, h or d
     #[arg(value_parser = values::seconds)]
@@ -99,6 +104,7 @@ impl Action for Timeout {
 
 #[derive(Args)]
 pub struct Remove {
+    /// The sandboxes
     #[arg(required = true, value_name = "ID")]
     ids: Vec<String>,
 }
@@ -115,6 +121,7 @@ impl Action for Remove {
 
 #[derive(Args)]
 pub struct Pause {
+    /// The sandbox
     id: String,
     /// Keep the files and not the memory, so that it boots afresh
     #[arg(long)]
@@ -130,6 +137,7 @@ impl Action for Pause {
 
 #[derive(Args)]
 pub struct Resume {
+    /// The sandbox
     id: String,
     /// Boot from the disk, and drop the saved memory
     #[arg(long)]
@@ -151,6 +159,7 @@ impl Action for Resume {
 
 #[derive(Args)]
 pub struct Fork {
+    /// The sandbox
     id: String,
     /// How many copies to make
     #[arg(long, value_name = "N", default_value_t = 1)]

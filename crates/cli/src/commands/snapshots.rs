@@ -10,6 +10,7 @@ use crate::output::Format;
 
 #[derive(Args)]
 pub struct Create {
+    /// The sandbox
     id: String,
     /// A name to start sandboxes from it by
     #[arg(long)]
@@ -49,6 +50,7 @@ impl Action for List {
 
 #[derive(Args)]
 pub struct Rollback {
+    /// The sandbox
     id: String,
     /// Its name or ID
     snapshot: String,

@@ -4,21 +4,22 @@ use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use coppice_assets::Progress;
-use coppice_client::{Client, Command, Envd, Process, ProcessEvent};
+use coppice_client::{Client, Envd};
 use coppice_protocol::envd::filesystem::FileType;
 
+use super::tools::{finish, tool};
 use super::{Action, enter};
 use crate::pipe::Pipe;
 use crate::progress::Bar;
 use crate::session;
 
 const STEP: &str = "Uploading";
-const MAX_COMPLAINT: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Upload {
+    /// The sandbox
     id: String,
     /// A file, a folder, or - for standard input
     local: PathBuf,
@@ -60,7 +61,7 @@ impl Upload {
         }
         send_file(&envd, Pipe::from_reader(file), metadata.len(), remote).await?;
         if metadata.permissions().mode() & 0o100 != 0 {
-            let chmod = Command::new("chmod", ["+x", &envd.stat(remote).await?.path]);
+            let chmod = tool(&["chmod", "a+x", &envd.stat(remote).await?.path]);
             finish(envd.start(&chmod).await?, |_| Ok(())).await.context("chmod failed")?;
         }
         Ok(())
@@ -89,7 +90,7 @@ async fn send_folder(envd: &Envd, local: PathBuf, remote: &str) -> Result<()> {
         tar.append_dir_all("", local)?;
         tar.finish()
     });
-    let mut untar = Command::new("/bin/bash", ["-c", "umask 0; exec tar -xof -"]);
+    let mut untar = tool(&["tar", "-xof", "-"]);
     (untar.cwd, untar.stdin) = (Some(remote.into()), true);
     let process = envd.start(&untar).await?;
     let bar = Bar::terminal_only();
@@ -100,28 +101,6 @@ async fn send_folder(envd: &Envd, local: PathBuf, remote: &str) -> Result<()> {
         Err(error) = feed => {
             let _ = envd.close_stdin(pid).await;
             Err(error)
-        }
-    }
-}
-
-/// Waits for a command of our own, and makes its complaints the error if it fails.
-pub async fn finish(
-    mut process: Process,
-    mut output: impl FnMut(&[u8]) -> std::io::Result<()>,
-) -> Result<()> {
-    let mut complaint = Vec::new();
-    loop {
-        match process.next().await? {
-            ProcessEvent::Stdout(bytes) => output(&bytes)?,
-            ProcessEvent::Stderr(bytes) => {
-                complaint.extend(bytes);
-                complaint.truncate(MAX_COMPLAINT);
-            }
-            ProcessEvent::End(end) if end.exited && end.exit_code == 0 => return Ok(()),
-            ProcessEvent::End(end) => {
-                ensure!(!complaint.is_empty(), "{}", end.status);
-                bail!("{}", String::from_utf8_lossy(&complaint).trim());
-            }
         }
     }
 }
