@@ -67,12 +67,17 @@ impl LayerDir {
     /// Opens a layer, or shares it if it is open and its file has not changed.
     pub fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
         let stamp = self.metadata(id)?.into();
-        let known = self.0.open.lock().get(&id).filter(|(seen, _)| *seen == stamp).cloned();
-        if let Some(layer) = known.and_then(|(_, layer)| layer.upgrade()) {
+        let shared = |open: &HashMap<_, (Stamp, Weak<Layer>)>| {
+            open.get(&id).filter(|(seen, _)| *seen == stamp).and_then(|(_, layer)| layer.upgrade())
+        };
+        if let Some(layer) = shared(&self.0.open.lock()) {
             return Ok(layer);
         }
         let layer = Arc::new(self.load(id)?);
         let mut open = self.0.open.lock();
+        if let Some(loaded_meanwhile) = shared(&open) {
+            return Ok(loaded_meanwhile);
+        }
         if open.len() == open.capacity() {
             open.retain(|_, (_, layer)| layer.strong_count() > 0);
         }

@@ -1,0 +1,139 @@
+//! The server's side: a client, and handles that own what it attached.
+
+mod handles;
+mod transport;
+
+use std::{collections::HashSet, fmt, io, path, path::PathBuf, sync::Arc};
+
+use coppice_layers::LayerId;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::{runtime, task::JoinHandle};
+use tokio_util::task::TaskTracker;
+
+pub use self::handles::{Disk, View};
+use self::{handles::Claim, transport::Transport};
+use crate::{
+    Backend, Result,
+    error::Context,
+    protocol::{Attachment, Key, Kind, Request},
+};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Run as `<program> blockd ...`, which must lead to [`run`](crate::run).
+    pub program: PathBuf,
+    /// The daemon's own state. On the file system of `layers`, sealing copies nothing.
+    pub dir: PathBuf,
+    /// The [`LayerDir`](coppice_layers::LayerDir).
+    pub layers: PathBuf,
+    pub backend: Backend,
+}
+
+/// A client of the block daemon. It reconnects, and starts the daemon again, by itself.
+#[derive(Clone)]
+pub struct Blockd(Arc<Shared>);
+
+struct Shared {
+    transport: Transport,
+    runtime: runtime::Handle,
+    /// Attaches and releases, which run to their end even if nobody waits.
+    tasks: TaskTracker,
+    /// What the handles of this client own.
+    claimed: Mutex<HashSet<Key>>,
+}
+
+impl Blockd {
+    /// Connects to the daemon that runs in `config.dir`, or starts one.
+    pub async fn start(mut config: Config) -> Result<Self> {
+        for path in [&mut config.dir, &mut config.layers] {
+            *path = path::absolute(&*path).cannot(format_args!("resolve {path:?}"))?;
+        }
+        let hello = Request::Hello { layers: config.layers.clone() };
+        let tasks = TaskTracker::new();
+        // A closed tracker still takes tasks, and can be waited on.
+        tasks.close();
+        let client = Self(Arc::new(Shared {
+            transport: Transport::new(config),
+            runtime: runtime::Handle::current(),
+            tasks,
+            claimed: Mutex::default(),
+        }));
+        client.call::<()>(&hello).await?;
+        Ok(client)
+    }
+
+    /// Makes a disk of the stack's size, with a fresh writable layer on `layers` (bottom first).
+    ///
+    /// `name` is a label for [`adopt`](Self::adopt) and the log. It need not be unique.
+    pub async fn attach(&self, name: &str, layers: &[LayerId]) -> Result<Disk> {
+        let (key, backend) = (Key::random(), self.0.transport.config.backend);
+        let request = Request::Attach { key, name: name.into(), layers: layers.into(), backend };
+        self.acquire(key, request, Disk::new).await
+    }
+
+    /// Holds a read-only file with the content of `layers`. Equal lists share one file, and so one
+    /// page cache. Keep the layers in their folder meanwhile: recovery opens them again.
+    pub async fn view(&self, name: &str, layers: &[LayerId]) -> Result<View> {
+        let key = Key::random();
+        let request = Request::View { key, name: name.into(), layers: layers.into() };
+        self.acquire(key, request, View::new).await
+    }
+
+    /// Takes over all that is attached and has no handle in this client.
+    pub async fn adopt(&self) -> Result<(Vec<Disk>, Vec<View>)> {
+        // A handle that is released while the list is on its way must not come back.
+        let before = self.0.claimed.lock().clone();
+        let (mut disks, mut views) = (Vec::new(), Vec::new());
+        for attachment in self.call::<Vec<Attachment>>(&Request::List).await? {
+            let key = attachment.key;
+            if before.contains(&key) || self.0.claimed.lock().contains(&key) {
+                continue;
+            }
+            match attachment.kind {
+                Kind::Disk(_) => disks.push(Disk::new(Claim::new(self, key), attachment)),
+                Kind::View => views.push(View::new(Claim::new(self, key), attachment)),
+            }
+        }
+        Ok((disks, views))
+    }
+
+    /// Waits for dropped handles to be released. Then, if nothing is attached, ends the daemon and
+    /// waits until it has unmounted.
+    pub async fn shutdown(&self) {
+        self.0.tasks.wait().await;
+        self.0.transport.shut_down().await;
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        self.0.transport.call(request).await
+    }
+
+    /// If the caller gives up, the handle is still made, and then dropped.
+    async fn acquire<T: Send + 'static>(
+        &self,
+        key: Key,
+        request: Request,
+        handle: fn(Claim, Attachment) -> T,
+    ) -> Result<T> {
+        let (client, claim) = (self.clone(), Claim::new(self, key));
+        joined(self.spawn(async move { Ok(handle(claim, client.call(&request).await?)) })).await
+    }
+
+    fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        self.0.tasks.spawn_on(task, &self.0.runtime)
+    }
+}
+
+impl fmt::Debug for Blockd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Blockd").field(&self.0.transport.config.dir).finish()
+    }
+}
+
+async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {
+    task.await.map_err(io::Error::other).cannot("finish a request to the block daemon")?
+}

@@ -1,0 +1,82 @@
+//! What client and daemon say to each other: lines of JSON, one request at a time on a connection.
+//!
+//! Every request can be sent twice, because the client picks the [`Key`] of what it attaches.
+
+use std::{fmt, path::PathBuf};
+
+use coppice_layers::LayerId;
+use serde::{Deserialize, Serialize};
+
+use crate::Backend;
+
+/// A daemon outlives the server that started it, so it may meet a client of another version.
+pub const VERSION: u32 = 1;
+
+/// Identifies a disk, a holder of a view or a FUSE file. It is random, so never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(pub u64);
+
+impl Key {
+    pub fn random() -> Self {
+        // Keys double as FUSE node IDs, of which 0 and 1 are taken.
+        Self(getrandom::u64().expect("the kernel supplies random bytes") | 2)
+    }
+
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let key = Self(u64::from_str_radix(str::from_utf8(text).ok()?, 16).ok()?);
+        (key.to_string().as_bytes() == text).then_some(key)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub version: u32,
+    pub request: T,
+}
+
+/// Each is answered by a `Result<T, String>`, with the `T` named here.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// `()`, if the daemon serves this layer folder.
+    Hello { layers: PathBuf },
+    /// [`Attachment`].
+    Attach { key: Key, name: String, layers: Vec<LayerId>, backend: Backend },
+    /// [`Attachment`].
+    View { key: Key, name: String, layers: Vec<LayerId> },
+    /// `Vec<Attachment>`.
+    List,
+    /// `Vec<LayerId>`: the whole sealed stack.
+    Seal { key: Key },
+    /// `()`. It is refused unless the stack is `from`, or already `to`.
+    Restack { key: Key, from: Vec<LayerId>, to: Vec<LayerId> },
+    /// `Option<String>`.
+    WriteErrors { key: Key },
+    /// `()`, also if the key is unknown.
+    Release { key: Key },
+    /// `()` if something is attached. Otherwise the daemon exits, which closes the connection.
+    Shutdown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Disk(Backend),
+    View,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    pub key: Key,
+    pub kind: Kind,
+    pub name: String,
+    /// Absolute, or relative to the daemon's folder.
+    pub path: PathBuf,
+    pub layers: Vec<LayerId>,
+}
