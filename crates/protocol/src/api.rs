@@ -11,7 +11,6 @@ pub const API_KEY_HEADER: &str = "x-api-key";
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
-pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
 
 pub type StringMap = BTreeMap<String, String>;
 
@@ -38,6 +37,8 @@ pub struct NewSandbox {
     pub auto_pause_memory: Option<bool>,
     pub auto_resume: Option<AutoResume>,
     pub paused_retention_seconds: Option<u64>,
+    /// Coppice's own: false boots from the template's disk instead of restoring its memory.
+    pub memory: Option<bool>,
     /// Every other field. The node refuses each that asks for something it does not do.
     #[serde(flatten)]
     pub other: BTreeMap<String, serde_json::Value>,

@@ -1,1 +1,49 @@
 //! Runs jailed microVMs on Firecracker or QEMU.
+//!
+//! A [`Vm`] is one VMM process and the [`Engine`] that knows how to talk to it. The VMM finds its
+//! files under fixed names in its working folder, since snapshots hold those names.
+
+mod arch;
+mod console;
+mod engine;
+mod firecracker;
+mod host;
+mod jail;
+mod memory;
+mod process;
+mod qemu;
+mod root;
+mod seccomp;
+mod vm;
+
+pub use engine::{Engine, EngineKind, Machine, Start};
+pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
+pub use memory::Dirty;
+pub use vm::{Confinement, Launch, Vm};
+
+use std::io;
+
+/// Guest memory is tracked in pages of this size.
+pub const PAGE: usize = 4096;
+
+/// A step that failed.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {step}{}", if last_words.is_empty() { String::new() } else { format!(" (the VM said: {last_words})") })]
+pub struct Error {
+    step: &'static str,
+    last_words: String,
+    source: io::Error,
+}
+
+impl Error {
+    fn at(step: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self { step, last_words: String::new(), source }
+    }
+}
+
+/// Runs blocking work off the async threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

@@ -1,0 +1,135 @@
+//! One sandbox's network namespace.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use coppice_protocol::control::{GATEWAY, GATEWAY_MAC, GUEST, GUEST_MAC, PREFIX_LEN};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+use tokio::net::{TcpSocket, TcpStream};
+
+use crate::netlink::{self, Netlink};
+use crate::{Error, Step};
+
+/// The name of the tap device in every namespace. Snapshots hold it.
+pub const TAP: &str = "tap0";
+pub(crate) const UPLINK: &str = "uplink";
+
+#[derive(Debug)]
+pub struct Namespace {
+    fd: OwnedFd,
+}
+
+impl Namespace {
+    /// Makes a namespace with a tap device and no way out. It blocks.
+    pub fn isolated() -> Result<Self, Error> {
+        let home = Home::here().step("open the node's network namespace")?;
+        // SAFETY: only the network namespace is unshared, not the descriptor table.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
+            .step("make a network namespace")?;
+        let namespace = Self { fd: current().step("open a new network namespace")? };
+        // Guests get IPv4 only. The setting is absent from kernels without IPv6.
+        let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+        add_tap().step("make a tap device")?;
+        drop(home);
+        Ok(namespace)
+    }
+
+    /// Takes over the namespace of a running VMM.
+    pub fn from_fd(fd: OwnedFd) -> Self {
+        Self { fd }
+    }
+
+    /// Routes the guest's traffic over [`UPLINK`], under that link's own address.
+    pub(crate) fn route_out(&self, own: Ipv4Addr, host: Ipv4Addr) -> io::Result<()> {
+        self.enter(|| {
+            // The reverse-path filter drops packets with a forged source, which NAT may let by.
+            fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "1")?;
+            fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/rp_filter"), "1")?;
+            fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+            let netlink = Netlink::route()?;
+            let index = netlink.index_of(UPLINK)?;
+            netlink.add_address(index, own, 31)?;
+            netlink.set_up(index, None)?;
+            netlink.add_default_route(host)?;
+            netlink::masquerade()
+        })
+    }
+
+    /// Runs `work` with the calling thread inside the namespace. Sockets that it makes stay there.
+    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _home = Home::here()?;
+        move_into_link_name_space(self.fd.as_fd(), Some(LinkNameSpaceType::Network))?;
+        work()
+    }
+
+    /// Connects to a port of the guest.
+    pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        let stream = self.enter(TcpSocket::new_v4)?.connect((GUEST, port).into()).await?;
+        tune(&stream)?;
+        Ok(stream)
+    }
+}
+
+impl AsFd for Namespace {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Sets the options of a connection with a guest. It closes by reset, because a socket that
+/// lingered for a VM that has ended would keep the whole namespace alive.
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    Ok(rustix::net::sockopt::set_socket_linger(stream, Some(std::time::Duration::ZERO))?)
+}
+
+fn current() -> io::Result<OwnedFd> {
+    Ok(File::open("/proc/thread-self/ns/net")?.into())
+}
+
+/// Takes the thread back to the namespace that it was in.
+struct Home(OwnedFd);
+
+impl Home {
+    fn here() -> io::Result<Self> {
+        current().map(Self)
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if let Err(error) = move_into_link_name_space(self.0.as_fd(), None) {
+            // The thread would go on to make other sandboxes' sockets in this one's namespace.
+            tracing::error!(%error, "cannot leave a sandbox's network namespace");
+            std::process::abort();
+        }
+    }
+}
+
+fn add_tap() -> io::Result<()> {
+    /// A `struct ifreq` that holds a name and flags.
+    #[repr(C, align(8))]
+    struct Request([u8; 16], libc::c_int, [u8; 20]);
+
+    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
+    let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
+    let mut request = Request([0; 16], flags, [0; 20]);
+    request.0[..TAP.len()].copy_from_slice(TAP.as_bytes());
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`, whose size and (on little-endian machines)
+    // layout `request` has. TUNSETPERSIST takes its argument by value.
+    let failed = unsafe {
+        libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) < 0
+            || libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1usize) < 0
+    };
+    if failed {
+        return Err(io::Error::last_os_error());
+    }
+    drop(tun);
+    let netlink = Netlink::route()?;
+    let index = netlink.index_of(TAP)?;
+    netlink.set_up(index, Some(GATEWAY_MAC))?;
+    netlink.add_address(index, GATEWAY, PREFIX_LEN)?;
+    netlink.add_neighbour(index, GUEST, GUEST_MAC)
+}

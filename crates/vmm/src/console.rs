@@ -1,0 +1,75 @@
+//! The tail of what a VMM and its guest's serial port printed.
+//!
+//! They write to a FIFO in the jail, so the output is bounded and a restarted node can read on.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::fs::{FileType, OFlags};
+use tokio::net::unix::pipe::Receiver;
+use tokio::task::JoinSet;
+
+use crate::root::{CONSOLE, Root};
+
+const KEPT_BYTES: usize = 16 << 10;
+
+pub(crate) struct Console {
+    pipe: Arc<Receiver>,
+    tail: Arc<Mutex<VecDeque<u8>>>,
+    _reader: JoinSet<()>,
+}
+
+impl Console {
+    pub(crate) fn open(root: &Root) -> io::Result<Self> {
+        // Open for writing too, so that the pipe never reports its end.
+        let pipe = Receiver::from_file(root.entry(CONSOLE, FileType::Fifo, OFlags::RDWR)?)?;
+        let (pipe, tail) = (Arc::new(pipe), Arc::<Mutex<VecDeque<u8>>>::default());
+        let mut reader = JoinSet::new();
+        let shared = (pipe.clone(), tail.clone());
+        reader.spawn(async move {
+            let (pipe, tail) = shared;
+            while pipe.readable().await.is_ok() {
+                keep(&tail, |buffer| pipe.try_read(buffer));
+                tokio::task::yield_now().await;
+            }
+        });
+        Ok(Self { pipe, tail, _reader: reader })
+    }
+
+    /// The lines most likely to say why the VM ended.
+    pub(crate) fn last_words(&self) -> String {
+        for _ in 0..16 {
+            keep(&self.tail, |buffer| Ok(rustix::io::read(&*self.pipe, buffer)?));
+        }
+        summarise(&String::from_utf8_lossy(self.tail.lock().make_contiguous()))
+    }
+}
+
+fn keep(tail: &Mutex<VecDeque<u8>>, read: impl FnOnce(&mut [u8]) -> io::Result<usize>) {
+    let mut buffer = [0; 4096];
+    let mut tail = tail.lock();
+    let len = read(&mut buffer).unwrap_or(0);
+    let excess = (tail.len() + len).saturating_sub(KEPT_BYTES);
+    tail.drain(..excess);
+    tail.extend(&buffer[..len]);
+}
+
+/// A kernel's reason for a panic and what led up to it, or else the last lines.
+fn summarise(output: &str) -> String {
+    let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let panic = lines.iter().position(|line| line.contains("Kernel panic"));
+    let end = panic.map_or(lines.len(), |index| index + 1);
+    let printable = |line: &&str| line.chars().filter(|c| !c.is_control()).take(200).collect();
+    lines[end.saturating_sub(3)..end].iter().map(printable).collect::<Vec<String>>().join(" | ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_panic_is_told_without_its_backtrace() {
+        let output = "a\nb\r\n\nc\x1b\nKernel panic - not syncing: x\nCall Trace:\n dump\n";
+        assert_eq!(super::summarise(output), "b | c | Kernel panic - not syncing: x");
+    }
+}

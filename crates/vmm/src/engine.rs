@@ -1,0 +1,111 @@
+//! What the two engines have in common.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use coppice_layers::Stack;
+use serde::{Deserialize, Serialize};
+
+use crate::firecracker::Firecracker;
+use crate::jail::Needs;
+use crate::process::Process;
+use crate::qemu::Qemu;
+
+/// Kernel arguments for both engines. Huge pages are left to those who ask, because one touched
+/// byte of a huge page would put 2 MiB into the next capture.
+pub(crate) const KERNEL_ARGS: &str = "quiet loglevel=3 panic=-1 nowatchdog audit=0 \
+    transparent_hugepage=madvise init_on_alloc=0 swiotlb=noforce cryptomgr.notests";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineKind {
+    Firecracker,
+    Qemu,
+}
+
+impl EngineKind {
+    pub(crate) fn engine(self) -> &'static dyn Engine {
+        match self {
+            Self::Firecracker => &Firecracker,
+            Self::Qemu => &Qemu,
+        }
+    }
+}
+
+impl fmt::Display for EngineKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Firecracker => "firecracker",
+            Self::Qemu => "qemu",
+        })
+    }
+}
+
+/// A VM's hardware besides its root disk and network card. A snapshot freezes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub balloon: bool,
+    /// Empty drives, whose files can be exchanged after a restore.
+    pub spare_drives: u8,
+}
+
+impl Machine {
+    pub fn new(cpus: u32, memory_mib: u32) -> Self {
+        Self { cpus, memory_mib, balloon: true, spare_drives: 2 }
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+
+    pub(crate) fn spare_drive_names(&self) -> impl Iterator<Item = String> + use<> {
+        (0..self.spare_drives).map(|index| format!("spare{index}"))
+    }
+}
+
+/// How a VM comes to life.
+#[derive(Clone)]
+pub enum Start {
+    Boot {
+        kernel: PathBuf,
+        initramfs: PathBuf,
+    },
+    Restore {
+        /// What [`crate::Vm::save`] returned.
+        state: Arc<[u8]>,
+        /// A file of guest memory, which is mapped privately.
+        memory: PathBuf,
+        /// Pages to write over that mapping before the guest runs.
+        delta: Option<Arc<Stack>>,
+    },
+}
+
+/// One kind of VMM. Implementations keep no state and make a connection for each call, so a VM is
+/// driven in the same way by the node that started it and by one that adopted it.
+#[async_trait]
+pub trait Engine: Send + Sync {
+    /// The command line, and what the jail must offer. This may block.
+    fn needs(&self, program: &Path, id: &str, machine: &Machine, start: &Start) -> Needs;
+
+    /// Takes a new process to a running guest.
+    async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()>;
+
+    /// Stops the vCPUs.
+    async fn pause(&self, process: &Process) -> io::Result<()>;
+
+    /// Lets the vCPUs run. It does nothing if they are running.
+    async fn resume(&self, process: &Process) -> io::Result<()>;
+
+    /// Drains the disks of a paused VM and writes its device state, and its changed pages into
+    /// the sparse dirty file, keeping the pages that this file holds already.
+    async fn save(&self, process: &Process, machine: &Machine) -> io::Result<()>;
+
+    /// The engine's own snapshot of a paused VM with all its memory, synced. It is only there for
+    /// the benchmark to compare with.
+    async fn save_full(&self, process: &Process) -> io::Result<()>;
+}

@@ -1,0 +1,154 @@
+//! QEMU in software emulation, driven through QMP.
+
+use std::io;
+use std::path::Path;
+
+use async_trait::async_trait;
+use coppice_protocol::control::GUEST_MAC;
+use rustix::fs::OFlags;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+use crate::engine::{Engine, KERNEL_ARGS, Machine, Start};
+use crate::jail::Needs;
+use crate::memory::Mapping;
+use crate::process::Process;
+use crate::root::{API, CONSOLE, DIRTY, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::{arch, blocking};
+
+const MIGRATION: &str = "migration.sock";
+
+pub(crate) struct Qemu;
+
+#[async_trait]
+impl Engine for Qemu {
+    fn needs(&self, program: &Path, id: &str, machine: &Machine, start: &Start) -> Needs {
+        let (cpus, memory) = (machine.cpus, machine.memory_mib);
+        let (board, cpu, tap) = (arch::QEMU_MACHINE, arch::QEMU_CPU, coppice_net::TAP);
+        let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        // One thread for all vCPUs: in parallel emulation a guest that patches its own kernel
+        // code panics.
+        let mut line = format!(
+            "-name {id} -nodefaults -no-user-config -display none -no-reboot \
+             -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
+             -accel tcg,thread=single,tb-size=128 -cpu {cpu} -smp {cpus} -m {memory} \
+             -machine {board},suppress-vmdesc=on,memory-backend=ram \
+             -object memory-backend-file,id=ram,size={memory}M,mem-path={MEMORY},share=off \
+             -global migration.send-configuration=off -global virtio-mmio.force-legacy=off \
+             -qmp unix:{API},server=on,wait=off -serial file:{CONSOLE} \
+             -netdev tap,id=net,ifname={tap},script=no,downscript=no \
+             -device virtio-net-device,netdev=net,mac={mac},guest_announce=off"
+        );
+        for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {
+            let direct = if name == DISK { "on" } else { "off" };
+            line += &format!(
+                " -drive id={name},file={name},format=raw,if=none,cache.direct={direct},\
+                 file.locking=off,werror=report -device virtio-blk-device,drive={name}"
+            );
+        }
+        if machine.balloon {
+            // No free page reporting: QEMU would try to punch holes in the shared memory file.
+            line += " -device virtio-balloon-device,deflate-on-oom=on";
+        }
+        let mut args: Vec<_> = line.split(' ').map(Into::into).collect();
+        match start {
+            Start::Boot { .. } => {
+                // Emulation does not speculate, so the guest's mitigations would only cost time.
+                let append = format!("{KERNEL_ARGS} mitigations=off {}", arch::qemu_kernel_args());
+                let boot = ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &append];
+                args.extend(boot.map(Into::into));
+            }
+            Start::Restore { .. } => {
+                args.extend(["-incoming".into(), format!("unix:{MIGRATION}").into()]);
+            }
+        }
+        // Its firmware and modules lie beside its `bin` folder.
+        let prefix = program.ancestors().nth(2).filter(|prefix| prefix.parent().is_some());
+        let devices = ["/dev/net/tun", "/dev/urandom", "/dev/null"].map(Path::new);
+        let host_paths = devices.into_iter().chain(prefix).map(Into::into).collect();
+        Needs { args, host_paths, memory_on_stdin: true }
+    }
+
+    async fn start(&self, process: &Process, _: &Machine, start: &Start) -> io::Result<()> {
+        let mut qmp = Qmp::open(process).await?;
+        let Start::Restore { state, delta, .. } = start else { return Ok(()) };
+        // Loading the devices reads their queues, so memory must be complete first.
+        if let Some(delta) = delta.clone() {
+            let mapping = Mapping::of(process)?;
+            blocking(move || mapping.write(&delta, 0..0)).await?;
+        }
+        let mut incoming = process.root.connect(MIGRATION).await?;
+        incoming.write_all(state).await?;
+        drop(incoming);
+        while qmp.next().await?["event"] != "RESUME" {}
+        Ok(())
+    }
+
+    async fn pause(&self, process: &Process) -> io::Result<()> {
+        Qmp::open(process).await?.run("stop", json!({})).await.map(drop)
+    }
+
+    async fn resume(&self, process: &Process) -> io::Result<()> {
+        Qmp::open(process).await?.run("cont", json!({})).await.map(drop)
+    }
+
+    async fn save(&self, process: &Process, machine: &Machine) -> io::Result<()> {
+        // Despite its name this needs no Xen. It is the one command that leaves out memory.
+        let arguments = json!({"filename": STATE, "live": false});
+        Qmp::open(process).await?.run("xen-save-devices-state", arguments).await?;
+        let (mapping, size) = (Mapping::of(process)?, machine.memory_bytes());
+        let dirty = process.root.file(DIRTY, OFlags::WRONLY | OFlags::CREATE)?;
+        blocking(move || mapping.copy_written(size, &dirty)).await
+    }
+
+    async fn save_full(&self, process: &Process) -> io::Result<()> {
+        let mut qmp = Qmp::open(process).await?;
+        let socket = process.proc_path("cwd").join(MIGRATION);
+        process.root.remove(MIGRATION)?;
+        let listener = tokio::net::UnixListener::bind(socket)?;
+        qmp.run("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40})).await?;
+        qmp.run("migrate", json!({"uri": format!("unix:{MIGRATION}")})).await?;
+        let mut stream = listener.accept().await?.0.into_std()?;
+        let mut file = process.root.file(FULL, OFlags::WRONLY | OFlags::CREATE)?;
+        blocking(move || {
+            stream.set_nonblocking(false)?;
+            io::copy(&mut stream, &mut file)?;
+            file.sync_all()
+        })
+        .await
+    }
+}
+
+struct Qmp(BufReader<UnixStream>);
+
+impl Qmp {
+    async fn open(process: &Process) -> io::Result<Self> {
+        let mut qmp = Self(BufReader::new(process.connect().await?));
+        qmp.run("qmp_capabilities", json!({})).await?;
+        Ok(qmp)
+    }
+
+    async fn run(&mut self, command: &str, arguments: Value) -> io::Result<Value> {
+        let request = json!({"execute": command, "arguments": arguments, "id": command});
+        self.0.write_all(request.to_string().as_bytes()).await?;
+        loop {
+            // Skips the greeting, events, and answers to a node that has since been killed.
+            let mut message = self.next().await?;
+            if message["id"] == command {
+                return match message["error"]["desc"].as_str() {
+                    Some(reason) => Err(io::Error::other(reason.to_owned())),
+                    None => Ok(message["return"].take()),
+                };
+            }
+        }
+    }
+
+    async fn next(&mut self) -> io::Result<Value> {
+        let mut line = String::new();
+        match (&mut self.0).take(64 << 10).read_line(&mut line).await? {
+            0 => Err(io::Error::other("QEMU closed its control socket")),
+            _ => Ok(serde_json::from_str(&line)?),
+        }
+    }
+}
