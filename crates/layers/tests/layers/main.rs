@@ -1,0 +1,5 @@
+mod common;
+mod model;
+mod sealed;
+mod upstream;
+mod writable;
