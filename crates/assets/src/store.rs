@@ -77,6 +77,17 @@ impl Assets {
         })
     }
 
+    /// A tar of the root file system of `base`. Its file name is its digest.
+    pub fn base_rootfs(&self) -> Result<PathBuf> {
+        let debian = self.record()?.debian.filter(|debian| self.has([&debian.rootfs]));
+        Ok(self.path(&debian.ok_or_else(|| Error::NotInstalled(self.dir.clone()))?.rootfs))
+    }
+
+    /// The Firecracker of new VMs, if there is one.
+    pub fn firecracker(&self) -> Option<PathBuf> {
+        self.record().ok()?.firecracker.filter(|file| self.has([file])).map(|file| self.path(&file))
+    }
+
     /// Makes a copy of `binary` the Firecracker of new VMs.
     pub fn set_firecracker(&self, binary: &Path) -> Result<Digest> {
         // Made absolute, or a bare name would be run from PATH and read from here.

@@ -1,1 +1,50 @@
 //! The life cycle of sandboxes and templates.
+//!
+//! There is one way to start a VM from a snapshot (`instance`) and one way to make a snapshot of
+//! a VM (`capture`). Create, pause, resume, fork, snapshot and rollback are compositions of the
+//! two, and one task for each sandbox (`sandbox`) runs them one after another.
+
+mod capture;
+mod data_dir;
+mod error;
+pub mod guest;
+mod host;
+mod ids;
+mod instance;
+mod lifecycle;
+mod link;
+mod manifest;
+mod merge;
+mod node;
+mod record;
+mod recover;
+mod sandbox;
+mod steps;
+mod store;
+mod table;
+mod templates;
+
+pub use coppice_catalog::Filter as TemplateFilter;
+pub use data_dir::DataDir;
+pub use error::{Error, Result};
+pub use host::Host;
+pub use ids::random_bytes;
+pub use lifecycle::{Create, Resume};
+pub use link::{Body, Link, LinkError};
+pub use manifest::Manifest;
+pub use node::{Config, Node};
+pub use record::{Phase, Policy, Record};
+pub use store::Snapshot;
+pub use table::{Position, Status};
+pub use templates::{Progress, Reference, Size, Source, Template};
+
+/// Runs blocking work off the async threads.
+async fn blocking<T, E>(
+    work: impl FnOnce() -> std::result::Result<T, E> + Send + 'static,
+) -> Result<T>
+where
+    T: Send + 'static,
+    E: Into<Error> + Send + 'static,
+{
+    tokio::task::spawn_blocking(work).await?.map_err(Into::into)
+}

@@ -1,10 +1,74 @@
 //! The commands that run on a node's own host.
 
+mod bench;
+mod choice;
+mod doctor;
+mod serve;
+mod settings;
+mod setup;
+
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
-#[derive(clap::Subcommand)]
-pub enum Command {}
+use anyhow::{Result, ensure};
+use tracing_subscriber::filter::LevelFilter;
 
-pub fn run(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Get the guest kernel and Firecracker, and build the template `base`
+    Setup(setup::Setup),
+    /// Run a node
+    Serve(serve::Serve),
+    /// Say what this host offers, what will be used, and how to improve it
+    Doctor(doctor::Doctor),
+    /// Measure a node of its own against the bare engine
+    Bench(bench::Bench),
+    /// The block daemon, which a node starts by itself
+    #[command(hide = true)]
+    Blockd(coppice_blockd::DaemonArgs),
+}
+
+pub fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Setup(setup) => as_root(LevelFilter::WARN, setup.run())?,
+        Command::Serve(serve) => as_root(LevelFilter::INFO, serve.run())?,
+        Command::Bench(bench) => as_root(LevelFilter::WARN, bench.run())?,
+        Command::Doctor(doctor) => return doctor.run(),
+        Command::Blockd(args) => coppice_blockd::run(args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs a command that starts VMs, logging at `level` unless `COPPICE_LOG` names another.
+fn as_root(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result<()> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "this needs root, to make namespaces, devices and jails: run it with sudo"
+    );
+    let level = match std::env::var("COPPICE_LOG") {
+        Ok(name) => name.parse().map_err(|error| anyhow::anyhow!("COPPICE_LOG: {error}"))?,
+        Err(_) => level,
+    };
+    let ours = |target: &str| target.starts_with("coppice");
+    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let log = log.with_ansi(std::io::stderr().is_terminal());
+    let filter = tracing_subscriber::filter::filter_fn(move |event| {
+        *event.level() <= if ours(event.target()) { level } else { LevelFilter::WARN }
+    });
+    use tracing_subscriber::prelude::*;
+    tracing_subscriber::registry().with(log.with_filter(filter)).init();
+
+    // A sandbox takes about ten descriptors, and the usual soft limit is 1024.
+    let resource = rustix::process::Resource::Nofile;
+    let limit = rustix::process::getrlimit(resource);
+    rustix::process::setrlimit(
+        resource,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )?;
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(work);
+    // An image that is still being converted is not worth waiting for.
+    runtime.shutdown_background();
+    result
 }

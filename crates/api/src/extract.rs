@@ -1,0 +1,60 @@
+//! Reads the parts of a request, with errors in the API's own form that name the field.
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+
+use crate::error::{ApiError, Result};
+
+const MAX_BODY: usize = 1 << 20;
+
+/// A JSON body. An empty one counts as `{}`.
+pub(crate) struct Body<T>(pub(crate) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = axum::body::to_bytes(request.into_body(), MAX_BODY).await.map_err(|_| {
+            let message = format!("the request body is cut short, or larger than {MAX_BODY} bytes");
+            ApiError(StatusCode::PAYLOAD_TOO_LARGE, message)
+        })?;
+        parse(&bytes).map(Self)
+    }
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let invalid = |reason: String| ApiError::invalid(format!("invalid request body: {reason}"));
+    let text = Some(bytes.trim_ascii()).filter(|text| !text.is_empty()).unwrap_or(b"{}");
+    if !text.starts_with(b"{") {
+        return Err(invalid("it must be a JSON object".to_owned()));
+    }
+    let mut json = serde_json::Deserializer::from_slice(text);
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|e| invalid(e.to_string()))?;
+    json.end().map_err(|error| invalid(error.to_string()))?;
+    Ok(value)
+}
+
+pub(crate) struct Query<T>(pub(crate) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        Ok(Self(query.map_err(|rejection| ApiError::invalid(rejection.body_text()))?.0))
+    }
+}
+
+/// The one variable segment of the path.
+pub(crate) struct Id(pub(crate) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = Path::from_request_parts(parts, state).await;
+        Ok(Self(path.map_err(|rejection| ApiError::invalid(rejection.body_text()))?.0))
+    }
+}

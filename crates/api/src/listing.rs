@@ -1,0 +1,175 @@
+//! The routes that list sandboxes, snapshots and templates, a page at a time.
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use coppice_orchestrator::{Error, Record, Reference, Template, TemplateFilter};
+use coppice_protocol::api::{self, NEXT_TOKEN_HEADER, SandboxInfo};
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{ApiError, Result};
+use crate::extract::Query;
+use crate::{Api, OWNER, views};
+
+const MAX_PAGE: u16 = 100;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct SandboxQuery {
+    state: Option<String>,
+    order: Option<Order>,
+    started_after: Option<Timestamp>,
+    template: Option<String>,
+    metadata: Option<String>,
+    limit: Option<u16>,
+    next_token: Option<String>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Order {
+    Asc,
+    Desc,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct TemplateQuery {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: Option<String>,
+    name: Option<String>,
+    limit: Option<u16>,
+    next_token: Option<String>,
+}
+
+pub(crate) async fn sandboxes(
+    State(api): State<Api>,
+    Query(query): Query<SandboxQuery>,
+) -> Result<Response> {
+    let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
+    let wanted = filter(&api, &query).await?;
+    let records =
+        api.node.list(query.order == Some(Order::Asc), after, usize::from(limit) + 1, wanted);
+    Ok(page(records, limit, |record| record.position(), |record| views::listed(record)))
+}
+
+/// The unversioned listing has no pages, and only running sandboxes.
+pub(crate) async fn running_sandboxes(
+    State(api): State<Api>,
+    Query(query): Query<SandboxQuery>,
+) -> Result<Json<Vec<SandboxInfo>>> {
+    if query.limit.is_some() || query.next_token.is_some() || query.state.is_some() {
+        return Err(ApiError::invalid("limit, nextToken and state need GET /v2/sandboxes"));
+    }
+    let wanted = filter(&api, &query).await?;
+    let running = |record: &Record| !record.is_paused() && wanted(record);
+    let records = api.node.list(query.order == Some(Order::Asc), None, usize::MAX, running);
+    Ok(Json(records.iter().map(|record| views::listed(record)).collect()))
+}
+
+pub(crate) async fn snapshots(
+    State(api): State<Api>,
+    Query(query): Query<TemplateQuery>,
+) -> Result<Response> {
+    template_page(&api, query, true, views::snapshot).await
+}
+
+pub(crate) async fn templates(
+    State(api): State<Api>,
+    Query(query): Query<TemplateQuery>,
+) -> Result<Response> {
+    template_page(&api, query, false, views::template).await
+}
+
+async fn template_page<V: Serialize>(
+    api: &Api,
+    query: TemplateQuery,
+    snapshots: bool,
+    view: fn(&Template) -> V,
+) -> Result<Response> {
+    let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
+    // A name that nothing can have is looked for as it is, and matches nothing.
+    let parse =
+        |name: String| Reference::parse(OWNER, &name).map_or((name, None), |r| (r.name, r.tag));
+    let (name, tag) = query.name.map(parse).unzip();
+    let (source, tag) = (query.sandbox_id, tag.flatten());
+    let filter =
+        TemplateFilter { snapshots, source, name, tag, after, limit: u32::from(limit) + 1 };
+    Ok(page(api.node.templates(OWNER, &filter).await?, limit, Template::cursor, view))
+}
+
+async fn filter(api: &Api, query: &SandboxQuery) -> Result<impl Fn(&Record) -> bool + use<>> {
+    let state = |name| match name {
+        "running" => Ok(api::State::Running),
+        "paused" => Ok(api::State::Paused),
+        _ => Err(ApiError::invalid(format!("state must be running or paused, not `{name}`"))),
+    };
+    let states = query.state.iter().flat_map(|list| list.split_terminator(','));
+    let states = states.map(state).collect::<Result<Vec<_>>>()?;
+    let template_id = match &query.template {
+        None => None,
+        Some(reference) => match api.node.template(OWNER, reference).await {
+            Ok((template, _)) => Some(template.key.id),
+            // Sandboxes outlive their template, and keep its ID.
+            Err(Error::NotFound(_)) => Some(reference.clone()),
+            Err(error) => return Err(error.into()),
+        },
+    };
+    let (metadata, since) =
+        (metadata(query.metadata.as_deref().unwrap_or("")), query.started_after);
+    Ok(move |record: &Record| {
+        record.owner == OWNER
+            && (states.is_empty() || states.contains(&views::state(record)))
+            && since.is_none_or(|since| record.started_at >= since)
+            && template_id.as_ref().is_none_or(|id| record.template_id == *id)
+            && metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+    })
+}
+
+/// The SDKs percent-encode each key and value, then encode them as a form.
+fn metadata(form: &str) -> Vec<(String, String)> {
+    let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into();
+    form_urlencoded::parse(form.as_bytes())
+        .map(|(key, value)| (decode(&key), decode(&value)))
+        .collect()
+}
+
+fn page_size(limit: Option<u16>) -> Result<u16> {
+    let size = Some(limit.unwrap_or(MAX_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
+    size.ok_or_else(|| ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")))
+}
+
+fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
+    let decode = |token| serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok();
+    let foreign = || ApiError::invalid("nextToken does not come from this listing");
+    token
+        .filter(|token| !token.is_empty())
+        .map(|token| decode(token).ok_or_else(foreign))
+        .transpose()
+}
+
+/// A page from up to `limit + 1` items. The extra one shows that another page follows.
+fn page<T, P: Serialize, V: Serialize>(
+    mut items: Vec<T>,
+    limit: u16,
+    position: impl Fn(&T) -> P,
+    view: impl Fn(&T) -> V,
+) -> Response {
+    let more = items.len() > limit.into();
+    items.truncate(limit.into());
+    let token = |last| URL_SAFE_NO_PAD.encode(serde_json::json!(position(last)).to_string());
+    let next = items.last().filter(|_| more).map(|last| (NEXT_TOKEN_HEADER, token(last)));
+    (AppendHeaders(next), Json(items.iter().map(view).collect::<Vec<_>>())).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn metadata_is_decoded_twice_after_the_query() {
+        assert_eq!(super::metadata("a%2520b=c%2526d"), [("a b".to_owned(), "c&d".to_owned())]);
+    }
+}

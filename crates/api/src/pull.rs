@@ -1,0 +1,98 @@
+//! Makes a template from an image, and streams its progress.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use coppice_image::Credentials;
+use coppice_orchestrator::{Size, Source};
+use coppice_protocol::templates::{Pull, PullEvent};
+use futures_util::{StreamExt, stream};
+use tokio::sync::{mpsc, watch};
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::error::{ApiError, Result};
+use crate::extract::{Body, Query};
+use crate::{Api, OWNER, views};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) async fn from_registry(
+    State(api): State<Api>,
+    Body(mut pull): Body<Pull>,
+) -> Result<Response> {
+    if ["oci:", "docker-archive:"].iter().any(|local| pull.image.starts_with(local)) {
+        return Err(ApiError::invalid(
+            "image names a local source, and a request cannot name the node's files: \
+             use `coppice pull`, which uploads it",
+        ));
+    }
+    let credentials = pull.credentials.take();
+    let credentials =
+        credentials.map(|c| Credentials { username: c.username, password: c.password });
+    build(&api, pull, Source::Registry(credentials)).await
+}
+
+pub(crate) async fn from_body(
+    State(api): State<Api>,
+    Query(pull): Query<Pull>,
+    body: axum::body::Body,
+) -> Result<Response> {
+    // The upload is read to its end even after a failure. Closing on it would reset the
+    // connection, and the client would never see the reason.
+    let (sender, mut chunks) = mpsc::channel(8);
+    tokio::spawn(async move {
+        let mut body = body.into_data_stream();
+        while let Some(chunk) = body.next().await {
+            let broken = chunk.is_err();
+            let _ = sender.send(chunk.map_err(io::Error::other)).await;
+            if broken {
+                break;
+            }
+        }
+    });
+    let reader = StreamReader::new(stream::poll_fn(move |cx| chunks.poll_recv(cx)));
+    build(&api, pull, Source::Stream(Box::new(SyncIoBridge::new(reader)))).await
+}
+
+async fn build(api: &Api, pull: Pull, source: Source) -> Result<Response> {
+    let default = api.node.config.size;
+    let size = Size {
+        cpus: pull.cpu_count.unwrap_or(default.cpus),
+        memory_mib: pull.memory_mb.unwrap_or(default.memory_mib),
+        disk_mib: pull.disk_size_mb.unwrap_or(default.disk_mib),
+    };
+    // Only the latest progress is kept, so a slow client does not slow the build.
+    let (latest, mut progress) = watch::channel(None);
+    let report = move |step: &str, done, total| {
+        latest.send_replace(Some(PullEvent::Progress { step: step.to_owned(), done, total }));
+    };
+    let work =
+        api.node.build(OWNER, &pull.name, size, pull.image, source, Arc::new(report)).await?;
+
+    let (events, mut lines) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let follow = async {
+            while progress.changed().await.is_ok() {
+                let event = progress.borrow_and_update().clone();
+                let _ = events.send(event).await;
+                tokio::time::sleep(PROGRESS_INTERVAL).await;
+            }
+            std::future::pending().await
+        };
+        let last = match tokio::select! { result = work => result, never = follow => never } {
+            Ok(template) => PullEvent::Done(Box::new(views::template(&template))),
+            Err(error) => PullEvent::Error(ApiError::from(error).into_body()),
+        };
+        let _ = events.send(Some(last)).await;
+    });
+    let lines = stream::poll_fn(move |cx| lines.poll_recv(cx))
+        .map(|event| Ok::<_, Infallible>(Bytes::from(format!("{}\n", serde_json::json!(event)))));
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines))
+        .into_response())
+}

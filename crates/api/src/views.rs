@@ -1,0 +1,93 @@
+//! Records as clients see them.
+
+use coppice_orchestrator::{Record, Template};
+use coppice_protocol::api::{
+    Lifecycle, OnTimeout, PauseMode, Sandbox, SandboxInfo, SnapshotInfo, State,
+};
+use coppice_protocol::{envd, templates};
+use jiff::Timestamp;
+
+/// The SDKs require a `clientID`, and do not use it.
+const CLIENT_ID: &str = "coppice";
+
+pub(crate) fn sandbox(record: &Record) -> Sandbox {
+    Sandbox {
+        sandbox_id: record.id.clone(),
+        template_id: record.template_id.clone(),
+        alias: record.template_name.clone(),
+        client_id: CLIENT_ID.to_owned(),
+        envd_version: envd::VERSION.to_owned(),
+        envd_access_token: record.access_token.clone(),
+        cpu_count: record.manifest.machine.cpus,
+        memory_mb: record.manifest.machine.memory_mib,
+    }
+}
+
+pub(crate) fn state(record: &Record) -> State {
+    if record.is_paused() { State::Paused } else { State::Running }
+}
+
+/// Without the token.
+pub(crate) fn listed(record: &Record) -> SandboxInfo {
+    let Record { manifest, policy, .. } = record;
+    let pause_mode =
+        if manifest.memory.is_some() { PauseMode::Full } else { PauseMode::Filesystem };
+    let on_timeout = if policy.auto_pause { OnTimeout::Pause } else { OnTimeout::Kill };
+    SandboxInfo {
+        sandbox_id: record.id.clone(),
+        template_id: record.template_id.clone(),
+        alias: record.template_name.clone(),
+        client_id: CLIENT_ID.to_owned(),
+        envd_version: envd::VERSION.to_owned(),
+        envd_access_token: None,
+        state: state(record),
+        started_at: record.started_at,
+        end_at: record.end_at,
+        cpu_count: manifest.machine.cpus,
+        memory_mb: manifest.machine.memory_mib,
+        disk_size_mb: manifest.disk_bytes >> 20,
+        metadata: record.metadata.clone(),
+        lifecycle: Lifecycle { on_timeout, auto_resume: policy.auto_resume },
+        pause_mode: record.is_paused().then_some(pause_mode),
+        paused_retention_seconds: policy.retention_seconds,
+        expires_at: record.expires_at(),
+        parent_sandbox_id: record.parent.clone(),
+    }
+}
+
+pub(crate) fn snapshot(template: &Template) -> SnapshotInfo {
+    let key = &template.key;
+    let name = key.name.as_ref().map(|name| format!("{}/{name}:{}", key.owner, key.tag));
+    SnapshotInfo {
+        snapshot_id: name.clone().unwrap_or_else(|| format!("{}:{}", key.id, key.tag)),
+        names: name.into_iter().collect(),
+    }
+}
+
+pub(crate) fn template(template: &Template) -> templates::Template {
+    let Template { key, record: build, usage, .. } = template;
+    let is_default = key.tag == coppice_orchestrator::Reference::DEFAULT_TAG;
+    let tagged =
+        |name: &String| if is_default { name.clone() } else { format!("{name}:{}", key.tag) };
+    templates::Template {
+        template_id: key.id.clone(),
+        build_id: build.id.clone(),
+        names: key.name.iter().map(tagged).collect(),
+        aliases: key.name.iter().cloned().collect(),
+        public: false,
+        is_default: key.name.as_deref() == Some("base"),
+        created_at: Timestamp::from_microsecond(template.created_at).unwrap_or(build.built_at),
+        updated_at: build.built_at,
+        created_by: None,
+        last_spawned_at: usage.last_spawned_at.and_then(|at| Timestamp::from_second(at).ok()),
+        spawn_count: usage.spawn_count,
+        build_count: build.count,
+        // A template is recorded only once it is whole.
+        build_status: "ready".to_owned(),
+        cpu_count: build.manifest.machine.cpus,
+        memory_mb: build.manifest.machine.memory_mib,
+        disk_size_mb: build.manifest.disk_bytes >> 20,
+        envd_version: envd::VERSION.to_owned(),
+        image: build.image.as_ref().map(|image| image.label.clone()),
+    }
+}

@@ -1,0 +1,135 @@
+//! The engine by itself.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_layers::{LayerDir, LayerId};
+use coppice_net::Namespace;
+use coppice_orchestrator::{Link, Node, Snapshot, guest};
+use coppice_protocol::envd;
+use coppice_vmm::{Confinement, EngineKind, Launch, Start, Vm};
+use tempfile::TempDir;
+
+use crate::subject::succeeded;
+
+const TOKEN: &str = "0000000000000000000000000000000000000000000000000000000000000000";
+
+/// A template as flat files.
+pub struct Bare {
+    snapshot: Arc<Snapshot>,
+    layers: LayerDir,
+    engine: EngineKind,
+    program: PathBuf,
+    scratch: PathBuf,
+}
+
+/// Where a VM's captures go.
+#[derive(Clone, Copy)]
+pub enum Captures {
+    /// The fastest place, for those that need not last.
+    InMemory,
+    OnDisk,
+}
+
+/// What a VM needs that is not timed: a tap device, and a working folder.
+pub struct Place {
+    namespace: Arc<Namespace>,
+    dir: TempDir,
+}
+
+pub struct BareVm {
+    pub vm: Vm,
+    link: Link,
+    _place: Place,
+}
+
+impl Bare {
+    pub fn new(node: &Node, snapshot: Arc<Snapshot>, scratch: &Path) -> Result<Self> {
+        let memory = snapshot.manifest.memory.as_ref().context("the template has no memory")?;
+        flatten(node.layers(), &memory.chain.layers, &scratch.join("memory"))?;
+        let (engine, program) = (memory.runtime.engine, node.host.program(&memory.runtime));
+        let bare = Self {
+            snapshot,
+            layers: node.layers().clone(),
+            engine,
+            program,
+            scratch: scratch.into(),
+        };
+        bare.reset_disk()?;
+        Ok(bare)
+    }
+
+    /// All VMs share one disk file, so it must be reset after one has written much.
+    pub fn reset_disk(&self) -> Result<()> {
+        flatten(&self.layers, &self.snapshot.manifest.disk.layers, &self.scratch.join("disk"))
+    }
+
+    pub fn place(&self, captures: Captures) -> Result<Place> {
+        let parent = match captures {
+            Captures::InMemory => Path::new("/dev/shm"),
+            Captures::OnDisk => &self.scratch,
+        };
+        Ok(Place {
+            namespace: Arc::new(Namespace::isolated()?),
+            dir: tempfile::tempdir_in(parent)?,
+        })
+    }
+
+    /// Starts a new process, loads the snapshot, and waits for envd to take an identity.
+    pub async fn restore(&self, place: Place) -> Result<BareVm> {
+        let (manifest, state) = (&self.snapshot.manifest, self.snapshot.state.clone());
+        let vm = Vm::launch(Launch {
+            id: "bare".to_owned(),
+            engine: self.engine,
+            program: self.program.clone(),
+            machine: manifest.machine,
+            confinement: Confinement::Bare { dir: place.dir.path().into() },
+            network: place.namespace.clone(),
+            disk: self.scratch.join("disk"),
+            start: Start::Restore { state, memory: self.scratch.join("memory"), delta: None },
+        })
+        .await?;
+        tokio::select! {
+            answer = guest::init(&place.namespace, guest::identity("bare", TOKEN, manifest)) => answer?,
+            words = vm.exited() => anyhow::bail!("the bare VM ended: {words}"),
+        }
+        Ok(BareVm { vm, link: Link::new(place.namespace.clone()), _place: place })
+    }
+
+    /// A new VM that has run one command.
+    pub async fn used(&self, captures: Captures) -> Result<BareVm> {
+        let vm = self.restore(self.place(captures)?).await?;
+        vm.run("true").await?;
+        Ok(vm)
+    }
+}
+
+impl BareVm {
+    pub async fn run(&self, text: &str) -> Result<()> {
+        succeeded(self.link.send(envd::PORT, guest::command(TOKEN, text)?).await?).await
+    }
+
+    pub async fn end(self) {
+        self.vm.kill().await;
+    }
+}
+
+/// Writes a stack as a sparse file, and syncs it so that no write-back disturbs a sample.
+fn flatten(dir: &LayerDir, layers: &[LayerId], path: &Path) -> Result<()> {
+    const CHUNK: usize = 1 << 20;
+    let (stack, file) = (dir.stack(layers)?, File::create(path)?);
+    file.set_len(stack.size())?;
+    let mut buffer = vec![0; CHUNK];
+    for extent in stack.extents().filter(|extent| !extent.zeroed) {
+        let end = extent.offset + extent.len;
+        for offset in (extent.offset..end).step_by(CHUNK) {
+            let piece = &mut buffer[..usize::try_from(end - offset)?.min(CHUNK)];
+            stack.read_at(piece, offset)?;
+            file.write_all_at(piece, offset)?;
+        }
+    }
+    Ok(file.sync_all()?)
+}

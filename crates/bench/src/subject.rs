@@ -1,0 +1,120 @@
+//! Coppice, through its HTTP API.
+
+use anyhow::{Result, bail, ensure};
+use coppice_client::{Client, SandboxFilter, SnapshotFilter};
+use coppice_orchestrator::{Body, guest};
+use coppice_protocol::api::{
+    Connect, Fork, Forked, NewSandbox, Pause, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, Sandbox,
+};
+use coppice_protocol::envd::{self, connect, process};
+use hyper::Response;
+use hyper::body::Incoming;
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+
+use crate::Target;
+
+pub const TEMPLATE: &str = "base";
+const LIFETIME: u32 = 4 * 3600;
+
+/// Marks the benchmark's own sandboxes.
+fn label() -> (String, String) {
+    ("coppice-bench".to_owned(), "true".to_owned())
+}
+
+pub struct Subject {
+    pub client: Client,
+    /// The HTTP client that the bare engine is reached with too.
+    http: legacy::Client<HttpConnector, Body>,
+}
+
+impl Subject {
+    pub fn new(target: &Target<'_>) -> Result<Self> {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        let http = legacy::Client::builder(TokioExecutor::new()).build(connector);
+        Ok(Self { client: Client::new(target.url, target.key)?, http })
+    }
+
+    pub async fn create(&self) -> Result<Sandbox> {
+        let new = NewSandbox {
+            template_id: TEMPLATE.to_owned(),
+            timeout: Some(LIFETIME),
+            metadata: Some([label()].into()),
+            ..NewSandbox::default()
+        };
+        Ok(self.client.create(&new).await?)
+    }
+
+    /// A new sandbox that has run one command.
+    pub async fn used(&self) -> Result<Sandbox> {
+        let sandbox = self.create().await?;
+        self.run(&sandbox, "true").await?;
+        Ok(sandbox)
+    }
+
+    pub async fn run(&self, sandbox: &Sandbox, text: &str) -> Result<()> {
+        let mut request = guest::command(&sandbox.envd_access_token, text)?;
+        *request.uri_mut() =
+            format!("{}{}", self.client.url().trim_end_matches('/'), request.uri()).parse()?;
+        request.headers_mut().insert(SANDBOX_ID_HEADER, sandbox.sandbox_id.parse()?);
+        request.headers_mut().insert(SANDBOX_PORT_HEADER, envd::PORT.into());
+        succeeded(self.http.request(request).await?).await
+    }
+
+    pub async fn pause(&self, sandbox: &Sandbox) -> Result<()> {
+        Ok(self.client.pause(&sandbox.sandbox_id, &Pause::default()).await?)
+    }
+
+    pub async fn resume(&self, sandbox: &Sandbox) -> Result<Sandbox> {
+        let connect = Connect { timeout: Some(LIFETIME), ..Connect::default() };
+        Ok(self.client.connect(&sandbox.sandbox_id, &connect).await?)
+    }
+
+    pub async fn fork(&self, sandbox: &Sandbox, count: u32) -> Result<()> {
+        let fork = Fork { count: Some(count), timeout: Some(LIFETIME) };
+        for child in self.client.fork(&sandbox.sandbox_id, &fork).await? {
+            if let Forked::Error(error) = child {
+                bail!("a fork failed: {}", error.message);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn kill(&self, sandbox: &Sandbox) -> Result<()> {
+        Ok(self.client.kill(&sandbox.sandbox_id).await?)
+    }
+
+    /// Removes all the benchmark's sandboxes, and their snapshots.
+    pub async fn tidy(&self) -> Result<()> {
+        let filter = SandboxFilter { metadata: [label()].into(), ..SandboxFilter::default() };
+        for sandbox in self.client.sandboxes(&filter).await? {
+            let filter = SnapshotFilter {
+                sandbox_id: Some(sandbox.sandbox_id.clone()),
+                ..SnapshotFilter::default()
+            };
+            for snapshot in self.client.snapshots(&filter).await? {
+                self.client.remove_template(&snapshot.snapshot_id).await?;
+            }
+            self.client.kill(&sandbox.sandbox_id).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Reads a command's stream, which must end with exit status 0.
+pub async fn succeeded(response: Response<Incoming>) -> Result<()> {
+    let mut frames = connect::Decoder::default();
+    frames.push(&guest::read(response).await?);
+    while let Some(frame) = frames.pop::<process::EventResponse>()? {
+        match frame {
+            connect::Frame::Message(process::EventResponse { event: process::Event::End(end) }) => {
+                ensure!(end.exited && end.exit_code == 0, "a command failed: {}", end.status);
+                return Ok(());
+            }
+            connect::Frame::End(Some(error)) => return Err(error.into()),
+            _ => {}
+        }
+    }
+    bail!("a command's stream has no end")
+}

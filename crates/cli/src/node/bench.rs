@@ -1,0 +1,72 @@
+//! `coppice bench`.
+
+use std::io::IsTerminal;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use coppice_api::Api;
+use coppice_assets::Progress;
+use coppice_orchestrator::{DataDir, Error, Node};
+use tokio_util::sync::CancellationToken;
+
+use super::settings::Settings;
+use super::{serve, setup};
+use crate::exit::Stopped;
+use crate::output::print;
+use crate::progress::Bar;
+
+#[derive(clap::Args)]
+pub struct Bench {
+    /// Print JSON, as when the output is not a terminal
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    options: coppice_bench::Options,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Bench {
+    pub async fn run(self) -> Result<()> {
+        let settings = self.settings.with_file()?;
+        let (config, rootfs) = (settings.node_config()?, settings.assets()?.base_rootfs()?);
+        let home = DataDir::create(settings.data_dir())?;
+        let scratch = tempfile::Builder::new().prefix("bench-").tempdir_in(&home)?;
+        // Beside a running node, it works in a data folder of its own.
+        let data_dir = match DataDir::lock(&home).await {
+            Err(Error::Conflict(_)) => {
+                let own = DataDir::lock(&scratch.path().join("node")).await?;
+                std::os::unix::fs::symlink(DataDir::assets(&home), DataDir::assets(own.path()))?;
+                own
+            }
+            data_dir => data_dir?,
+        };
+
+        let (bar, interrupt) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
+        let listener = serve::listen((Ipv4Addr::LOCALHOST, 0).into())?;
+        let (url, key) = (serve::local_url(listener.local_addr()?), serve::new_key());
+        let node = Node::open(data_dir, config).await?;
+        let api =
+            Api { node: node.clone(), key: key.as_str().into(), stop: CancellationToken::new() };
+        let _stop = api.stop.clone().drop_guard();
+        tokio::spawn(coppice_api::serve(listener, api));
+
+        let target =
+            coppice_bench::Target { node: &node, owner: coppice_api::OWNER, url: &url, key: &key };
+        let measure = async {
+            setup::ensure_base(&node, &settings, &rootfs, &bar).await?;
+            let progress = |step: &str| bar.progress(step, 0, 0);
+            coppice_bench::run(&target, &self.options, scratch.path(), &progress).await
+        };
+        let report = interrupt.run_until_cancelled(measure).await;
+        let tidied = coppice_bench::tidy(&target).await;
+        node.close().await?;
+        let report = report.ok_or(Stopped(libc::SIGINT))??;
+        tidied?;
+        bar.clear();
+        let json = self.json || !std::io::stdout().is_terminal();
+        print(if json { serde_json::to_string_pretty(&report)? } else { report.to_string() } + "\n")
+            .await
+    }
+}

@@ -1,0 +1,99 @@
+//! `coppice setup`.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coppice_api::OWNER;
+use coppice_assets::{Progress, SetupOptions};
+use coppice_image::LocalImage;
+use coppice_orchestrator::{Config, DataDir, Error, Node, Size, Source};
+
+use super::serve;
+use super::settings::Settings;
+use crate::exit::Stopped;
+use crate::output::print;
+use crate::progress::Bar;
+
+const BASE: &str = "base";
+
+#[derive(clap::Args)]
+pub struct Setup {
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    options: SetupOptions,
+}
+
+impl Setup {
+    pub async fn run(self) -> Result<()> {
+        let settings = self.settings.with_file()?;
+        settings.size(Size::DEFAULT).check()?;
+        let (bar, stop) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
+        let assets = settings.assets()?;
+        let installed = stop.run_until_cancelled(assets.install(&self.options, &*bar)).await;
+        let installed = installed.ok_or(Stopped(libc::SIGINT))??;
+        bar.clear();
+        installed.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+
+        let data_dir = match DataDir::lock(settings.data_dir()).await {
+            Err(Error::Conflict(busy)) => {
+                let note = "the kernel and tools are up to date, and `base` is left as it is";
+                return print(format!("{busy}: {note}\n")).await;
+            }
+            data_dir => data_dir?,
+        };
+        serve::api_key(data_dir.path())?;
+        let config = Config { network: None, ..settings.node_config()? };
+        let (engine, block) = (config.engine, config.block);
+        let node = Node::open(data_dir, config).await?;
+        let built = stop
+            .run_until_cancelled(ensure_base(&node, &settings, &installed.base_rootfs, &bar))
+            .await;
+        node.close().await?;
+        built.ok_or(Stopped(libc::SIGINT))??;
+        bar.clear();
+        print(format!(
+            "Ready: `base` runs on {engine}, with disks through {block}. Next: coppice serve\n"
+        ))
+        .await
+    }
+}
+
+/// Builds `base`, unless that would give what is there, or the user has put another image there.
+pub async fn ensure_base(
+    node: &Arc<Node>,
+    settings: &Settings,
+    rootfs: &Path,
+    bar: &Arc<Bar>,
+) -> Result<()> {
+    const LABEL: &str = "coppice-base@";
+    let label = format!("{LABEL}{:.12}", rootfs.file_name().unwrap_or_default().to_string_lossy());
+    let mut size = settings.size(Size::DEFAULT);
+    match node.template(OWNER, BASE).await {
+        Ok((template, _)) => {
+            let Some(image) = template.record.image.as_ref().filter(|i| i.label.starts_with(LABEL))
+            else {
+                tracing::warn!("`base` was not made by setup, and is left as it is");
+                return Ok(());
+            };
+            size = settings.size(image.size);
+            if image.label == label && image.size == size && node.is_current(&template) {
+                return Ok(());
+            }
+        }
+        Err(Error::NotFound(_)) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let image = LocalImage::from_rootfs_tar(rootfs, coppice_image::Config::default())?;
+    let (reader, writer) = std::io::pipe()?;
+    // If this fails, the import finds its stream cut short.
+    std::thread::spawn(move || image.export(writer));
+    let source = Source::Stream(Box::new(reader));
+    let bar = bar.clone();
+    let progress = Arc::new(move |step: &str, done, total| {
+        bar.progress(&format!("base: {step}"), done, total)
+    });
+    let build = node.build(OWNER, BASE, size, label, source, progress).await?;
+    build.await.map(drop).context("cannot build the template `base`")
+}

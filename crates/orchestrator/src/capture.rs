@@ -1,0 +1,147 @@
+//! The one way to make a snapshot of a VM.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use coppice_layers::{LayerDir, LayerId};
+use coppice_protocol::error_chain;
+use coppice_vmm::{Dirty, PAGE};
+
+use crate::error::{Context, Result};
+use crate::instance::Instance;
+use crate::node::Node;
+use crate::steps::Steps;
+use crate::store::Snapshot;
+use crate::{blocking, guest};
+
+/// What a capture keeps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keep {
+    Everything,
+    Disk,
+}
+
+impl Keep {
+    pub(crate) fn memory_if(memory: bool) -> Self {
+        if memory { Self::Everything } else { Self::Disk }
+    }
+}
+
+/// What becomes of the VM after a capture that succeeded. After one that failed it runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Then {
+    Run,
+    StayStopped,
+}
+
+impl Instance {
+    /// Makes a snapshot of what changed since [`Instance::rebase`]. Nothing is synced.
+    ///
+    /// The VM keeps the saved pages until it is told to forget them, so a caller that cannot
+    /// record the snapshot just drops it.
+    pub(crate) async fn capture(
+        &mut self,
+        node: &Node,
+        keep: Keep,
+        then: Then,
+    ) -> Result<Arc<Snapshot>> {
+        let mut steps = node.steps("capture");
+        if keep == Keep::Disk {
+            guest::sync(&self.network.namespace).await.step("flush the guest's files")?;
+        }
+        // The guest has been told of these, so they do not make the snapshot untrue.
+        if let Some(error) = self.disk.write_errors().await? {
+            tracing::warn!(vm = self.vm.id(), error, "a write to the disk had failed");
+        }
+        steps.done("flush")?;
+
+        let stopped_at = Instant::now();
+        let saved = self.freeze(node, keep, &mut steps).await;
+        if then == Then::Run {
+            self.thaw().await;
+        }
+        node.stopped_for.send_replace(stopped_at.elapsed());
+        let snapshot = async { self.assemble(node, saved?, &mut steps).await }.await;
+        if then == Then::StayStopped && snapshot.is_err() {
+            self.thaw().await;
+        }
+        snapshot
+    }
+
+    /// Lets the VM run again. If it cannot, it is ended, and so will be reported as lost.
+    pub(crate) async fn thaw(&self) {
+        if let Err(error) = self.vm.resume().await {
+            tracing::error!(vm = self.vm.id(), error = error_chain(&error), "ending a stuck VM");
+            self.vm.kill().await;
+        }
+    }
+
+    /// All that must happen while the guest stands still.
+    async fn freeze(
+        &mut self,
+        node: &Node,
+        keep: Keep,
+        steps: &mut Steps,
+    ) -> Result<Option<Saved>> {
+        self.vm.pause().await?;
+        steps.done("stop")?;
+        let saved = match keep {
+            Keep::Everything => Some(self.vm.save().await?),
+            Keep::Disk => None,
+        };
+        steps.done("save")?;
+        let sealed = self.disk.seal().await;
+        self.rebase(node, None);
+        sealed?;
+        steps.done("seal")?;
+        Ok(saved)
+    }
+
+    async fn assemble(
+        &self,
+        node: &Node,
+        saved: Option<Saved>,
+        steps: &mut Steps,
+    ) -> Result<Arc<Snapshot>> {
+        // Firecracker only logs it when the flush in its snapshot fails.
+        if let Some(error) = self.disk.write_errors().await? {
+            return Err(error).step("flush the disk");
+        }
+        let mut manifest = self.manifest.clone();
+        let (Some((state, dirty)), Some(memory)) = (saved, &mut manifest.memory) else {
+            manifest.memory = None;
+            return Ok(node.store.snapshot(manifest, Arc::default()));
+        };
+        let (dir, below) = (node.store.dir.clone(), memory.chain.layers.clone());
+        let size = manifest.machine.memory_bytes();
+        memory.chain.layers.extend(blocking(move || fold(&dir, &below, &dirty, size)).await?);
+        let snapshot = node.store.snapshot(manifest, state);
+        steps.done("fold")?;
+        Ok(snapshot)
+    }
+}
+
+type Saved = (Arc<[u8]>, Dirty);
+
+/// Writes the dirty pages that differ from the layers below into a new layer.
+///
+/// Engines report more than has changed: QEMU all that was written since the restore, Firecracker
+/// also pages written with what they held.
+fn fold(dir: &LayerDir, below: &[LayerId], dirty: &Dirty, size: u64) -> Result<Vec<LayerId>> {
+    let stack = dir.stack(below)?;
+    let mut layer = dir.writer(LayerId::random(), size)?;
+    let mut old = Vec::new();
+    let written = dirty.for_each(|offset, pages| {
+        old.resize(pages.len(), 0);
+        if !below.is_empty() {
+            stack.read_at(&mut old, offset)?;
+        }
+        let pairs = pages.chunks(PAGE).zip(old.chunks(PAGE)).zip((offset..).step_by(PAGE));
+        for ((page, _), offset) in pairs.filter(|((new, old), _)| new != old) {
+            layer.write(offset, page)?;
+        }
+        Ok(())
+    });
+    written.step("store the guest's memory")?;
+    Ok(layer.finish()?)
+}

@@ -1,0 +1,72 @@
+//! Why an operation failed, sorted by what its caller can do about it.
+
+use coppice_image::ErrorKind;
+use coppice_protocol::error_chain;
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Invalid(String),
+    /// The request does not fit the state that the sandbox or template is in.
+    #[error("{0}")]
+    Conflict(String),
+    /// The same request may succeed later.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Another server, such as a registry, failed.
+    #[error("{0}")]
+    Upstream(String),
+    #[error(transparent)]
+    Internal(Cause),
+    #[error("cannot {step}")]
+    Step { step: String, source: Cause },
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub(crate) trait Context<T> {
+    /// Names what could not be done.
+    fn step(self, step: impl Into<String>) -> Result<T>;
+}
+
+impl<T, E: Into<Cause>> Context<T> for std::result::Result<T, E> {
+    fn step(self, step: impl Into<String>) -> Result<T> {
+        self.map_err(|source| Error::Step { step: step.into(), source: source.into() })
+    }
+}
+
+/// These errors name their own step.
+macro_rules! internal {
+    ($($error:ty),*) => {$(
+        impl From<$error> for Error {
+            fn from(error: $error) -> Self {
+                Self::Internal(error.into())
+            }
+        }
+    )*};
+}
+
+internal!(
+    coppice_assets::Error,
+    coppice_blockd::Error,
+    coppice_catalog::Error,
+    coppice_layers::Error,
+    coppice_net::Error,
+    coppice_vmm::Error,
+    tokio::task::JoinError
+);
+
+impl From<coppice_image::Error> for Error {
+    fn from(error: coppice_image::Error) -> Self {
+        match error.kind() {
+            ErrorKind::NotFound => Self::NotFound(error_chain(&error)),
+            ErrorKind::Invalid => Self::Invalid(error_chain(&error)),
+            ErrorKind::Unreachable => Self::Upstream(error_chain(&error)),
+            ErrorKind::Internal => Self::Internal(error.into()),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! What the node itself asks of envd. Every answer is untrusted, and bounded in size and time.
+
+use std::io;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use coppice_net::Namespace;
+use coppice_protocol::control::{self, Init};
+use coppice_protocol::envd::{self, connect};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::upgrade::Upgraded;
+use hyper::{Request, Response, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use crate::ids::random_bytes;
+use crate::link::{Body, Link};
+use crate::manifest::Manifest;
+
+const MAX_ANSWER: usize = 64 << 10;
+const SYNC_LIMIT: Duration = Duration::from_secs(50);
+const HEALTH_LIMIT: Duration = Duration::from_secs(10);
+
+/// An identity with the manifest's defaults. [`init`] fills in the clock and the randomness.
+pub fn identity(sandbox_id: &str, access_token: &str, manifest: &Manifest) -> Init {
+    Init {
+        sandbox_id: sandbox_id.to_owned(),
+        access_token: access_token.to_owned(),
+        env: manifest.defaults.env.clone(),
+        user: manifest.defaults.user.clone(),
+        workdir: manifest.defaults.workdir.clone(),
+        ..Init::default()
+    }
+}
+
+/// Waits for envd to listen, and gives it its identity. Callers set the time limit.
+pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<()> {
+    let stream = loop {
+        // A guest that is still booting refuses, or does not answer. Starting again keeps the
+        // kernel's pauses between attempts short.
+        match timeout(Duration::from_secs(2), namespace.connect(control::PORT)).await {
+            Ok(Ok(stream)) => break stream,
+            _ => sleep(Duration::from_millis(20)).await,
+        }
+    };
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    init.now_nanos = u64::try_from(now.as_nanos()).unwrap_or(u64::MAX);
+    init.entropy = random_bytes();
+    let request = Request::post(control::INIT_ROUTE).body(serde_json::to_vec(&init)?);
+    read(call(stream, request).await?).await.map(drop)
+}
+
+/// Has the guest write out its file systems.
+pub(crate) async fn sync(namespace: &Namespace) -> io::Result<()> {
+    let sync = async {
+        let request = Request::post(control::SYNC_ROUTE).body(Vec::new());
+        read(call(namespace.connect(control::PORT).await?, request).await?).await.map(drop)
+    };
+    timeout(SYNC_LIMIT, sync).await?
+}
+
+/// A byte stream to a port on the guest's loopback.
+pub(crate) async fn dial(namespace: &Namespace, port: u16) -> io::Result<TokioIo<Upgraded>> {
+    let request = Request::get(format!("{}/{port}", control::DIAL_ROUTE));
+    let request = request.header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp");
+    let response = call(namespace.connect(control::PORT).await?, request.body(Vec::new())).await?;
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    hyper::upgrade::on(response).await.map(TokioIo::new).map_err(io::Error::other)
+}
+
+pub(crate) async fn check_health(link: &Link) -> io::Result<()> {
+    let request = Request::get("/health").body(Body::default()).map_err(io::Error::other)?;
+    let response = timeout(HEALTH_LIMIT, link.send(envd::PORT, request)).await?;
+    read(response.map_err(io::Error::other)?).await.map(drop)
+}
+
+/// The request with which the SDKs run a shell command.
+pub fn command(access_token: &str, text: &str) -> io::Result<Request<Body>> {
+    let process = json!({"cmd": "/bin/bash", "args": ["-l", "-c", text]});
+    let body = Full::new(connect::encode(&json!({"process": process, "stdin": false})));
+    let request = Request::post("/process.Process/Start")
+        .header(header::CONTENT_TYPE, "application/connect+json")
+        .header(envd::TOKEN_HEADER, access_token);
+    request.body(body.map_err(Into::into).boxed_unsync()).map_err(io::Error::other)
+}
+
+/// The body of a successful answer.
+pub async fn read(response: Response<Incoming>) -> io::Result<Bytes> {
+    let status = response.status();
+    let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await;
+    let body = body.map_err(io::Error::other)?.to_bytes();
+    if status.is_success() {
+        return Ok(body);
+    }
+    let text: String = String::from_utf8_lossy(&body).chars().take(300).collect();
+    Err(io::Error::other(format!("envd answered {status}: {}", text.escape_debug())))
+}
+
+async fn call(
+    stream: TcpStream,
+    request: hyper::http::Result<Request<Vec<u8>>>,
+) -> io::Result<Response<Incoming>> {
+    let request = request.map_err(io::Error::other)?.map(Full::<Bytes>::from);
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+    // It ends when the sender and the answer are dropped.
+    tokio::spawn(connection.with_upgrades());
+    sender.send_request(request).await.map_err(io::Error::other)
+}

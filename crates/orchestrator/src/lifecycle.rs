@@ -1,0 +1,244 @@
+//! The operations on sandboxes that a node offers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_protocol::api::StringMap;
+use futures_util::future::join_all;
+
+use crate::capture::Keep;
+use crate::error::{Context, Error, Result};
+use crate::ids;
+use crate::instance::{Instance, Mode};
+use crate::link::Link;
+use crate::manifest::Version;
+use crate::node::Node;
+use crate::record::{self, Phase, Policy, Record};
+use crate::sandbox::{self, Sandbox, State};
+use crate::store::Snapshot;
+use crate::table::{Position, Status};
+use crate::templates::{Reference, Template};
+
+pub const MAX_FORKS: u32 = 256;
+/// A new sandbox's first request is likely within this time, so background work waits for it.
+const QUIET_AFTER_START: Duration = Duration::from_millis(250);
+
+pub struct Create {
+    pub template: String,
+    pub timeout: u32,
+    pub metadata: StringMap,
+    pub env: StringMap,
+    pub policy: Policy,
+    /// If given, the template must have these.
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// Boot from the template's disk instead of restoring its memory.
+    pub reboot: bool,
+}
+
+pub struct Resume {
+    pub timeout: u32,
+    pub reboot: bool,
+    pub auto_pause: Option<bool>,
+}
+
+impl Node {
+    pub async fn create(self: &Arc<Self>, owner: &str, create: Create) -> Result<Arc<Record>> {
+        let owner = owner.to_owned();
+        self.detached(|node| async move {
+            let (template, snapshot) = node.runnable(&owner, &create.template).await?;
+            snapshot.manifest.check_size(create.cpus, create.memory_mib)?;
+            let record = Record {
+                version: Version,
+                id: ids::id(),
+                owner,
+                template_id: template.key.id,
+                template_name: template.key.name,
+                parent: None,
+                access_token: ids::token(),
+                metadata: create.metadata,
+                env: create.env,
+                policy: create.policy,
+                started_at: record::now(),
+                end_at: record::now(),
+                phase: Phase::Paused { at: record::now() },
+                manifest: snapshot.manifest.clone(),
+            };
+            let mode = if create.reboot { Mode::Boot } else { Mode::Shared };
+            node.add(record, &snapshot, mode, create.timeout).await
+        })
+        .await
+    }
+
+    /// Makes `count` sandboxes from one capture. Each succeeds or fails by itself.
+    pub async fn fork(
+        self: &Arc<Self>,
+        owner: &str,
+        id: &str,
+        count: u32,
+        timeout: u32,
+    ) -> Result<Vec<Result<Arc<Record>>>> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::Invalid(format!(
+                "count must be from 1 to {MAX_FORKS}, not {count}"
+            )));
+        }
+        let source = self.table.owned(owner, id)?;
+        let (parent, snapshot) =
+            source.ask(self, |s| Box::pin(s.checkpoint(Keep::Everything))).await?;
+        let children = (0..count).map(|_| {
+            let record = Record {
+                id: ids::id(),
+                parent: Some(parent.id.clone()),
+                access_token: ids::token(),
+                ..Record::clone(&parent)
+            };
+            let snapshot = snapshot.clone();
+            self.detached(move |node| async move {
+                node.add(record, &snapshot, Mode::Copies(count), timeout).await
+            })
+        });
+        Ok(join_all(children).await)
+    }
+
+    /// Keeps a sandbox's present state as a template, durably.
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        owner: &str,
+        id: &str,
+        name: Option<&str>,
+        memory: bool,
+    ) -> Result<Template> {
+        let source = self.table.owned(owner, id)?;
+        let name = name.map(|name| Reference::for_new(owner, name)).transpose()?;
+        self.detached(|node| async move {
+            let keep = Keep::memory_if(memory);
+            let (record, snapshot) =
+                source.ask(&node, move |s| Box::pin(s.checkpoint(keep))).await?;
+            let mut manifest = snapshot.manifest.clone();
+            manifest.defaults.env.extend(record.env.clone());
+            let snapshot = node.store.snapshot(manifest, snapshot.state.clone());
+            node.keep_snapshot(&record, name, &snapshot).await
+        })
+        .await
+    }
+
+    /// Puts a sandbox back at a snapshot, under its own identity.
+    pub async fn rollback(
+        self: &Arc<Self>,
+        owner: &str,
+        id: &str,
+        snapshot: &str,
+        reboot: bool,
+    ) -> Result<Arc<Record>> {
+        let status = self.table.owned(owner, id)?;
+        let (_, snapshot) = self.runnable(owner, snapshot).await?;
+        status.ask(self, move |s| Box::pin(s.rollback(snapshot, reboot))).await
+    }
+
+    /// Resumes a sandbox, or lengthens its life. Says whether it was resumed.
+    pub async fn connect(
+        &self,
+        owner: &str,
+        id: &str,
+        resume: Resume,
+    ) -> Result<(Arc<Record>, bool)> {
+        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.connect(resume))).await
+    }
+
+    pub async fn pause(
+        &self,
+        owner: &str,
+        id: &str,
+        memory: bool,
+        only_healthy: bool,
+    ) -> Result<()> {
+        let status = self.table.owned(owner, id)?;
+        if only_healthy {
+            status.ask(self, |s| Box::pin(s.check_health())).await?;
+        }
+        status.ask(self, move |s| Box::pin(s.pause(Keep::memory_if(memory)))).await
+    }
+
+    pub async fn set_timeout(&self, owner: &str, id: &str, seconds: u32) -> Result<()> {
+        self.table.owned(owner, id)?.ask(self, move |s| Box::pin(s.set_timeout(seconds))).await
+    }
+
+    pub async fn set_retention(&self, owner: &str, id: &str, seconds: Option<u64>) -> Result<()> {
+        self.table.owned(owner, id)?.ask(self, move |s| Box::pin(s.set_retention(seconds))).await
+    }
+
+    pub async fn kill(&self, owner: &str, id: &str) -> Result<()> {
+        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.kill())).await
+    }
+
+    pub fn info(&self, owner: &str, id: &str) -> Result<Arc<Record>> {
+        Ok(self.table.owned(owner, id)?.record)
+    }
+
+    /// Up to `limit` sandboxes by age, from beyond `after`.
+    pub fn list(
+        &self,
+        ascending: bool,
+        after: Option<Position>,
+        limit: usize,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Vec<Arc<Record>> {
+        self.table.list(ascending, after, limit, wanted)
+    }
+
+    /// Any owner's sandbox, for the proxy, which goes by tokens.
+    pub fn status(&self, id: &str) -> Option<Status> {
+        self.table.get(id)
+    }
+
+    /// The link for a proxied request. It waits out a change of state, and resumes a sandbox that
+    /// asked for that. `None` if the sandbox stays paused.
+    pub async fn reach(&self, status: &Status) -> Result<Option<Arc<Link>>> {
+        match &status.link {
+            Some(link) => Ok(Some(link.clone())),
+            None => status.ask(self, |s| Box::pin(s.wake())).await,
+        }
+    }
+
+    /// Starts a new sandbox and its task.
+    async fn add(
+        self: &Arc<Self>,
+        mut record: Record,
+        snapshot: &Snapshot,
+        mode: Mode,
+        timeout: u32,
+    ) -> Result<Arc<Record>> {
+        let _open = self.admit().await?;
+        record.started_at = record::now();
+        let (record, instance) = self.start(record, snapshot, mode, Some(timeout)).await?;
+        let record = Arc::new(record);
+        Sandbox::spawn(self, record.clone(), State::Running(Box::new(instance)));
+        Ok(record)
+    }
+
+    /// Starts a VM for a sandbox and records it as running. `timeout` counts from its readiness.
+    pub(crate) async fn start(
+        &self,
+        mut record: Record,
+        snapshot: &Snapshot,
+        mode: Mode,
+        timeout: Option<u32>,
+    ) -> Result<(Record, Instance)> {
+        let network =
+            self.network.clone().ok_or("the node has no network").step("run a sandbox")?;
+        let identity = record.identity(&snapshot.manifest);
+        let namespace = async { Ok(network.take().await?) };
+        let instance = Instance::start(self, snapshot, mode, identity, namespace).await;
+        tokio::spawn(async move {
+            tokio::time::sleep(QUIET_AFTER_START).await;
+            network.replenish().await;
+        });
+        let instance = instance?;
+        record.phase = Phase::Running { vm: instance.vm.id().to_owned() };
+        record.manifest = instance.manifest.clone();
+        record.end_at = timeout.map_or(record.end_at, record::after);
+        sandbox::save(self, &record, &[]).await?;
+        Ok((record, instance))
+    }
+}

@@ -1,0 +1,81 @@
+//! What a snapshot is made of. These types are stored, inside the catalog's records.
+
+use coppice_assets::Digest;
+use coppice_layers::LayerId;
+use coppice_protocol::api::StringMap;
+use coppice_vmm::{Cpu, EngineKind, Machine};
+use serde::{Deserialize, Serialize};
+
+/// The format of a record. Reading one from a later release fails, rather than misreads it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+pub(crate) struct Version;
+
+impl From<Version> for u32 {
+    fn from(Version: Version) -> Self {
+        1
+    }
+}
+
+impl TryFrom<u32> for Version {
+    type Error = String;
+
+    fn try_from(number: u32) -> Result<Self, String> {
+        let newer = || format!("its format {number} is newer than this Coppice; upgrade Coppice");
+        (number == u32::from(Self)).then_some(Self).ok_or_else(newer)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub machine: Machine,
+    pub disk: Chain,
+    pub disk_bytes: u64,
+    /// Absent if only the disk was kept.
+    pub memory: Option<Memory>,
+    pub defaults: Defaults,
+}
+
+impl Manifest {
+    pub fn layers(&self) -> Vec<LayerId> {
+        let memory = self.memory.iter().flat_map(|memory| &memory.chain.layers);
+        self.disk.layers.iter().chain(memory).copied().collect()
+    }
+}
+
+/// A stack of layers, bottom first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Chain {
+    pub layers: Vec<LayerId>,
+    /// How many of them came with the image's template. Many share those, so none is merged.
+    pub base: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Memory {
+    pub chain: Chain,
+    /// How many of the layers the VM had mapped as a file. Others probably map that file too.
+    pub mapped: usize,
+    pub runtime: Runtime,
+}
+
+/// What saved memory needs in order to run again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Runtime {
+    pub engine: EngineKind,
+    pub engine_version: String,
+    pub firecracker: Option<Digest>,
+    pub cpu: Cpu,
+    pub kernel: Digest,
+    pub initramfs: Digest,
+    /// The version of [`coppice_protocol::control`] that its envd speaks.
+    pub control: u32,
+}
+
+/// How commands run, unless they say otherwise.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Defaults {
+    pub env: StringMap,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+}

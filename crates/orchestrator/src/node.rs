@@ -1,0 +1,186 @@
+//! One host's sandboxes and templates: opening, draining and closing.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_assets::Assets;
+use coppice_blockd::{Backend, Blockd};
+use coppice_catalog::Catalog;
+use coppice_layers::LayerDir;
+use coppice_net::Network;
+use coppice_protocol::api::Drained;
+use coppice_protocol::error_chain;
+use coppice_vmm::EngineKind;
+use futures_util::future::join_all;
+use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore, watch};
+use tokio::task::JoinHandle;
+use tokio_util::task::TaskTracker;
+
+use crate::capture::Keep;
+use crate::data_dir::DataDir;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::steps::Steps;
+use crate::store::Store;
+use crate::table::Table;
+use crate::templates::Size;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The `coppice` program, which is also the block daemon.
+    pub program: PathBuf,
+    pub engine: EngineKind,
+    pub block: Backend,
+    /// Absent for a node that only builds templates, and leaves the host's network alone.
+    pub network: Option<coppice_net::Config>,
+    /// Of templates that name none.
+    pub size: Size,
+    /// For tests: a file that names a step to fail at.
+    pub fault_file: Option<PathBuf>,
+}
+
+pub struct Node {
+    pub host: Host,
+    pub config: Config,
+    pub(crate) data_dir: DataDir,
+    pub(crate) store: Arc<Store>,
+    pub(crate) blockd: Blockd,
+    pub(crate) network: Option<Arc<Network>>,
+    pub(crate) table: Table,
+    /// Everything that must finish before the node closes.
+    pub(crate) tasks: TaskTracker,
+    /// More starts at once than these allow would only make each of them slower.
+    pub(crate) restores: Semaphore,
+    pub(crate) boots: Semaphore,
+    pub(crate) merges: Semaphore,
+    /// Held while a template's rows are read in order to be changed.
+    pub(crate) naming: Mutex<()>,
+    /// Held while a template is booted again for this host.
+    pub(crate) refreshing: Mutex<()>,
+    pub(crate) stopped_for: watch::Sender<Duration>,
+    /// Whether VMs may start. Each start read-locks it.
+    open: RwLock<bool>,
+    fault_file: Option<Arc<Path>>,
+    collector: JoinHandle<()>,
+}
+
+impl Node {
+    /// Opens a data folder, and adopts the sandboxes that are in it.
+    pub async fn open(data_dir: DataDir, config: Config) -> Result<Arc<Self>> {
+        config.size.check()?;
+        let path = data_dir.path();
+        let host = Host::new(Assets::open(&DataDir::assets(path))?, config.engine)?;
+        let catalog = Catalog::open(&path.join("catalog.db")).await?;
+        let store = Store::new(LayerDir::open(path.join("layers"))?, catalog);
+        let blockd = Blockd::start(coppice_blockd::Config {
+            program: config.program.clone(),
+            dir: path.join("blockd"),
+            layers: store.dir.path().to_owned(),
+            backend: config.block,
+        })
+        .await?;
+        let network = match &config.network {
+            Some(network) => Some(Network::start(network.clone()).await?),
+            None => None,
+        };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let node = Arc::new(Self {
+            host,
+            data_dir,
+            blockd,
+            network,
+            table: Table::default(),
+            tasks: TaskTracker::new(),
+            restores: Semaphore::new(cores * 4),
+            boots: Semaphore::new(cores),
+            merges: Semaphore::new(cores.div_ceil(4)),
+            naming: Mutex::default(),
+            refreshing: Mutex::default(),
+            stopped_for: watch::Sender::default(),
+            open: RwLock::new(true),
+            fault_file: config.fault_file.as_deref().map(Arc::from),
+            collector: tokio::spawn(store.clone().keep_collecting()),
+            store,
+            config,
+        });
+        node.recover().await?;
+        Ok(node)
+    }
+
+    pub fn layers(&self) -> &LayerDir {
+        &self.store.dir
+    }
+
+    /// How long the latest capture kept its guest from running.
+    pub fn last_stop(&self) -> Duration {
+        *self.stopped_for.borrow()
+    }
+
+    /// Pauses every sandbox, and refuses to start any from then on. If one cannot be paused, the
+    /// node goes back to work.
+    pub async fn drain(self: &Arc<Self>) -> Result<Drained> {
+        self.detached(|node| async move {
+            *node.open.write().await = false;
+            let running = node.table.all().into_iter().filter(|status| !status.record.is_paused());
+            let pauses = running.map(async |status| {
+                let pause = status.ask(&node, |sandbox| Box::pin(sandbox.pause(Keep::Everything)));
+                (pause.await, status.record.id.clone())
+            });
+            let mut drained = Drained::default();
+            for (result, id) in join_all(pauses.collect::<Vec<_>>()).await {
+                match result {
+                    Ok(()) => drained.paused.push(id),
+                    Err(Error::Conflict(_) | Error::NotFound(_)) => {}
+                    Err(error) => drop(drained.failed.insert(id, error_chain(&error))),
+                }
+            }
+            *node.open.write().await = !drained.failed.is_empty();
+            Ok(drained)
+        })
+        .await
+    }
+
+    /// Finishes what is under way and lets go. Running sandboxes run on, for the next node on this
+    /// folder to adopt. If there are none, nothing is left on the host.
+    pub async fn close(&self) -> Result<()> {
+        *self.open.write().await = false;
+        let leave = self.table.all().into_iter().map(async |status| {
+            status.ask(self, |sandbox| Box::pin(async { Ok(sandbox.leave()) })).await
+        });
+        let idle = !join_all(leave).await.into_iter().any(|left| matches!(left, Ok(true)));
+        self.table.all().iter().for_each(|status| self.table.remove(&status.record));
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.collector.abort();
+        self.store.collect().await?;
+        self.store.catalog.sync().await?;
+        self.blockd.shutdown().await;
+        if let Some(network) = &self.network {
+            network.stop(idle).await?;
+        }
+        Ok(())
+    }
+
+    /// The right to start a VM. Draining and closing wait for those who hold it.
+    pub(crate) async fn admit(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        let open = Some(self.open.read().await).filter(|open| **open);
+        open.ok_or_else(|| Error::Unavailable("the node is stopping".to_owned()))
+    }
+
+    /// Runs `work` to its end even if the caller goes away.
+    pub(crate) async fn detached<T, F>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> F,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.tasks.spawn(work(self.clone())).await?
+    }
+
+    pub(crate) fn steps(&self, operation: &'static str) -> Steps {
+        Steps::new(operation, self.fault_file.clone())
+    }
+}

@@ -1,0 +1,86 @@
+//! Takes over what an earlier run of the node left, however it ended.
+//!
+//! The catalog decides. A running record whose VM, disk and memory are all there is adopted. One
+//! that lacks any is lost. Whatever no record names was part of a transition that never took
+//! effect, and is released.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use coppice_blockd::{Disk, View};
+use coppice_net::Namespace;
+use coppice_protocol::error_chain;
+use coppice_vmm::Vm;
+
+use crate::error::{Context, Error, Result};
+use crate::instance::Instance;
+use crate::node::Node;
+use crate::record::{Phase, Record};
+use crate::sandbox::{Sandbox, State};
+
+impl Node {
+    pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
+        // Whatever can fail comes before taking hold of a VM, since dropping one ends it.
+        let records = self.store.catalog.sandboxes::<Record>().await?;
+        if self.network.is_none() && records.iter().any(|(record, _)| !record.is_paused()) {
+            let reason = "this folder has running sandboxes: start its node and drain it first";
+            return Err(Error::Conflict(reason.to_owned()));
+        }
+        self.store.dir.remove_unfinished()?;
+        let stored = self.store.pin(&self.store.dir.list()?);
+        let (disks, views) = self.blockd.adopt().await?;
+        let mut disks = by_name(disks, |disk| disk.name());
+        let mut views = by_name(views, |view| view.name());
+        let mut vms = by_name(Vm::adopt(&self.data_dir.identity)?, Vm::id);
+
+        for (record, state) in records {
+            let state = match &record.phase {
+                Phase::Paused { .. } => {
+                    Ok(State::Paused(self.store.snapshot(record.manifest.clone(), state.into())))
+                }
+                Phase::Running { vm } => {
+                    self.adopt(&record, vms.remove(vm), disks.remove(vm), views.remove(vm)).await
+                }
+            };
+            match state {
+                Ok(state) => Sandbox::spawn(self, Arc::new(record), state),
+                Err(error) => {
+                    self.table.note_lost(&record, &error_chain(&error));
+                    // If this fails, the next start tries again.
+                    let _ = self.store.catalog.remove_sandbox(&record.id).await;
+                }
+            }
+        }
+        for vm in vms.into_values() {
+            tracing::info!(vm = vm.id(), "ending a VM that no sandbox has");
+            vm.kill().await;
+        }
+        // Releasing the pins has every layer looked up, and freed unless something uses it.
+        drop((disks, views, stored));
+        Ok(())
+    }
+
+    async fn adopt(
+        &self,
+        record: &Record,
+        vm: Option<Vm>,
+        disk: Option<Disk>,
+        view: Option<View>,
+    ) -> Result<State> {
+        let gone =
+            |what: &str| Error::NotFound(format!("its {what} ended while the node was down"));
+        let vm = vm.ok_or_else(|| gone("VM"))?;
+        let disk = disk.ok_or_else(|| gone("block daemon"))?;
+        let network = self.network.as_ref().ok_or("the node has no network").step("adopt it")?;
+        let network = network.attach(Namespace::from_fd(vm.network()?))?;
+        // The node may have died while a capture had the VM stopped.
+        vm.resume().await?;
+        tracing::info!(sandbox = record.id, "adopted");
+        let instance = Instance::new(self, vm, disk, view, network, record.manifest.clone());
+        Ok(State::Running(Box::new(instance)))
+    }
+}
+
+fn by_name<T>(items: Vec<T>, name: impl Fn(&T) -> &str) -> HashMap<String, T> {
+    items.into_iter().map(|item| (name(&item).to_owned(), item)).collect()
+}

@@ -1,0 +1,206 @@
+//! The task that owns one sandbox.
+//!
+//! ```text
+//!            create, fork          pause, expiry with auto-pause
+//!           -------------> Running -----------------------------> Paused
+//!  snapshot, fork, rollback  |  ^ <------------------------------   |
+//!  leave it running          |        connect, request, rollback    |
+//!                            +--> Gone <----------------------------+
+//!            kill, expiry, lost           kill, retention
+//! ```
+//!
+//! Requests wait in a queue, so they cannot race, and a client that hangs up cancels nothing. A
+//! transition takes effect when the catalog has its record: before that, a failure or a crash
+//! leaves the sandbox as it was.
+
+mod transitions;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_catalog::SandboxRow;
+use coppice_protocol::error_chain;
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+
+use crate::capture::Keep;
+use crate::error::Result;
+use crate::instance::Instance;
+use crate::merge::Merged;
+use crate::node::Node;
+use crate::record::{self, Record};
+use crate::store::Snapshot;
+use crate::table::Status;
+
+/// How long to wait before trying again what failed at a deadline.
+const RETRY_SECONDS: u32 = 10;
+
+type Job = Box<dyn for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, ()> + Send>;
+pub(crate) type Queue = mpsc::UnboundedSender<Job>;
+
+pub(crate) enum State {
+    Running(Box<Instance>),
+    Paused(Arc<Snapshot>),
+    Gone,
+}
+
+pub(crate) struct Sandbox {
+    node: Arc<Node>,
+    record: Arc<Record>,
+    state: State,
+    queue: Queue,
+    /// At most one merge.
+    merging: JoinSet<Result<Merged>>,
+    retry_at: Timestamp,
+}
+
+enum Event {
+    Job(Job),
+    Deadline,
+    Lost(String),
+    Merged(Result<Merged>),
+}
+
+impl Status {
+    /// Runs `work` in the sandbox's task, after all that was asked before.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        node: &Node,
+        work: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let job: Job =
+            Box::new(|sandbox| Box::pin(async { drop(reply.send(work(sandbox).await)) }));
+        // If the task has ended, the job is dropped and `answer` says so.
+        let _ = self.queue.send(job);
+        answer.await.map_err(|_| node.table.missing(&self.record.owner, &self.record.id))?
+    }
+}
+
+impl Sandbox {
+    /// Starts the task of a sandbox that the catalog has.
+    pub(crate) fn spawn(node: &Arc<Node>, record: Arc<Record>, state: State) {
+        let (queue, jobs) = mpsc::unbounded_channel();
+        let (merging, retry_at) = (JoinSet::new(), Timestamp::MIN);
+        let sandbox = Self { node: node.clone(), record, state, queue, merging, retry_at };
+        sandbox.publish();
+        node.tasks.spawn(sandbox.run(jobs));
+    }
+
+    async fn run(mut self, mut jobs: mpsc::UnboundedReceiver<Job>) {
+        while !matches!(self.state, State::Gone) {
+            let event = self.next(&mut jobs).await;
+            // Boxed, so that an idle sandbox does not hold the room for a transition.
+            Box::pin(self.apply(event)).await;
+        }
+    }
+
+    async fn next(&mut self, jobs: &mut mpsc::UnboundedReceiver<Job>) -> Event {
+        let deadline = match self.record.is_paused() {
+            true => self.record.expires_at(),
+            false => Some(self.record.end_at),
+        };
+        let wait = deadline.map(|at| Timestamp::now().duration_until(at.max(self.retry_at)));
+        let deadline = async {
+            match wait.map(Duration::try_from) {
+                Some(Ok(wait)) => tokio::time::sleep(wait).await,
+                Some(Err(_past)) => {}
+                None => std::future::pending().await,
+            }
+        };
+        let lost = async {
+            match &self.state {
+                State::Running(instance) => instance.lost().await,
+                _ => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            reason = lost => Event::Lost(reason),
+            () = deadline => Event::Deadline,
+            Some(merged) = self.merging.join_next() => Event::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
+            Some(job) = jobs.recv() => Event::Job(job),
+        }
+    }
+
+    async fn apply(&mut self, event: Event) {
+        let (what, result) = match event {
+            Event::Job(job) => return job(self).await,
+            Event::Merged(merged) => ("merge", async { self.take_merged(merged?).await }.await),
+            Event::Lost(reason) => {
+                self.node.table.note_lost(&self.record, &reason);
+                ("clean up", self.kill().await)
+            }
+            Event::Deadline => {
+                let policy = self.record.policy;
+                let result = match policy.auto_pause && !self.record.is_paused() {
+                    true => self.pause(Keep::memory_if(!policy.auto_pause_disk_only)).await,
+                    false => self.kill().await,
+                };
+                if result.is_err() {
+                    self.retry_at = record::after(RETRY_SECONDS);
+                }
+                ("expire", result)
+            }
+        };
+        if let Err(error) = result {
+            tracing::warn!(sandbox = self.record.id, error = error_chain(&error), "cannot {what}");
+        }
+    }
+
+    fn status(&self) -> Status {
+        let link = match &self.state {
+            State::Running(instance) => Some(instance.link.clone()),
+            _ => None,
+        };
+        Status { record: self.record.clone(), link, queue: self.queue.clone() }
+    }
+
+    fn publish(&self) {
+        self.node.table.put(self.status());
+    }
+
+    /// Makes new proxied requests wait in the queue until the next [`Self::publish`].
+    fn hold_requests(&self) {
+        self.node.table.put(Status { link: None, ..self.status() });
+    }
+
+    /// Changes the record in a way that leaves the phase as it is.
+    async fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = Record::clone(&self.record);
+        change(&mut record);
+        let state = match &self.state {
+            State::Paused(snapshot) => &snapshot.state[..],
+            _ => &[],
+        };
+        save(&self.node, &record, state).await?;
+        self.record = Arc::new(record);
+        self.publish();
+        Ok(())
+    }
+
+    /// Enters a state whose record the catalog has, and ends the VM of the one before.
+    async fn enter(&mut self, record: Record, state: State) {
+        let before = std::mem::replace(&mut self.state, state);
+        self.record = Arc::new(record);
+        // Clients whose streams break ask at once whether the sandbox is still there.
+        match self.state {
+            State::Gone => self.node.table.remove(&self.record),
+            _ => self.publish(),
+        }
+        if let State::Running(instance) = before {
+            instance.end(&self.node).await;
+        }
+    }
+}
+
+/// Writes a sandbox's record, without syncing it.
+pub(crate) async fn save(node: &Node, record: &Record, state: &[u8]) -> Result<()> {
+    node.steps("record").done("begin")?;
+    let Record { id, owner, template_id, .. } = record;
+    let layers = &record.manifest.layers();
+    let row = SandboxRow { id, owner, template_id, layers, record, state };
+    Ok(node.store.catalog.put_sandbox(row).await?)
+}

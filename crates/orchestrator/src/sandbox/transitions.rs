@@ -1,0 +1,237 @@
+//! What a sandbox can be asked to do.
+
+use std::sync::Arc;
+
+use coppice_protocol::error_chain;
+
+use super::{Sandbox, State, save};
+use crate::capture::{Keep, Then};
+use crate::error::{Error, Result};
+use crate::instance::{Instance, Mode};
+use crate::lifecycle::Resume;
+use crate::link::Link;
+use crate::merge::Merged;
+use crate::record::{self, Phase, Record};
+use crate::store::Snapshot;
+use crate::{blocking, guest};
+
+/// The lifetime of a sandbox that is resumed by something that names none.
+const WOKEN_SECONDS: u32 = 300;
+/// A paused sandbox's own top disk layer is checked in full before it resumes, up to this size.
+/// Every other block is checked when it is read.
+const CHECKED_ON_RESUME: u64 = 4 << 20;
+
+impl Sandbox {
+    fn running(&mut self) -> Result<&mut Instance> {
+        match &mut self.state {
+            State::Running(instance) => Ok(instance),
+            _ => Err(Error::Conflict(format!("sandbox {} is paused", self.record.id))),
+        }
+    }
+
+    pub(crate) async fn set_timeout(&mut self, seconds: u32) -> Result<()> {
+        self.running().map_err(|paused| Error::NotFound(paused.to_string()))?;
+        self.update(|record| record.end_at = record::after(seconds)).await
+    }
+
+    pub(crate) async fn set_retention(&mut self, seconds: Option<u64>) -> Result<()> {
+        self.update(|record| record.policy.retention_seconds = seconds).await?;
+        Ok(self.node.store.catalog.sync().await?)
+    }
+
+    /// Resumes the sandbox, or lengthens its life. Says whether it was resumed.
+    pub(crate) async fn connect(&mut self, resume: Resume) -> Result<(Arc<Record>, bool)> {
+        let auto_pause = resume.auto_pause.unwrap_or(self.record.policy.auto_pause);
+        let State::Paused(snapshot) = &self.state else {
+            let end_at = self.record.end_at.max(record::after(resume.timeout));
+            self.update(|record| (record.end_at, record.policy.auto_pause) = (end_at, auto_pause))
+                .await?;
+            return Ok((self.record.clone(), false));
+        };
+        let (snapshot, dir) = (snapshot.clone(), self.node.store.dir.clone());
+        let disk = &snapshot.manifest.disk;
+        if let Some(&top) = disk.layers[disk.base..].last() {
+            let small = move |bytes| bytes <= CHECKED_ON_RESUME;
+            blocking(move || if small(dir.stored_bytes(top)?) { dir.verify(top) } else { Ok(()) })
+                .await?;
+        }
+        let mut record = Record::clone(&self.record);
+        record.policy.auto_pause = auto_pause;
+        let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
+        self.restore(record, &snapshot, mode, Some(resume.timeout)).await?;
+        Ok((self.record.clone(), true))
+    }
+
+    /// The link for a proxied request, once the sandbox has settled and, if it may, has woken.
+    pub(crate) async fn wake(&mut self) -> Result<Option<Arc<Link>>> {
+        let record = &self.record;
+        if record.is_paused() && record.policy.auto_resume && record.manifest.memory.is_some() {
+            self.connect(Resume { timeout: WOKEN_SECONDS, reboot: false, auto_pause: None })
+                .await?;
+        }
+        Ok(self.status().link)
+    }
+
+    pub(crate) async fn rollback(
+        &mut self,
+        to: Arc<Snapshot>,
+        reboot: bool,
+    ) -> Result<Arc<Record>> {
+        let mode = if reboot { Mode::Boot } else { Mode::Shared };
+        let timeout = self.record.is_paused().then_some(WOKEN_SECONDS);
+        self.restore(Record::clone(&self.record), &to, mode, timeout).await?;
+        Ok(self.record.clone())
+    }
+
+    /// Starts a snapshot under this identity. An earlier VM ends only once that has worked.
+    async fn restore(
+        &mut self,
+        record: Record,
+        snapshot: &Snapshot,
+        mode: Mode,
+        timeout: Option<u32>,
+    ) -> Result<()> {
+        let node = self.node.clone();
+        let _open = node.admit().await?;
+        let (record, instance) = node.start(record, snapshot, mode, timeout).await?;
+        self.enter(record, State::Running(Box::new(instance))).await;
+        Ok(())
+    }
+
+    pub(crate) async fn check_health(&mut self) -> Result<()> {
+        let unhealthy = |error| Error::Unavailable(format!("the guest does not answer: {error}"));
+        guest::check_health(&self.running()?.link).await.map_err(unhealthy)
+    }
+
+    pub(crate) async fn pause(&mut self, keep: Keep) -> Result<()> {
+        self.running()?;
+        self.shorten().await?;
+        self.hold_requests();
+        match self.suspend(keep).await {
+            Ok((record, snapshot)) => self.enter(record, State::Paused(snapshot)).await,
+            Err(error) => {
+                self.publish();
+                return Err(error);
+            }
+        }
+        self.start_merge();
+        Ok(())
+    }
+
+    /// Stops the VM and records it durably as paused. On failure it runs on.
+    async fn suspend(&mut self, keep: Keep) -> Result<(Record, Arc<Snapshot>)> {
+        let node = self.node.clone();
+        let snapshot = self.running()?.capture(&node, keep, Then::StayStopped).await?;
+        let (phase, manifest) = (Phase::Paused { at: record::now() }, snapshot.manifest.clone());
+        let record = Record { phase, manifest, ..Record::clone(&self.record) };
+        let mut steps = node.steps("pause");
+        let commit = async {
+            node.store.sync(&snapshot).await?;
+            steps.done("data")?;
+            save(&node, &record, &snapshot.state).await?;
+            steps.done("record")?;
+            node.store.catalog.sync().await?;
+            steps.done("sync")
+        };
+        if let Err(error) = commit.await {
+            // The paused record may have been written, though not synced.
+            if let Err(error) = save(&node, &self.record, &[]).await {
+                tracing::warn!(error = error_chain(&error), "cannot undo a pause's record");
+            }
+            self.running()?.thaw().await;
+            return Err(error);
+        }
+        Ok((record, snapshot))
+    }
+
+    /// Makes a snapshot and runs on. Nothing is synced.
+    pub(crate) async fn checkpoint(&mut self, keep: Keep) -> Result<(Arc<Record>, Arc<Snapshot>)> {
+        self.running()?;
+        self.shorten().await?;
+        let node = self.node.clone();
+        let snapshot = self.running()?.capture(&node, keep, Then::Run).await?;
+        if keep == Keep::Everything {
+            // A restarted node must build on this layer before the VM may forget its pages.
+            self.update(|record| record.manifest = snapshot.manifest.clone()).await?;
+            let instance = self.running()?;
+            instance.rebase(&node, snapshot.manifest.memory.clone());
+            node.steps("checkpoint").done("record")?;
+            instance.vm.forget_dirty().await?;
+        }
+        self.start_merge();
+        Ok((self.record.clone(), snapshot))
+    }
+
+    pub(crate) async fn kill(&mut self) -> Result<()> {
+        let catalog = &self.node.store.catalog;
+        let removed = catalog.remove_sandbox(&self.record.id).await;
+        if self.record.is_paused() {
+            removed?;
+            catalog.sync().await?;
+        } else if let Err(error) = removed {
+            // A full disk must not keep a VM alive. The next start finds the record without one.
+            tracing::warn!(error = error_chain(&error), "cannot remove a sandbox's record");
+        }
+        self.enter(Record::clone(&self.record), State::Gone).await;
+        Ok(())
+    }
+
+    /// Ends the task but not the sandbox, because the node is stopping. Says if a VM was left.
+    pub(crate) fn leave(&mut self) -> bool {
+        let State::Running(instance) = std::mem::replace(&mut self.state, State::Gone) else {
+            return false;
+        };
+        instance.leave();
+        true
+    }
+
+    fn manifest(&self) -> &crate::manifest::Manifest {
+        match &self.state {
+            State::Running(instance) => &instance.manifest,
+            _ => &self.record.manifest,
+        }
+    }
+
+    fn start_merge(&mut self) {
+        if self.merging.is_empty()
+            && let Some(merge) = Merged::start(&self.node, self.manifest())
+        {
+            self.merging.spawn(merge);
+        }
+    }
+
+    /// Waits for merges while a chain is too long to add to.
+    async fn shorten(&mut self) -> Result<()> {
+        // Two rounds: the first may be a merge that began when the chain was shorter.
+        for _ in 0..2 {
+            if self.manifest().is_overlong() {
+                self.start_merge();
+                if let Some(merged) = self.merging.join_next().await {
+                    self.take_merged(merged??).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn take_merged(&mut self, merged: Merged) -> Result<()> {
+        let node = self.node.clone();
+        let mut manifest = self.manifest().clone();
+        merged.apply(&mut manifest);
+        if let State::Running(instance) = &mut self.state {
+            let restacked = instance.disk.restack(&manifest.disk.layers).await;
+            instance.rebase(&node, None);
+            restacked?;
+        }
+        node.steps("merge").done("restack")?;
+        self.update(|record| record.manifest = manifest.clone()).await?;
+        match &mut self.state {
+            State::Running(instance) => instance.rebase(&node, manifest.memory),
+            State::Paused(snapshot) => {
+                *snapshot = node.store.snapshot(manifest, snapshot.state.clone())
+            }
+            State::Gone => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! The node's sandboxes, as readers see them without waiting for any sandbox's task.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::RwLock;
+
+use crate::error::{Error, Result};
+use crate::link::Link;
+use crate::record::Record;
+use crate::sandbox::Queue;
+
+/// How many lost sandboxes are remembered, to tell their owners why.
+const LOST_KEPT: usize = 1024;
+
+/// A sandbox's place in a listing: when it started, and its ID.
+pub type Position = (Timestamp, String);
+
+#[derive(Clone)]
+pub struct Status {
+    pub record: Arc<Record>,
+    /// Absent while it is paused or changing state.
+    pub link: Option<Arc<Link>>,
+    pub(crate) queue: Queue,
+}
+
+#[derive(Default)]
+pub(crate) struct Table(RwLock<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    by_id: HashMap<String, Status>,
+    by_age: BTreeMap<Position, Arc<Record>>,
+    /// ID, owner and reason.
+    lost: VecDeque<[String; 3]>,
+}
+
+impl Record {
+    pub fn position(&self) -> Position {
+        (self.started_at, self.id.clone())
+    }
+}
+
+impl Table {
+    pub(crate) fn put(&self, status: Status) {
+        let mut inner = self.0.write();
+        inner.by_age.insert(status.record.position(), status.record.clone());
+        inner.by_id.insert(status.record.id.clone(), status);
+    }
+
+    pub(crate) fn remove(&self, record: &Record) {
+        let mut inner = self.0.write();
+        inner.by_age.remove(&record.position());
+        inner.by_id.remove(&record.id);
+    }
+
+    pub(crate) fn note_lost(&self, record: &Record, reason: &str) {
+        tracing::warn!(sandbox = record.id, reason, "lost a sandbox");
+        let lost = &mut self.0.write().lost;
+        lost.truncate(LOST_KEPT - 1);
+        lost.push_front([record.id.clone(), record.owner.clone(), reason.to_owned()]);
+    }
+
+    pub(crate) fn get(&self, id: &str) -> Option<Status> {
+        self.0.read().by_id.get(id).cloned()
+    }
+
+    pub(crate) fn owned(&self, owner: &str, id: &str) -> Result<Status> {
+        let status = self.get(id).filter(|status| status.record.owner == owner);
+        status.ok_or_else(|| self.missing(owner, id))
+    }
+
+    pub(crate) fn missing(&self, owner: &str, id: &str) -> Error {
+        let inner = self.0.read();
+        Error::NotFound(match inner.lost.iter().find(|[i, o, _]| i == id && o == owner) {
+            Some([.., reason]) => format!("sandbox {id} was lost: {reason}"),
+            None => format!("sandbox {id} was not found"),
+        })
+    }
+
+    pub(crate) fn all(&self) -> Vec<Status> {
+        self.0.read().by_id.values().cloned().collect()
+    }
+
+    pub(crate) fn list(
+        &self,
+        ascending: bool,
+        after: Option<Position>,
+        limit: usize,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Vec<Arc<Record>> {
+        let inner = self.0.read();
+        let after = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let entries: Box<dyn Iterator<Item = _>> = match ascending {
+            true => Box::new(inner.by_age.range((after, Bound::Unbounded))),
+            false => Box::new(inner.by_age.range((Bound::Unbounded, after)).rev()),
+        };
+        entries.map(|(_, record)| record).filter(|r| wanted(r)).take(limit).cloned().collect()
+    }
+}
