@@ -64,6 +64,11 @@ impl Namespace {
         work()
     }
 
+    /// The tap device, for a VMM that does not open it by name.
+    pub fn open_tap(&self) -> io::Result<OwnedFd> {
+        self.enter(open_tap).map(Into::into)
+    }
+
     /// Connects to a port of the guest.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         let stream = self.enter(TcpSocket::new_v4)?.connect((GUEST, port).into()).await?;
@@ -108,7 +113,8 @@ impl Drop for Home {
     }
 }
 
-fn add_tap() -> io::Result<()> {
+/// Attaches to the tap device of the thread's namespace, making it if need be.
+fn open_tap() -> io::Result<File> {
     /// A `struct ifreq` that holds a name and flags.
     #[repr(C, align(8))]
     struct Request([u8; 16], libc::c_int, [u8; 20]);
@@ -126,7 +132,11 @@ fn add_tap() -> io::Result<()> {
     if failed {
         return Err(io::Error::last_os_error());
     }
-    drop(tun);
+    Ok(tun)
+}
+
+fn add_tap() -> io::Result<()> {
+    open_tap()?;
     let netlink = Netlink::route()?;
     let index = netlink.index_of(TAP)?;
     netlink.set_up(index, Some(GATEWAY_MAC))?;

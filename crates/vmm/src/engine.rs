@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -13,6 +13,7 @@ use crate::firecracker::Firecracker;
 use crate::jail::Needs;
 use crate::process::Process;
 use crate::qemu::Qemu;
+use crate::vm::Launch;
 
 /// Kernel arguments for both engines. Huge pages are left to those who ask, because one touched
 /// byte of a huge page would put 2 MiB into the next capture.
@@ -90,7 +91,7 @@ pub enum Start {
 #[async_trait]
 pub trait Engine: Send + Sync {
     /// The command line, and what the jail must offer. This may block.
-    fn needs(&self, program: &Path, id: &str, machine: &Machine, start: &Start) -> Needs;
+    fn needs(&self, launch: &Launch) -> io::Result<Needs>;
 
     /// Takes a new process to a running guest.
     async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()>;

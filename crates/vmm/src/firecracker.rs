@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -19,19 +18,20 @@ use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
 use crate::root::{API, DIRTY, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::vm::Launch;
 use crate::{arch, blocking};
 
 pub(crate) struct Firecracker;
 
 #[async_trait]
 impl Engine for Firecracker {
-    fn needs(&self, _: &Path, id: &str, _: &Machine, _: &Start) -> Needs {
+    fn needs(&self, Launch { id, .. }: &Launch) -> io::Result<Needs> {
         let devices = ["/dev/kvm", "/dev/net/tun", "/dev/urandom"];
-        Needs {
+        Ok(Needs {
             args: ["--id", id, "--api-sock", API, "--level", "Error"].map(Into::into).into(),
             host_paths: devices.iter().chain(arch::FIRECRACKER_READS).map(Into::into).collect(),
-            memory_on_stdin: false,
-        }
+            ..Needs::default()
+        })
     }
 
     async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()> {

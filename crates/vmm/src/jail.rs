@@ -37,6 +37,8 @@ pub struct Needs {
     pub(crate) host_paths: Vec<PathBuf>,
     /// See [`seccomp::filter`].
     pub(crate) memory_on_stdin: bool,
+    /// A descriptor that the VMM gets under the same number.
+    pub(crate) inherited: Option<OwnedFd>,
 }
 
 /// A file of the host that the VMM gets under a fixed name.
@@ -119,6 +121,13 @@ pub(crate) fn bare(
     // SAFETY: between fork and exec the closure only makes system calls.
     unsafe { command.current_dir(dir).pre_exec(move || join(&network)) };
     Ok(command)
+}
+
+/// Keeps `fd` open in the VMM. This must be the command's last step before exec.
+pub(crate) fn inherit(command: &mut Command, fd: OwnedFd) {
+    let keep = move || Ok(rustix::io::fcntl_setfd(&fd, rustix::io::FdFlags::empty())?);
+    // SAFETY: between fork and exec the closure only makes a system call.
+    unsafe { command.pre_exec(keep) };
 }
 
 /// Makes `source` appear as `name`: a device as a new node, anything else by the returned mount.

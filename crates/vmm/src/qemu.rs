@@ -1,6 +1,7 @@
 //! QEMU in software emulation, driven through QMP.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use async_trait::async_trait;
@@ -15,6 +16,7 @@ use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
 use crate::root::{API, CONSOLE, DIRTY, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::vm::Launch;
 use crate::{arch, blocking};
 
 const MIGRATION: &str = "migration.sock";
@@ -23,9 +25,11 @@ pub(crate) struct Qemu;
 
 #[async_trait]
 impl Engine for Qemu {
-    fn needs(&self, program: &Path, id: &str, machine: &Machine, start: &Start) -> Needs {
+    fn needs(&self, launch: &Launch) -> io::Result<Needs> {
+        let Launch { id, program, machine, start, .. } = launch;
+        let device = launch.network.open_tap()?;
         let (cpus, memory) = (machine.cpus, machine.memory_mib);
-        let (board, cpu, tap) = (arch::QEMU_MACHINE, arch::QEMU_CPU, coppice_net::TAP);
+        let (board, cpu, tap) = (arch::QEMU_MACHINE, arch::QEMU_CPU, device.as_raw_fd());
         let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
         // One thread for all vCPUs: in parallel emulation a guest that patches its own kernel
         // code panics.
@@ -37,7 +41,7 @@ impl Engine for Qemu {
              -object memory-backend-file,id=ram,size={memory}M,mem-path={MEMORY},share=off \
              -global migration.send-configuration=off -global virtio-mmio.force-legacy=off \
              -qmp unix:{API},server=on,wait=off -serial file:{CONSOLE} \
-             -netdev tap,id=net,ifname={tap},script=no,downscript=no \
+             -netdev tap,id=net,fd={tap} \
              -device virtio-net-device,netdev=net,mac={mac},guest_announce=off"
         );
         for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {
@@ -65,9 +69,9 @@ impl Engine for Qemu {
         }
         // Its firmware and modules lie beside its `bin` folder.
         let prefix = program.ancestors().nth(2).filter(|prefix| prefix.parent().is_some());
-        let devices = ["/dev/net/tun", "/dev/urandom", "/dev/null"].map(Path::new);
+        let devices = ["/dev/urandom", "/dev/null"].map(Path::new);
         let host_paths = devices.into_iter().chain(prefix).map(Into::into).collect();
-        Needs { args, host_paths, memory_on_stdin: true }
+        Ok(Needs { args, host_paths, memory_on_stdin: true, inherited: Some(device) })
     }
 
     async fn start(&self, process: &Process, _: &Machine, start: &Start) -> io::Result<()> {

@@ -61,7 +61,7 @@ fn verdict(k: u32) -> sock_filter {
 ///
 /// With `memory_on_stdin`, `openat` with flags of exactly `O_RDWR` returns 0 without running, which
 /// the caller takes for a descriptor: its standard input. QEMU before 8.2 opens its memory file
-/// like that, and nothing else, although a private mapping needs only read access. This hands it
+/// like that, and (given a tap device) nothing else, although a private mapping needs only read access. This hands it
 /// a read-only descriptor instead, so no VMM can write to memory that other sandboxes share.
 pub(crate) fn filter(memory_on_stdin: bool) -> Vec<sock_filter> {
     let allow = verdict(libc::SECCOMP_RET_ALLOW);

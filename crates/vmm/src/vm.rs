@@ -73,8 +73,8 @@ impl Vm {
     }
 
     fn spawn(launch: Launch) -> io::Result<Self> {
+        let needs = launch.engine.engine().needs(&launch)?;
         let Launch { id, engine, program, machine, confinement, network, disk, start } = launch;
-        let needs = engine.engine().needs(&program, &id, &machine, &start);
         let label = Label { version: 1, id, engine, machine };
         let network = network.as_fd().try_clone_to_owned()?;
 
@@ -112,6 +112,9 @@ impl Vm {
             command.stdin(std::process::Stdio::null());
         }
         command.args(&needs.args).env_clear().stdout(output.try_clone()?).stderr(output);
+        if let Some(fd) = needs.inherited {
+            jail::inherit(&mut command, fd);
+        }
         let mut child = command.spawn()?;
         match Process::new(Pid::from_child(&child), root, console) {
             Ok(process) => Ok(Self { label, process }),
