@@ -57,7 +57,7 @@ impl Connection {
         let (head, body) = request.into_parts();
         let port = |path: &str| path.strip_prefix(DIAL_ROUTE)?.strip_prefix('/')?.parse().ok();
         match (head.method, head.uri.path(), port(head.uri.path())) {
-            (Method::POST, INIT_ROUTE, _) => self.init(http::read_json(body).await?),
+            (Method::POST, INIT_ROUTE, _) => self.init(http::read_json(body).await?).await,
             (Method::POST, SYNC_ROUTE, _) => {
                 blocking(rustix::fs::sync).await?;
                 Ok(http::empty(204))
@@ -67,13 +67,13 @@ impl Connection {
         }
     }
 
-    fn init(&self, init: Init) -> Result<Response, Failure> {
+    async fn init(&self, init: Init) -> Result<Response, Failure> {
         if init.access_token.is_empty() {
             return Err(Failure::new(400, "the access token is empty"));
         }
         // First, so that a clone that fails here no longer honours its source's token.
         self.daemon.identity.take();
-        self.daemon.drop_connections(&self.link);
+        self.daemon.drop_connections(&self.link).await;
         let identity = Identity::take(init, &self.daemon.guest)
             .map_err(|error| Failure::new(500, error_chain(&error)))?;
         self.daemon.identity.replace(Some(Rc::new(identity)));

@@ -102,15 +102,17 @@ impl Daemon {
     }
 
     /// Resets every connection but `kept`, those that wait to be accepted too.
-    fn drop_connections(&self, kept: &Rc<Link>) {
-        self.connections.borrow_mut().retain(|_, (link, task)| {
-            let keep = Rc::ptr_eq(link, kept);
-            if !keep {
-                link.reset_on_close();
-                task.abort();
-            }
-            keep
-        });
+    async fn drop_connections(&self, kept: &Rc<Link>) {
+        let is_other = |_: &u64, (link, _): &mut (Rc<Link>, _)| !Rc::ptr_eq(link, kept);
+        let others: Vec<_> = self.connections.borrow_mut().extract_if(.., is_other).collect();
+        for (_, (link, task)) in &others {
+            link.reset_on_close();
+            task.abort();
+        }
+        // A socket closes when the runtime next comes to its task.
+        while others.iter().any(|(_, (_, task))| !task.is_finished()) {
+            tokio::task::yield_now().await;
+        }
         while let Ok(socket) = rustix::net::accept_with(&self.public, SocketFlags::CLOEXEC) {
             let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
         }
