@@ -12,7 +12,7 @@ use std::{io, sync::OnceLock};
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U32};
 
 use crate::{
-    BLOCK, BLOCK_LEN, Source,
+    BLOCK, BLOCK_LEN, Source, crc,
     error::{damage, ensure},
     lsmt::{RECORD, Record},
     source::{read_value, read_values},
@@ -95,7 +95,7 @@ impl Table {
         }
         source.read_at(buf, position)?;
         for (number, block) in ((position - RECORD) / BLOCK..).zip(buf.chunks(BLOCK_LEN)) {
-            if crc32c::crc32c(block) != self.expected(source, number)? {
+            if crc::of_block(block) != self.expected(source, number)? {
                 return Err(damage(format!("its stored block {number} fails its checksum")));
             }
         }

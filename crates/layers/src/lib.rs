@@ -7,6 +7,7 @@
 //! `docs/layers.md` gives the stored formats.
 
 mod checksums;
+mod crc;
 mod dir;
 mod error;
 mod id;

@@ -37,7 +37,10 @@ impl Stack {
         }
         let size = above.iter().map(|layer| layer.virtual_size()).rfind(|&size| size != 0);
         let size = size.unwrap_or(self.size);
-        let mut index = overlay(&self.index, &merge(&above, self.layers.len()));
+        let mut index = merge(&above, self.layers.len());
+        if !self.index.is_empty() {
+            index = overlay(&self.index, &index);
+        }
         index.truncate(index.partition_point(|segment| segment.offset < size));
         if let Some(last) = index.last_mut() {
             *last = last.clip(0, size);

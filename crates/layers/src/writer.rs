@@ -8,7 +8,7 @@ use std::{
 use zerocopy::{IntoBytes, little_endian::U32};
 
 use crate::{
-    BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, check_range, check_size, is_zero,
+    BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, check_range, check_size, crc, is_zero,
     lsmt::{self, MAX_ENTRIES, MAX_ENTRY_BLOCKS, RECORD, Record, Segment},
     to_usize,
 };
@@ -159,7 +159,7 @@ impl LayerWriter {
         let position = data.map(|_| RECORD + part.crcs.len() as u64 * BLOCK);
         if let Some(data) = data {
             part.file.write_all(data)?;
-            part.crcs.extend(data.chunks(BLOCK_LEN).map(|block| U32::new(crc32c::crc32c(block))));
+            part.crcs.extend(data.chunks(BLOCK_LEN).map(|block| U32::new(crc::of_block(block))));
         }
         lsmt::push_joined(&mut part.index, Segment::new(offset, len, position));
         Ok(())

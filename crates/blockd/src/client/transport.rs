@@ -62,8 +62,8 @@ impl Transport {
             self.idle.lock().clear();
             tries += 1;
             if tries == TRIES {
-                let dir = self.config.dir.display();
-                return Err(error).cannot(format_args!("reach the block daemon in {dir}"));
+                let log = self.config.dir.join(layout::LOG);
+                return Err(error).cannot(format_args!("reach the block daemon (see {log:?})"));
             }
             sleep(PAUSE_STEP * tries).await;
         }

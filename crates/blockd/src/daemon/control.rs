@@ -125,12 +125,20 @@ impl Worker {
             if !line.ends_with('\n') {
                 return Ok(());
             }
-            let mut reply = match parse(&line) {
+            let request = parse(&line);
+            let leaves_idle_entries = matches!(
+                request,
+                Ok(Request::Seal { .. } | Request::Restack { .. } | Request::Release { .. })
+            );
+            let mut reply = match request {
                 Ok(request) => self.answer(request),
                 Err(error) => encode::<()>(Err(error)),
             }?;
             reply.push(b'\n');
             stream.write_all(&reply)?;
+            if leaves_idle_entries {
+                self.wake();
+            }
         }
     }
 
@@ -149,7 +157,7 @@ impl Worker {
             Request::Seal { key } => encode(service.seal(key)),
             Request::Restack { key, from, to } => encode(service.restack(key, &from, to)),
             Request::WriteErrors { key } => encode(service.write_errors(key)),
-            Request::Release { key } => encode(service.release(key).map(|()| self.wake())),
+            Request::Release { key } => encode(service.release(key)),
             Request::Shutdown => encode(Ok(())),
         }
     }

@@ -10,6 +10,7 @@ use std::{
 };
 
 use coppice_layers::LayerId;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
 
 use super::{log, unless_missing};
@@ -59,7 +60,12 @@ impl Records {
     pub fn replace(&self, key: Key, record: &Record) -> io::Result<()> {
         let draft = self.path(key).with_extension("new");
         write(&draft, record)?;
-        fs::rename(draft, self.path(key))
+        // A guest is stopped meanwhile, and ext4 answers a rename over a file with a disk write.
+        match renameat_with(CWD, &draft, CWD, self.path(key), RenameFlags::EXCHANGE) {
+            // The next draft overwrites one that cannot be removed.
+            Ok(()) => fs::remove_file(draft).or(Ok(())),
+            Err(_) => fs::rename(draft, self.path(key)),
+        }
     }
 
     pub fn remove(&self, key: Key) -> io::Result<()> {

@@ -67,7 +67,7 @@ async fn a_burst_of_requests_leaks_nothing(node: &Node) -> Outcome {
 fn clients_that_start_at_once_share_a_daemon_that_ends_with_them() {
     run(Backend::Fuse, async |node| {
         let clients = tokio::try_join!(node.connect(), node.connect(), node.connect())?;
-        assert_eq!(node.processes("worker").len(), 1);
+        node.await_pair().await;
         clients.0.view("cached", &[node.base]).await?.release().await;
         drop(clients);
         eventually("the daemon exits", || node.processes("").is_empty()).await;

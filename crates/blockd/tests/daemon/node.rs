@@ -58,10 +58,10 @@ pub fn run(backend: Backend, test: impl AsyncFnOnce(&Node) -> Outcome) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome: Outcome = runtime.expect("a runtime").block_on(async {
         test(&node).await?;
+        eventually("all is released", || node.leftovers() == 0).await;
         node.connect().await?.shutdown().await;
         eventually("the daemon exits", || node.processes("").is_empty()).await;
         assert!(!node.is_mounted());
-        assert_eq!(node.leftovers(), 0);
         Ok(())
     });
     outcome.expect("the test");
@@ -137,7 +137,8 @@ impl Node {
         eventually("both die", || self.processes("").is_empty()).await;
     }
 
-    async fn await_pair(&self) {
+    /// Waits until there is exactly one worker and one keeper.
+    pub async fn await_pair(&self) {
         let has = |role| self.processes(role).len() == 1;
         eventually("a worker and a keeper", || has("worker") && has("keeper")).await;
     }

@@ -17,7 +17,7 @@ use super::{
     map::{BlockMap, Place, Run, position},
 };
 use crate::{
-    BLOCK, BLOCK_LEN, LayerId,
+    BLOCK, BLOCK_LEN, LayerId, crc,
     error::{damage, ensure},
     is_zero,
     lsmt::{self, Record, Segment},
@@ -36,7 +36,7 @@ pub enum Content {
 
 impl Content {
     pub fn of(block: &[u8]) -> Self {
-        if is_zero(block) { Self::Zeros } else { Self::Data { crc: crc32c::crc32c(block) } }
+        if is_zero(block) { Self::Zeros } else { Self::Data { crc: crc::of_block(block) } }
     }
 }
 
