@@ -16,7 +16,7 @@ mod network;
 mod subnet;
 
 pub use dns::{host_resolvers, parse_resolver};
-pub use namespace::{Namespace, TAP};
+pub use namespace::{Namespace, TAP, TAP_GROUP};
 pub use network::{Attached, Config, Network};
 pub use subnet::Subnet;
 

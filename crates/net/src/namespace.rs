@@ -14,6 +14,8 @@ use crate::{Error, Step};
 
 /// The name of the tap device in every namespace. Snapshots hold it.
 pub const TAP: &str = "tap0";
+/// The group that may attach to a tap device. It owns nothing else.
+pub const TAP_GROUP: u32 = 2_000_000_000;
 pub(crate) const UPLINK: &str = "uplink";
 
 #[derive(Debug)]
@@ -124,10 +126,11 @@ fn open_tap() -> io::Result<File> {
     let mut request = Request([0; 16], flags, [0; 20]);
     request.0[..TAP.len()].copy_from_slice(TAP.as_bytes());
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, whose size and (on little-endian machines)
-    // layout `request` has. TUNSETPERSIST takes its argument by value.
+    // layout `request` has. The other two take their argument by value.
     let failed = unsafe {
         libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) < 0
             || libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1usize) < 0
+            || libc::ioctl(tun.as_raw_fd(), libc::TUNSETGROUP, TAP_GROUP as usize) < 0
     };
     if failed {
         return Err(io::Error::last_os_error());
@@ -136,7 +139,15 @@ fn open_tap() -> io::Result<File> {
 }
 
 fn add_tap() -> io::Result<()> {
-    open_tap()?;
+    // A process forked meanwhile would share the descriptor until its exec, and so keep the device
+    // busy. A thread with a descriptor table of its own cannot pass it on.
+    let make = || {
+        // SAFETY: this thread uses no descriptor but the one that it opens, and passes on none.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FILES) }?;
+        open_tap().map(drop)
+    };
+    let made = std::thread::Builder::new().spawn(make)?.join();
+    made.map_err(|_| io::Error::other("its thread panicked"))??;
     let netlink = Netlink::route()?;
     let index = netlink.index_of(TAP)?;
     netlink.set_up(index, Some(GATEWAY_MAC))?;

@@ -188,7 +188,7 @@ fn drop_privileges(filter: &[libc::sock_filter]) -> io::Result<()> {
     }
     let id = uid_of(rustix::process::getpid());
     let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-    rustix::thread::set_thread_groups(&[])?;
+    rustix::thread::set_thread_groups(&[Gid::from_raw(coppice_net::TAP_GROUP)])?;
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
     rustix::thread::set_thread_res_uid(uid, uid, uid)?;
     rustix::thread::set_no_new_privs(true)?;

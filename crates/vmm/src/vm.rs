@@ -198,10 +198,12 @@ impl Vm {
             result = tokio::time::timeout(TIME_LIMIT, work) => result.unwrap_or_else(|e| Err(e.into())),
             () = self.process.exited() => Err(io::Error::other("the VMM ended")),
         };
-        result.map_err(|source| Error {
-            step,
-            source,
-            last_words: self.process.console.last_words(),
-        })
+        let source = match result {
+            Ok(value) => return Ok(value),
+            Err(source) => source,
+        };
+        // A VMM that is dying closes its socket a moment before it is gone.
+        let last_words = tokio::time::timeout(Duration::from_millis(250), self.exited()).await;
+        Err(Error { step, source, last_words: last_words.unwrap_or_default() })
     }
 }
