@@ -38,7 +38,7 @@ def pytest_runtest_makereport(
     report = yield
     if report.failed and NODE in item.config.stash:
         try:
-            log = item.config.stash[NODE].log_tail(30)
+            log = item.config.stash[NODE].log_tail(12)
         except (OSError, ValueError) as error:
             log = f"the host does not answer: {error}"
         report.sections.append(("node log", log))

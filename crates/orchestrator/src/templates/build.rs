@@ -23,6 +23,8 @@ use crate::{blocking, guest, ids};
 /// A guest reports its free pages two seconds after it frees them. Captured sooner, every
 /// sandbox would do that work again.
 const FREE_PAGE_REPORT: Duration = Duration::from_millis(2500);
+/// The kernel makes up its boot ID when it is first read, and a boot should have only one.
+const WARM_UP: &str = "read < /proc/sys/kernel/random/boot_id";
 const WARM_UP_LIMIT: Duration = Duration::from_secs(60);
 
 pub enum Source {
@@ -123,7 +125,7 @@ impl Node {
         // What a shell reads and envd touches is then in memory that all sandboxes share. An
         // image whose shell fails still makes a template: its users will see why.
         let warm_up = async {
-            let request = guest::command(&token, "true").ok()?;
+            let request = guest::command(&token, WARM_UP).ok()?;
             guest::read(instance.link.send(envd::PORT, request).await.ok()?).await.ok()
         };
         let _ = tokio::time::timeout(WARM_UP_LIMIT, warm_up).await;
