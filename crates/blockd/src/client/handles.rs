@@ -6,6 +6,7 @@ use std::{
 use coppice_layers::LayerId;
 use coppice_protocol::error_chain;
 use tokio::task::{JoinHandle, spawn_blocking};
+use tokio_util::sync::CancellationToken;
 
 use super::{Blockd, joined};
 use crate::{
@@ -21,15 +22,18 @@ pub(super) struct Claim {
     client: Blockd,
     key: Key,
     owned: bool,
+    lost: CancellationToken,
 }
 
 impl Claim {
     pub fn new(client: &Blockd, key: Key) -> Self {
         client.0.claimed.lock().insert(key);
-        Self { client: client.clone(), key, owned: true }
+        Self { client: client.clone(), key, owned: true, lost: CancellationToken::new() }
     }
 
-    fn path(&self, attachment: &Attachment) -> PathBuf {
+    /// Notes that the daemon has it, and says where.
+    fn confirm(&self, attachment: &Attachment) -> PathBuf {
+        self.client.0.confirmed.lock().insert(self.key, self.lost.clone());
         self.client.0.transport.config.dir.join(&attachment.path)
     }
 
@@ -53,6 +57,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        self.client.0.confirmed.lock().remove(&self.key);
         if self.owned {
             self.release();
         }
@@ -71,7 +76,7 @@ pub struct Disk {
 
 impl Disk {
     pub(super) fn new(claim: Claim, attachment: Attachment) -> Self {
-        let path = claim.path(&attachment).into();
+        let path = claim.confirm(&attachment).into();
         let backend =
             if let Kind::Disk(backend) = attachment.kind { backend } else { Backend::Fuse };
         Self { claim, name: attachment.name, path, backend, layers: attachment.layers }
@@ -123,6 +128,11 @@ impl Disk {
         self.claim.client.call(&Request::WriteErrors { key: self.claim.key }).await
     }
 
+    /// Waits until the daemon has lost this disk for good.
+    pub async fn lost(&self) {
+        self.claim.lost.cancelled().await;
+    }
+
     /// Removes the device and discards the writable layer.
     pub async fn detach(mut self) -> Result<()> {
         joined(self.claim.release()).await
@@ -145,7 +155,7 @@ pub struct View {
 
 impl View {
     pub(super) fn new(claim: Claim, attachment: Attachment) -> Self {
-        let path = claim.path(&attachment);
+        let path = claim.confirm(&attachment);
         Self { claim, name: attachment.name, path, layers: attachment.layers }
     }
 
@@ -159,6 +169,11 @@ impl View {
 
     pub fn layers(&self) -> Vec<LayerId> {
         self.layers.clone()
+    }
+
+    /// Waits until the daemon has lost this view for good.
+    pub async fn lost(&self) {
+        self.claim.lost.cancelled().await;
     }
 
     /// Lets go of the file. A failure is logged, and the next [`Blockd::adopt`] finds the view.

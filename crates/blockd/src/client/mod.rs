@@ -3,13 +3,17 @@
 mod handles;
 mod transport;
 
-use std::{collections::HashSet, fmt, io, path, path::PathBuf, sync::Arc};
+use std::collections::{HashMap, HashSet};
+use std::path::{self, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+use std::{fmt, io};
 
 use coppice_layers::LayerId;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{runtime, task::JoinHandle};
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::{AbortOnDropHandle, TaskTracker}};
 
 pub use self::handles::{Disk, View};
 use self::{handles::Claim, transport::Transport};
@@ -41,6 +45,9 @@ struct Shared {
     tasks: TaskTracker,
     /// What the handles of this client own.
     claimed: Mutex<HashSet<Key>>,
+    /// Of those, the ones that the daemon has confirmed. Cancelled if it loses them.
+    confirmed: Mutex<HashMap<Key, CancellationToken>>,
+    watcher: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Blockd {
@@ -58,8 +65,12 @@ impl Blockd {
             runtime: runtime::Handle::current(),
             tasks,
             claimed: Mutex::default(),
+            confirmed: Mutex::default(),
+            watcher: Mutex::default(),
         }));
         client.call::<()>(&hello).await?;
+        let watcher = tokio::spawn(notice_losses(Arc::downgrade(&client.0)));
+        *client.0.watcher.lock() = Some(AbortOnDropHandle::new(watcher));
         Ok(client)
     }
 
@@ -102,6 +113,7 @@ impl Blockd {
     /// waits until it has unmounted.
     pub async fn shutdown(&self) {
         self.0.tasks.wait().await;
+        self.0.watcher.lock().take();
         self.0.transport.shut_down().await;
     }
 
@@ -131,6 +143,23 @@ impl Blockd {
 impl fmt::Debug for Blockd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Blockd").field(&self.0.transport.config.dir).finish()
+    }
+}
+
+/// After each end of a worker, tells the handles of what the next one does not have.
+async fn notice_losses(client: Weak<Shared>) {
+    while let Some(client) = client.upgrade().map(Blockd) {
+        let ended = client.0.transport.watch().await;
+        let mut missing = client.0.confirmed.lock().clone();
+        if !missing.is_empty() {
+            // A daemon that cannot be started again has nothing.
+            let attached = client.call::<Vec<Attachment>>(&Request::List).await.unwrap_or_default();
+            attached.iter().for_each(|attachment| drop(missing.remove(&attachment.key)));
+            missing.values().for_each(CancellationToken::cancel);
+        }
+        drop(client);
+        ended.await;
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 

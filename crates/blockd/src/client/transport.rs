@@ -29,8 +29,8 @@ type Connection = BufReader<UnixStream>;
 
 pub struct Transport {
     pub config: Config,
-    /// Open connections also tell the daemon that it is still wanted.
-    idle: Mutex<Vec<Connection>>,
+    /// One is enough between bursts, and a connection is cheap to make.
+    idle: Mutex<Option<Connection>>,
     permits: Semaphore,
     launching: tokio::sync::Mutex<()>,
 }
@@ -45,7 +45,7 @@ impl Transport {
         let _permit = self.permits.acquire().await;
         let mut tries = 0;
         loop {
-            let idle = self.idle.lock().pop();
+            let idle = self.idle.lock().take();
             let connection = match idle {
                 Some(connection) => Ok(connection),
                 None => self.connect_or_launch().await?,
@@ -59,7 +59,7 @@ impl Transport {
                 Err(error) => error,
             };
             // What ended this connection ended the others too.
-            self.idle.lock().clear();
+            self.idle.lock().take();
             tries += 1;
             if tries == TRIES {
                 let log = self.config.dir.join(layout::LOG);
@@ -69,12 +69,23 @@ impl Transport {
         }
     }
 
+    /// A future that waits for the present worker to end, which is at once if there is none. Its
+    /// connection also tells the daemon that it is still wanted.
+    pub async fn watch(&self) -> impl Future<Output = ()> + use<> {
+        let connection = self.connect().await;
+        async {
+            if let Ok(mut connection) = connection {
+                let _ = connection.fill_buf().await;
+            }
+        }
+    }
+
     /// Asks a running daemon to exit, and waits until it has or has declined.
     pub async fn shut_down(&self) {
         if let Ok(connection) = self.connect().await
             && self.exchange(connection, &Request::Shutdown).await.is_err()
         {
-            self.idle.lock().clear();
+            self.idle.lock().take();
         }
     }
 
@@ -87,7 +98,7 @@ impl Transport {
         if !line.ends_with('\n') {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
-        self.idle.lock().push(connection);
+        *self.idle.lock() = Some(connection);
         Ok(line)
     }
 

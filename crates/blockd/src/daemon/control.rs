@@ -143,8 +143,11 @@ impl Worker {
     }
 
     fn answer(&self, request: Request) -> io::Result<Vec<u8>> {
-        if let Request::Shutdown = request {
-            self.exit_if_unused();
+        match request {
+            Request::Shutdown => self.exit_if_unused(),
+            // What a server asked for just before it died must be done, for its heir to see it.
+            Request::List => drop(self.gate.write()),
+            _ => {}
         }
         let (_gate, service) = (self.gate.read(), &self.service);
         match request {

@@ -159,12 +159,17 @@ pub struct Keeper {
 struct Watch {
     /// `None` once the keeper has quit.
     stream: Option<UnixStream>,
+    unsent: Vec<u8>,
     quitting: bool,
 }
 
 impl Keeper {
     pub fn watch(args: DaemonArgs, mut link: Link, kept: Arc<Kept>) -> io::Result<Arc<Self>> {
-        let state = Mutex::new(Watch { stream: Some(link.stream.try_clone()?), quitting: false });
+        let state = Mutex::new(Watch {
+            stream: Some(link.stream.try_clone()?),
+            unsent: Vec::new(),
+            quitting: false,
+        });
         let keeper = Arc::new(Self { state, gone: Condvar::new() });
         let watched = keeper.clone();
         thread::Builder::new().name("keeper".into()).spawn(move || {
@@ -182,6 +187,7 @@ impl Keeper {
                 }
                 link = Link::respawn(&args, Role::Keeper, &kept);
                 state.stream = link.stream.try_clone().ok();
+                state.send(&[]);
             }
         })?;
         Ok(keeper)
@@ -189,23 +195,24 @@ impl Keeper {
 
     /// Has the kernel drop a file's name and cached pages. Failing that, they age out.
     pub fn evict(&self, file: Key) {
-        self.state.lock().send(file.0);
+        self.state.lock().send(&[file.0]);
     }
 
     /// Ends the keeper and waits for it.
     pub fn quit(&self) {
         let mut state = self.state.lock();
         state.quitting = true;
-        state.send(QUIT);
+        state.send(&[QUIT]);
         self.gone.wait_while(&mut state, |state| state.stream.is_some());
     }
 }
 
 impl Watch {
-    fn send(&mut self, message: u64) {
-        if let Some(stream) = &mut self.stream {
-            // A dead keeper is the watching thread's business.
-            let _ = stream.write_all(&message.to_ne_bytes());
+    /// Sends `messages`, after any that found no keeper alive.
+    fn send(&mut self, messages: &[u64]) {
+        self.unsent.extend(messages.iter().flat_map(|message| message.to_ne_bytes()));
+        if self.stream.as_mut().is_some_and(|stream| stream.write_all(&self.unsent).is_ok()) {
+            self.unsent.clear();
         }
     }
 }
