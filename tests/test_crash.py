@@ -8,9 +8,8 @@ from threading import Event
 import httpx
 import pytest
 
-from lab.census import no_leaks, processes
+from lab.census import await_one_vmm_each, no_leaks
 from lab.guest import LIFETIME, connect, create, mark, marks
-from lab.util import until
 
 GONE = None
 
@@ -51,10 +50,7 @@ class Client:
             body = {"templateID": "base", "timeout": LIFETIME}
             self.others.append(api("POST", "/v2/sandboxes", body, status=201)["sandboxID"])
         elif choice == "rollback" and self.snapshots:
-            # A rollback that is cut short may be left paused, at either end of it.
-            self.allowed.add("paused")
             api("POST", f"{path}/rollback", {"snapshotID": self.snapshots[-1]})
-            self.allowed = {"running"}
         else:
             self.snapshots.append(api("POST", f"{path}/snapshots", {}, status=201)["snapshotID"])
 
@@ -99,13 +95,7 @@ def crash_under_load(node, chance, crash, power_was_cut):
     for client in clients:
         client.check(power_was_cut)
 
-    def vmms_match_the_list():
-        lines = [" ".join(argv) for pid, argv in processes(node.host).items() if pid != node.pid]
-        lines = [line for line in lines if line.split()[1:2] != ["blockd"]]
-        running = [name for name, state in node.states().items() if state == "running"]
-        return len(lines) == len(running) and all(name in "".join(lines) for name in running)
-
-    until("one VMM for each running sandbox", vmms_match_the_list)
+    await_one_vmm_each(node)
     node.clear()
 
 

@@ -1,9 +1,7 @@
 """The death of the server, the block daemon, a VMM, a guest kernel and the host."""
 
-from contextlib import suppress
-
 import pytest
-from e2b import CommandExitException, SandboxException
+from e2b import CommandExitException
 
 from lab import outside
 from lab.census import block_daemon, no_leaks, vmm, vmms
@@ -94,22 +92,14 @@ def test_the_block_worker_dies_under_io(host, scale):
 
 
 def test_the_whole_block_daemon_dies(node, host):
-    """A sandbox either goes on with its data, or is reported as lost."""
+    """Nothing touches the running sandbox, so the node has to notice by itself."""
     running, paused = create(), create()
-    written = {each.sandbox_id: mark(each) for each in (running, paused)}
+    written = mark(paused)
     paused.pause()
-    host.run("kill -KILL {} {}".format(*block_daemon(host)))
-
-    def decided():
-        with suppress(SandboxException):
-            if marks(running) == written[running.sandbox_id]:
-                return True
-        return running.sandbox_id not in node.states()
-
-    until("the sandbox to recover or be lost", decided)
-    if running.sandbox_id not in node.states():
-        await_loss(node, running)
-    assert marks(connect(paused.sandbox_id)) == written[paused.sandbox_id]
+    # Stopped first, or one could restart the other between the two signals.
+    host.run("kill -STOP {0} {1}; kill -KILL {0} {1}".format(*block_daemon(host)))
+    await_loss(node, running)
+    assert marks(connect(paused.sandbox_id)) == written
     assert sh(create(), "echo new") == "new"
 
 

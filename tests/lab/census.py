@@ -41,6 +41,18 @@ def vmm(host: Host, sandbox_id: str) -> int:
     return pid
 
 
+def await_one_vmm_each(node: Node) -> None:
+    """Waits until the VMMs are exactly those of the sandboxes that are listed as running."""
+
+    def match() -> bool:
+        others = [argv for pid, argv in processes(node.host).items() if pid != node.pid]
+        lines = [" ".join(argv) for argv in others if argv[1:2] != ["blockd"]]
+        running = [name for name, state in node.states().items() if state == "running"]
+        return len(lines) == len(running) and all(name in "".join(lines) for name in running)
+
+    until("one VMM for each running sandbox", match)
+
+
 def block_daemon(host: Host) -> tuple[int, int]:
     """The keeper and its worker."""
 

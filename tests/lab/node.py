@@ -25,10 +25,12 @@ KEEPALIVE = [
 
 
 class Node:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, folder: str = "seed") -> None:
         self.host = host
-        self.data = f"{host.home}/seed"
+        self.data = f"{host.home}/{folder}"
         self.log = f"{host.home}/node.log"
+        # See `Steps` in the orchestrator.
+        self.fault_file = f"{host.home}/fault"
         self.port = 8000
         self.pid: int | None = None
         self.key = ""
@@ -51,6 +53,7 @@ class Node:
         """Starts the server, and points the SDK at it. `flags` replaces the usual ones."""
         if flags is None:
             flags = f"{self.flags} {self.size} --listen 0.0.0.0:{self.port} --dns {OUTSIDE}"
+            flags += f" --fault-file {self.fault_file}"
         pid = self.pid = self.host.spawn(f"env {env} {self.host.coppice} serve {flags}", self.log)
 
         def up() -> bool:

@@ -1,0 +1,100 @@
+"""Stored data under another release, CPU or Firecracker."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from lab.census import vmm
+from lab.guest import boot_id, connect, create, mark, marks, sh
+from lab.node import Node
+
+FORMATS = sorted(Path(__file__).with_name("formats").glob("*.tar.gz"))
+
+
+@pytest.mark.parametrize("archive", FORMATS, ids=lambda path: path.name)
+def test_a_data_folder_of_each_released_format_opens(node, host, archive):
+    """docs/storage.md says what these folders hold."""
+    old = Node(host, "old")
+    host.run(f"mkdir {old.data} && tar xzf - -C {old.data}", archive.read_bytes())
+    host.run(f"ln -s {node.data}/assets {old.data}/assets")
+    with node.stopped():
+        try:
+            old.start()
+            (listed,) = old.listing("/v2/sandboxes")
+            assert (listed["state"], listed["metadata"]) == ("paused", {"kept": "yes"})
+            read = "cat /image ~/note; echo $FROM_IMAGE $FROM_CREATE"
+            assert sh(connect(listed["sandboxID"]), read) == "image\npaused\n1 2"
+            assert old.snapshots() == {"default/kept:default"}
+            if host.engine == "qemu":
+                assert sh(create("kept"), read) == "image\nsnapshot\n1 2"
+            old.clear()
+        finally:
+            old.stop()
+            host.run(f"rm -rf {old.data}")
+
+
+@contextmanager
+def another_cpu(node):
+    fake = f"{node.host.home}/cpuinfo"
+    edit = "s/^(model|CPU part)\\t.*/\\1: other/"
+    node.host.run(f"sed -E '{edit}' /proc/cpuinfo >{fake} && mount -o bind {fake} /proc/cpuinfo")
+    try:
+        node.restart()
+        yield
+    finally:
+        node.host.run("umount /proc/cpuinfo")
+        node.restart()
+
+
+def test_memory_from_another_cpu_is_refused_and_its_disk_boots(node):
+    sandbox = create()
+    written = mark(sandbox)
+    sh(sandbox, "sync")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    sandbox.pause()
+    path = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
+    with another_cpu(node):
+        for refusal in (
+            node.error(409, "POST", path, {}),
+            node.error(409, "POST", "/v2/sandboxes", {"templateID": snapshot}),
+        ):
+            assert "CPU" in refusal
+            assert "memory: false" in refusal
+        node.api("POST", path, {"memory": False}, status=201)
+        assert marks(sandbox).disk == written.disk
+        sandbox.kill()
+    assert marks(create(snapshot)) == written
+
+
+def test_a_template_from_an_image_is_booted_again_for_another_cpu(node, host, pytestconfig):
+    if host.engine == "firecracker" and not pytestconfig.getoption("long"):
+        pytest.skip("it takes two boots: make test-long runs it")
+    first = create()
+    before = boot_id(first)
+    first.kill()
+    with another_cpu(node):
+        boots = {boot_id(create()) for _ in range(2)}
+        assert len(boots - {before}) == 1
+        node.clear()
+    assert sh(create(), "echo back") == "back"
+
+
+@pytest.mark.testhost("it needs Firecracker")
+def test_a_snapshot_keeps_its_firecracker(node, host):
+    sandbox = create()
+    written = mark(sandbox)
+    program = f"sha256sum </proc/{vmm(host, sandbox.sandbox_id)}/exe"
+    before = host.run(program)
+    sandbox.pause()
+    newer = f"{host.home}/firecracker-newer"
+    host.run(f"cp $(which firecracker) {newer} && echo >>{newer}")
+    node.stop()
+    try:
+        node.start(env=f"COPPICE_FIRECRACKER={newer}")
+        assert before.split()[0] not in host.run(f"cat {node.data}/assets/installed.json")
+        assert marks(connect(sandbox.sandbox_id)) == written
+        assert host.run(f"sha256sum </proc/{vmm(host, sandbox.sandbox_id)}/exe") == before
+    finally:
+        node.stop()
+        node.start(env="COPPICE_FIRECRACKER=$(which firecracker)")
