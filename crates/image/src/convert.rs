@@ -98,7 +98,13 @@ impl Step {
 
     /// Says which layer an error is about.
     pub fn blame(&self, error: Error) -> Error {
-        Error::Layer { number: self.parents.len() + 1, count: self.count, source: error.into() }
+        let name = self.blob.digest.unwrap_or(self.diff_id).to_string();
+        Error::Layer {
+            number: self.parents.len() + 1,
+            count: self.count,
+            name,
+            source: error.into(),
+        }
     }
 }
 

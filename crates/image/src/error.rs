@@ -35,8 +35,8 @@ pub enum Error {
     Mismatch { what: &'static str, expected: String, actual: String },
     #[error("overlaybd and turboOCI images are not supported yet; use the plain OCI image")]
     Overlaybd,
-    #[error("cannot convert layer {number} of {count}")]
-    Layer { number: usize, count: usize, source: Box<Error> },
+    #[error("cannot convert layer {number} of {count} ({name})")]
+    Layer { number: usize, count: usize, name: String, source: Box<Error> },
     #[error("entry {name:?}")]
     Entry { name: String, source: Box<Error> },
     #[error(transparent)]

@@ -160,9 +160,20 @@ impl Instance {
 
     /// Waits until the guest cannot go on, and says why.
     pub(crate) async fn lost(&self) -> String {
-        let words = self.vm.exited().await;
-        let colon = if words.is_empty() { "" } else { ": " };
-        format!("its VM ended{colon}{words}")
+        let view_lost = async {
+            match &self.view {
+                Some((view, _)) => view.lost().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            words = self.vm.exited() => match words.is_empty() {
+                true => "its VM ended".to_owned(),
+                false => format!("its VM ended: {words}"),
+            },
+            () = self.disk.lost() => "the block daemon lost its disk".to_owned(),
+            () = view_lost => "the block daemon lost its memory".to_owned(),
+        }
     }
 
     /// Ends the VM, and returns when its process is gone. The rest is released in the background.

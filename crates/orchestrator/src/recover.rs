@@ -71,6 +71,9 @@ impl Node {
             |what: &str| Error::NotFound(format!("its {what} ended while the node was down"));
         let vm = vm.ok_or_else(|| gone("VM"))?;
         let disk = disk.ok_or_else(|| gone("block daemon"))?;
+        if view.is_none() && record.manifest.memory.iter().any(|memory| memory.mapped > 0) {
+            return Err(gone("memory view"));
+        }
         let network = self.network.as_ref().ok_or("the node has no network").step("adopt it")?;
         let network = network.attach(Namespace::from_fd(vm.network()?))?;
         // The node may have died while a capture had the VM stopped.

@@ -30,9 +30,11 @@ impl Steps {
         let Some(file) = &self.fault_file else { return Ok(()) };
         let name = format!("{}.{step}", self.operation);
         match std::fs::read_to_string(file).unwrap_or_default().trim().split_once(' ') {
-            Some(("crash", at)) if at == name => std::process::abort(),
-            Some(("fail", at)) if at == name => {
-                tracing::warn!("injected fault at {name}");
+            Some((kind, at)) if at == name => {
+                tracing::warn!("injected fault: {kind} {name}");
+                if kind == "crash" {
+                    std::process::abort();
+                }
                 Err("injected fault").step(format!("pass {name}"))
             }
             _ => Ok(()),

@@ -13,7 +13,10 @@ use coppice_layers::LayerId;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{runtime, task::JoinHandle};
-use tokio_util::{sync::CancellationToken, task::{AbortOnDropHandle, TaskTracker}};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
+};
 
 pub use self::handles::{Disk, View};
 use self::{handles::Claim, transport::Transport};
