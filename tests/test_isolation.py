@@ -6,6 +6,7 @@ from lab import outside
 from lab.census import status, vmm
 from lab.guest import MIB, SERVER_PORT, create, sh, start_server
 from lab.host import AGENT_PORT, OUTSIDE
+from lab.util import until
 
 GUEST, GATEWAY = "169.254.0.2", "169.254.0.1"
 
@@ -55,6 +56,12 @@ def test_udp(sandbox):
 def test_private_ranges_are_blocked(host, sandbox):
     for address in outside.PRIVATE:
         assert host.run(f"wget -qO- http://{address}/") == host.address
+    assert reachable(sandbox, outside.PRIVATE, [80]) == []
+
+
+def test_the_firewall_comes_back_after_a_flush(host, sandbox):
+    host.run("nft flush ruleset")
+    until("the firewall", lambda: "coppice" in host.run("nft list tables"))
     assert reachable(sandbox, outside.PRIVATE, [80]) == []
 
 

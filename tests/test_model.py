@@ -25,7 +25,7 @@ STEPS = {
         ("create", "fork", "rollback", "cycle"),
     ),
     **dict.fromkeys(
-        ["capture.flush", "capture.stop", "capture.save", "capture.seal", "capture.fold"],
+        ["capture.begin", "capture.stop", "capture.save", "capture.seal", "capture.fold"],
         ("fork", "snapshot", "cycle"),
     ),
     **dict.fromkeys(["pause.data", "pause.record", "pause.sync"], ("cycle",)),

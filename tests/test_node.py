@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from lab.census import census
+from lab.census import census, no_leaks
 from lab.guest import connect, create, mark, marks, sh
-from lab.util import until
+from lab.util import PATIENCE, until
 
 NOTHING_LEFT = ["processes", "interfaces", "firewall lines", "ublk devices", "mounts"]
 
@@ -113,10 +113,12 @@ def numbers(value):
         yield value
 
 
-def test_bench_reports_beside_the_bare_engine(node, host):
-    with node.stopped():
-        out = host.run(f"{host.coppice} bench --json --rounds 1 --only create {node.flags}")
-        await_empty_host(node)
+def test_bench_reports_beside_the_bare_engine(node, host, pytestconfig):
+    if host.engine == "firecracker" and not pytestconfig.getoption("long"):
+        pytest.skip("it builds a template: make test-long and make bench-firecracker run it")
+    with no_leaks(node):
+        flags = f"--rounds 1 --only create {node.flags} {node.size}"
+        out = host.run(f"{host.coppice} bench --json {flags}", timeout=3 * PATIENCE)
     report = json.loads(out)
     assert (report["engine"], report["block"]) == (host.engine, host.block)
     assert all(word in out.lower() for word in ("create", "first", "next", "bare"))

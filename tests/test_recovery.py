@@ -1,5 +1,7 @@
 """The death of the server, the block daemon, a VMM, a guest kernel and the host."""
 
+import time
+
 import pytest
 from e2b import CommandExitException
 
@@ -71,6 +73,24 @@ def test_a_dead_vmm_and_a_guest_panic_are_reported(node, host):
         detach(panicking, "sleep 2; echo c >/proc/sysrq-trigger", user="root")
         await_loss(node, panicking)
         assert sh(neighbour, "echo unharmed") == "unharmed"
+
+
+def test_a_guest_that_stopped_answering_can_be_booted_from_its_disk(node, pytestconfig):
+    if not pytestconfig.getoption("long"):
+        pytest.skip("it waits out two limits of 45 s: make test-long runs it")
+    sandbox = create()
+    written = mark(sandbox)
+    sh(sandbox, "sync")
+    detach(sandbox, "sleep 1; ip link set eth0 down", user="root")
+    time.sleep(5)
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    children = node.api("POST", f"{path}/fork", {"count": 2}, status=201)
+    assert [child["error"]["code"] for child in children] == [409, 409]
+    sandbox.pause()
+    refusal = node.api("POST", f"{path}/connect", {}, status=409)
+    assert refusal["error_code"] == "sandbox_snapshot_guest_agent_unresponsive"
+    node.api("POST", f"{path}/connect", {"memory": False}, status=201)
+    assert marks(sandbox).disk == written.disk
 
 
 def test_the_block_worker_dies_under_io(host, scale):

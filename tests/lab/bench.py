@@ -9,8 +9,7 @@ from .node import Node
 engine, *arguments = sys.argv[1:]
 with machine(engine) as host:
     node = Node(host)
-    node.setup()
-    command = f"{host.coppice} bench --json {node.flags} {shlex.join(arguments)}"
+    command = f"{host.coppice} bench --json {node.flags} {node.size} {shlex.join(arguments)}"
     done = host.attempt(command, timeout=4 * 3600)
 sys.stderr.write(done.err)
 sys.stdout.write(done.out)

@@ -36,11 +36,13 @@ def connect_lab() -> None:
 
 
 def copy_seed(to: Path) -> None:
-    """Links in the assets and layers, which is all that `coppice setup` needs a network for."""
+    """A data folder in which `coppice setup` needs no network, and at most boots `base` again."""
     to.mkdir(parents=True)
     for part in (SEED / "assets", SEED / "layers"):
         if part.exists():
             call("cp", "-al", part, to)
+    for part in SEED.glob("catalog.db*"):
+        call("cp", part, to)
 
 
 class Host(ABC):

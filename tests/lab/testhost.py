@@ -13,6 +13,9 @@ from .util import COPPICE, SEED, asset, call, program
 
 MEMORY_MIB = 6144
 DISK = "24G"
+# Emulated AMD-V does not tell KVM which register sets a guest turns on. Given more than SSE, the
+# guest's kernel then finds its XSAVE sizes wrong, and programs that use AVX die.
+CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off"
 PROGRAMS = ["nft", "docker-registry"]
 MODULES = [
     *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"),
@@ -150,7 +153,7 @@ class TestHost(Host):
     def boot(self) -> None:
         # One CPU: with two, the emulated kernel panics now and then while it patches its own code.
         self._launch(
-            *("qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-cpu", "max", "-smp", "1"),
+            *("qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-cpu", CPU, "-smp", "1"),
             *("-m", str(MEMORY_MIB), "-nodefaults", "-display", "none", "-no-reboot"),
             *("-serial", "stdio", "-kernel", self.scratch / "vmlinuz"),
             *("-initrd", self.scratch / "initramfs"),

@@ -75,14 +75,20 @@ fn by_headers(headers: &HeaderMap) -> Result<(String, u16)> {
 
 /// A signed URL names no sandbox, but only one sandbox's token can have made its signature.
 fn by_signature(node: &Node, request: &Request) -> Result<(String, u16)> {
-    let signer = node.list(false, None, 1, signed_by(request)).pop();
+    // The hashing is done on a copy of the list, so as not to hold up changes to it.
+    let (records, signed) = (node.list(false, None, usize::MAX, |_| true), signed_by(request));
+    let signer = records.into_iter().find(|record| signed(record));
     let refusal = "the URL has no signature, or not that of any sandbox";
     let signer = signer.ok_or_else(|| ApiError(StatusCode::UNAUTHORIZED, refusal.to_owned()))?;
     Ok((signer.id.clone(), envd::PORT))
 }
 
+fn file_query(request: &Request) -> files::Query {
+    Query::try_from_uri(request.uri()).unwrap_or_default().0
+}
+
 fn signed_by(request: &Request) -> impl Fn(&Record) -> bool + use<> {
-    let query = Query::<files::Query>::try_from_uri(request.uri()).unwrap_or_default();
+    let query = file_query(request);
     // A browser's preflight asks on behalf of another method.
     let preflight = request.headers().get(header::ACCESS_CONTROL_REQUEST_METHOD);
     let writes =
@@ -102,7 +108,9 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
         let token = request.headers().get(envd::TOKEN_HEADER);
         let has_token =
             token.is_some_and(|t| same_secret(t.as_bytes(), &status.record.access_token));
-        if !has_token && !signed_by(&request)(&status.record) {
+        let expiry = file_query(&request).signature_expiration;
+        let is_fresh = expiry.is_none_or(|at| at >= jiff::Timestamp::now().as_second());
+        if !(has_token || is_fresh && signed_by(&request)(&status.record)) {
             let refusal = "the sandbox is paused, and only its access token resumes it";
             return Err(ApiError(StatusCode::FORBIDDEN, refusal.to_owned()));
         }

@@ -3,7 +3,8 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use coppice_orchestrator::Resume;
+use axum::response::ErrorResponse;
+use coppice_orchestrator::{Error, Resume};
 use coppice_protocol::api::{
     Connect, Fork, Forked, NewSandbox, NewSnapshot, Pause, Rollback, Sandbox, SandboxInfo,
     SetRetention, SetTimeout, SnapshotInfo,
@@ -17,6 +18,7 @@ use crate::{Api, OWNER, new_sandbox, views};
 const DEFAULT_TIMEOUT: u32 = 300;
 
 type Answer<T> = Result<(StatusCode, Json<T>)>;
+type Resumed = axum::response::Result<(StatusCode, Json<Sandbox>)>;
 
 /// The two versions of this route differ in their default lifetime.
 pub(crate) async fn create<const TIMEOUT: u32>(
@@ -42,21 +44,32 @@ pub(crate) async fn connect(
     State(api): State<Api>,
     Id(id): Id,
     Body(request): Body<Connect>,
-) -> Answer<Sandbox> {
-    api.node.info(OWNER, &id)?.manifest.check_size(request.cpu_count, request.memory_mb)?;
+) -> Resumed {
+    let known = api.node.info(OWNER, &id).map_err(refusal)?;
+    known.manifest.check_size(request.cpu_count, request.memory_mb).map_err(refusal)?;
     let resume = Resume {
         timeout: request.timeout.unwrap_or(DEFAULT_TIMEOUT),
         reboot: request.memory == Some(false),
         auto_pause: request.auto_pause,
     };
-    let (record, resumed) = api.node.connect(OWNER, &id, resume).await?;
+    let (record, resumed) = api.node.connect(OWNER, &id, resume).await.map_err(refusal)?;
     Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(views::sandbox(&record))))
 }
 
+/// The Python SDK knows one `error_code`, and then advises a resume without memory.
+fn refusal(error: Error) -> ErrorResponse {
+    if !matches!(error, Error::Unresponsive) {
+        return ApiError::from(error).into();
+    }
+    let mut body = serde_json::json!(ApiError::from(error).into_body());
+    body["error_code"] = "sandbox_snapshot_guest_agent_unresponsive".into();
+    (StatusCode::CONFLICT, Json(body)).into()
+}
+
 /// Like `connect`, but only for a paused sandbox.
-pub(crate) async fn resume(api: State<Api>, id: Id, request: Body<Connect>) -> Answer<Sandbox> {
-    if !api.node.info(OWNER, &id.0)?.is_paused() {
-        return Err(ApiError(StatusCode::CONFLICT, format!("sandbox {} is running", id.0)));
+pub(crate) async fn resume(api: State<Api>, id: Id, request: Body<Connect>) -> Resumed {
+    if !api.node.info(OWNER, &id.0).map_err(refusal)?.is_paused() {
+        return Err(ApiError(StatusCode::CONFLICT, format!("sandbox {} is running", id.0)).into());
     }
     Ok((StatusCode::CREATED, connect(api, id, request).await?.1))
 }

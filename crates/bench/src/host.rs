@@ -22,12 +22,13 @@ pub async fn settle() -> Result<()> {
     Ok(())
 }
 
-/// Ticks that were not idle, and all ticks. Waiting for a disk counts as busy.
+/// Ticks that were not idle, and all ticks. A ublk server at rest counts as waiting for I/O, so
+/// that is idle too.
 fn cpu_ticks() -> Result<(u64, u64)> {
     let stat = read_to_string("/proc/stat")?;
     let ticks: Vec<u64> = stat.split_whitespace().skip(1).take(8).flat_map(str::parse).collect();
     let all: u64 = ticks.iter().sum();
-    Ok((all - ticks.get(3).context("/proc/stat is short")?, all))
+    Ok((all - ticks.get(3..5).context("/proc/stat is short")?.iter().sum::<u64>(), all))
 }
 
 /// MiB that nothing uses, not even the page cache or the kernel. Free pages on the CPUs' own

@@ -24,8 +24,9 @@ impl Run<'_> {
         for _ in 0..self.options.rounds {
             let [pause, resume] = self.first_cycle().await?;
             let (restore, vm) =
-                sample(self.bare.restore(self.bare.place(Captures::OnDisk)?)).await?;
-            vm.run("true").await?;
+                sample(self.bare.restore(self.bare.place(Captures::InMemory)?)).await?;
+            vm.end().await;
+            let vm = self.bare.used(Captures::OnDisk).await?;
             let (full, ()) =
                 sample(async { vm.vm.pause().await.and(vm.vm.save_full().await) }).await?;
             vm.end().await;

@@ -140,6 +140,16 @@ impl LayerDir {
         self.load(id)?.verify()
     }
 
+    /// Verifies a layer, unless this process has synced it and its file has not changed since.
+    pub fn verify_unless_known(&self, id: LayerId) -> Result<()> {
+        let stamp = self.metadata(id)?.into();
+        if self.0.synced.lock().get(&id) != Some(&stamp) {
+            self.verify(id)?;
+            self.sync(&[id])?;
+        }
+        Ok(())
+    }
+
     /// The disk space that a layer takes.
     pub fn stored_bytes(&self, id: LayerId) -> Result<u64> {
         Ok(self.metadata(id)?.blocks() * 512)

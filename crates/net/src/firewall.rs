@@ -14,13 +14,15 @@ pub(crate) const LINK_PREFIX: &str = "cop";
 /// Declaring the table first makes deleting it safe whether or not it exists.
 const REMOVE: &str = "table inet coppice\ndelete table inet coppice\n";
 
+/// The one public address in `closed` is where Azure hosts answer their VMs.
 const RULES: &str = r#"
 table inet coppice {
     set closed {
         type ipv4_addr
         flags interval
         elements = { 0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 169.254.0.0/16,
-                     172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 198.18.0.0/15, 224.0.0.0/3 }
+                     172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 198.18.0.0/15, 224.0.0.0/3,
+                     168.63.129.16 }
     }
     chain refuse {
         meta l4proto tcp reject with tcp reset
@@ -57,6 +59,19 @@ pub(crate) async fn install() -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// Puts the rules back whenever they are gone, as after a reload of the host's own firewall.
+pub(crate) async fn keep_installed() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        if matches!(crate::netlink::has_inet_table("coppice"), Ok(false)) {
+            tracing::warn!("the nftables table `coppice` was removed; installing it again");
+            if let Err(error) = install().await {
+                tracing::error!(error = coppice_protocol::error_chain(&error), "no firewall");
+            }
+        }
+    }
 }
 
 pub(crate) async fn remove() -> Result<(), Error> {

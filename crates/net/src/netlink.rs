@@ -15,6 +15,7 @@ const ACKED: u16 = REQUEST | 0x4;
 const CREATE: u16 = ACKED | 0x600;
 const NESTED: u16 = 0x8000;
 const INET: u8 = 2;
+const NFTABLES: u8 = 10;
 
 fn attr(kind: u16, payload: &[u8]) -> Vec<u8> {
     let len = u16::try_from(4 + payload.len()).expect("attributes here are a few bytes long");
@@ -115,10 +116,20 @@ impl Netlink {
     }
 }
 
+/// Whether nftables has `table inet <name>` in the calling thread's namespace.
+pub(crate) fn has_inet_table(name: &str) -> io::Result<bool> {
+    let socket = Netlink::open(Some(rustix::net::netlink::NETFILTER))?.0;
+    let request =
+        message(u16::from_be_bytes([NFTABLES, 1]), REQUEST, &[vec![1, 0, 0, 0], text(1, name)]);
+    rustix::net::send(&socket, &request, SendFlags::empty())?;
+    let mut reply = [0; 16];
+    rustix::net::recv(&socket, &mut reply, RecvFlags::empty())?;
+    Ok(i32::from(u16::from_ne_bytes([reply[4], reply[5]])) != libc::NLMSG_ERROR)
+}
+
 /// Adds `table ip nat { chain out { type nat hook postrouting priority 100; masquerade } }` to
 /// the calling thread's namespace.
 pub(crate) fn masquerade() -> io::Result<()> {
-    const NFTABLES: u8 = 10;
     let batch = |kind| message(kind, REQUEST, &[vec![0, 0, 0, NFTABLES]]);
     let add = |kind: u8, parts: &[Vec<u8>]| {
         let parts = [vec![INET, 0, 0, 0], text(1 /* its table */, "nat"), parts.concat()];

@@ -33,6 +33,7 @@ pub struct Network {
     spares: Mutex<Vec<Attached>>,
     /// Held while spares are made. False once the network has stopped.
     open: tokio::sync::Mutex<bool>,
+    guard: tokio::task::JoinHandle<()>,
 }
 
 /// A namespace in use, and its name server.
@@ -58,6 +59,7 @@ impl Network {
             next_slot: AtomicU32::new(0),
             spares: Mutex::default(),
             open: true.into(),
+            guard: tokio::spawn(firewall::keep_installed()),
         });
         network.fill().await?;
         Ok(network)
@@ -90,6 +92,7 @@ impl Network {
     /// on this host still need it.
     pub async fn stop(&self, idle: bool) -> Result<(), Error> {
         *self.open.lock().await = false;
+        self.guard.abort();
         self.spares.lock().clear();
         // The kernel takes namespaces down in the background.
         for _ in 0..if idle { 60 } else { 0 } {

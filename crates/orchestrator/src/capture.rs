@@ -1,7 +1,7 @@
 //! The one way to make a snapshot of a VM.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coppice_layers::{LayerDir, LayerId};
 use coppice_protocol::error_chain;
@@ -27,6 +27,16 @@ impl Keep {
     }
 }
 
+/// Whether the guest writes out its files before a capture. Its memory holds them otherwise, and
+/// they would be missing from a boot of that disk.
+#[derive(Clone, Copy)]
+pub(crate) enum Flush {
+    No,
+    /// If it answers soon.
+    Try,
+    Must,
+}
+
 /// What becomes of the VM after a capture that succeeded. After one that failed it runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Then {
@@ -35,6 +45,21 @@ pub(crate) enum Then {
 }
 
 impl Instance {
+    pub(crate) async fn flush(&self, flush: Flush) -> Result<()> {
+        let sync =
+            async |limit| guest::sync(&self.network.namespace, Duration::from_secs(limit)).await;
+        match flush {
+            Flush::No => {}
+            Flush::Must => sync(50).await.step("flush the guest's files")?,
+            Flush::Try => {
+                if let Err(error) = sync(15).await {
+                    tracing::warn!(vm = self.vm.id(), %error, "the guest did not flush its files");
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Makes a snapshot of what changed since [`Instance::rebase`]. Nothing is synced.
     ///
     /// The VM keeps the saved pages until it is told to forget them, so a caller that cannot
@@ -46,14 +71,11 @@ impl Instance {
         then: Then,
     ) -> Result<Arc<Snapshot>> {
         let mut steps = node.steps("capture");
-        if keep == Keep::Disk {
-            guest::sync(&self.network.namespace).await.step("flush the guest's files")?;
-        }
         // The guest has been told of these, so they do not make the snapshot untrue.
         if let Some(error) = self.disk.write_errors().await? {
             tracing::warn!(vm = self.vm.id(), error, "a write to the disk had failed");
         }
-        steps.done("flush")?;
+        steps.done("begin")?;
 
         let stopped_at = Instant::now();
         let saved = self.freeze(node, keep, &mut steps).await;

@@ -17,6 +17,11 @@ pub enum Error {
     /// The same request may succeed later.
     #[error("{0}")]
     Unavailable(String),
+    /// The guest was restored, and its envd does not answer.
+    #[error(
+        "the guest does not answer after its restore; its disk can still be booted, with `memory: false` (`--reboot` in the CLI)"
+    )]
+    Unresponsive,
     /// Another server, such as a registry, failed.
     #[error("{0}")]
     Upstream(String),

@@ -21,7 +21,6 @@ use crate::link::{Body, Link};
 use crate::manifest::Manifest;
 
 const MAX_ANSWER: usize = 64 << 10;
-const SYNC_LIMIT: Duration = Duration::from_secs(50);
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 
 /// An identity with the manifest's defaults. [`init`] fills in the clock and the randomness.
@@ -54,12 +53,12 @@ pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<()> {
 }
 
 /// Has the guest write out its file systems.
-pub(crate) async fn sync(namespace: &Namespace) -> io::Result<()> {
+pub(crate) async fn sync(namespace: &Namespace, limit: Duration) -> io::Result<()> {
     let sync = async {
         let request = Request::post(control::SYNC_ROUTE).body(Vec::new());
         read(call(namespace.connect(control::PORT).await?, request).await?).await.map(drop)
     };
-    timeout(SYNC_LIMIT, sync).await?
+    timeout(limit, sync).await?
 }
 
 /// A byte stream to a port on the guest's loopback.

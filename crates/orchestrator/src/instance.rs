@@ -4,37 +4,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_blockd::{Disk, View};
-use coppice_layers::{LayerDir, LayerId, Stack};
 use coppice_net::Attached;
 use coppice_protocol::control::Init;
 use coppice_protocol::error_chain;
-use coppice_vmm::{Confinement, Launch, Machine, Start, Vm};
+use coppice_vmm::Vm;
 
 use crate::error::{Context, Error, Result};
 use crate::link::Link;
-use crate::manifest::{Chain, Manifest, Memory};
+use crate::manifest::{Manifest, Memory};
 use crate::node::Node;
+use crate::parts::{Mode, Parts};
 use crate::store::{Pins, Snapshot};
 use crate::{blocking, guest, ids};
 
-/// A memory view is cached by the host once more, and starts cold. So up to this much changed
-/// memory, over all copies, is instead written into VMs that map the view their source had.
-const MAX_PRIVATE_DELTA: u64 = 64 << 20;
-
-/// How long envd may take to answer. Both are generous, for emulation on a busy host.
-const RESTORE_LIMIT: Duration = Duration::from_secs(120);
+/// How long envd may take to answer: less than the SDKs wait, except for a boot under emulation.
+const RESTORE_LIMIT: Duration = Duration::from_secs(45);
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
-
-/// How a snapshot is to be started.
-#[derive(Clone, Copy)]
-pub(crate) enum Mode {
-    /// Boot from its disk, even if it has memory.
-    Boot,
-    /// It is a template, so any number of VMs will map its memory.
-    Shared,
-    /// This many VMs start from it, and no more.
-    Copies(u32),
-}
+/// A restored guest that has not answered after this long no longer holds up other starts.
+const RESTORE_TURN: Duration = Duration::from_secs(3);
 
 /// Dropping it releases everything, in the order of the fields.
 pub(crate) struct Instance {
@@ -57,80 +44,61 @@ impl Instance {
         identity: Init,
         network: impl Future<Output = Result<Attached>>,
     ) -> Result<Self> {
-        let mut manifest = snapshot.manifest.clone();
-        let saved = manifest.memory.take().filter(|_| !matches!(mode, Mode::Boot));
-        if let Some(reason) = saved.as_ref().and_then(|saved| node.host.misfit(&saved.runtime)) {
+        let saved = mode.memory_of(snapshot);
+        if let Some(reason) = saved.and_then(|saved| node.host.misfit(&saved.runtime)) {
             return Err(Error::Conflict(format!(
-                "the saved memory cannot be restored here: {reason}. Its disk is intact: ask \
-                 again with `memory: false` (`--reboot` in the CLI) to boot from it"
+                "the saved memory cannot be restored here: {reason}. To boot from its disk, with \
+                 the files that the guest had flushed, ask again with `memory: false` \
+                 (`--reboot` in the CLI)"
             )));
         }
         // Boots take seconds, and must not hold up restores.
         let queue = if saved.is_some() { &node.restores } else { &node.boots };
-        let _turn = queue.acquire().await.step("wait for a turn to start")?;
-        let result = Self::launch(node, manifest, saved, snapshot, mode, identity, network).await;
-        if matches!(result, Err(Error::Internal(_) | Error::Step { .. })) {
-            // A VM that reads a damaged block only sees an I/O error, so find the real cause.
+        let turn = queue.acquire().await.step("wait for a turn to start")?;
+        let (limit, longest_turn) =
+            if saved.is_some() { (RESTORE_LIMIT, RESTORE_TURN) } else { (BOOT_LIMIT, BOOT_LIMIT) };
+        let mut steps = node.steps("start");
+        let name = format!("{}-{}", identity.sandbox_id, &ids::id()[..8]);
+        let network = network.await?;
+        steps.done("network")?;
+        let parts = Parts::gather(node, name, snapshot, mode, network, &mut steps).await?;
+
+        let run = async {
+            let Parts { launch, disk, view, network, manifest } = parts;
+            let vm = Vm::launch(launch).await?;
+            let instance = Self::new(node, vm, disk, view, network, manifest);
+            steps.done("vm")?;
+            {
+                let mut greeting = std::pin::pin!(instance.greet(identity, limit));
+                let early = tokio::time::timeout(longest_turn, &mut greeting).await;
+                drop(turn);
+                match early {
+                    Ok(answer) => answer?,
+                    Err(_) => greeting.await?,
+                }
+            }
+            steps.done("envd").map(|()| instance)
+        };
+        let result = run.await;
+        if result.is_err() {
+            // A VM that reads a damaged block only sees an I/O error, so look for that cause.
+            let _turn = node.merges.acquire().await;
             let (dir, layers) = (node.store.dir.clone(), snapshot.manifest.layers());
             blocking(move || layers.iter().rev().try_for_each(|&layer| dir.verify(layer))).await?;
         }
         result
     }
 
-    async fn launch(
-        node: &Node,
-        mut manifest: Manifest,
-        saved: Option<Memory>,
-        snapshot: &Snapshot,
-        mode: Mode,
-        identity: Init,
-        network: impl Future<Output = Result<Attached>>,
-    ) -> Result<Self> {
-        let mut steps = node.steps("start");
-        let name = format!("{}-{}", identity.sandbox_id, &ids::id()[..8]);
-        let network = network.await?;
-        steps.done("network")?;
-        let disk = node.blockd.attach(&name, &manifest.disk.layers).await?;
-        steps.done("disk")?;
-
-        let (memory, view, start, limit) = match saved {
-            Some(mut memory) => {
-                let delta = private_delta(&node.store.dir, &mut memory, mode).await?;
-                let mapped = &memory.chain.layers[..memory.mapped];
-                let view = node.blockd.view(&name, mapped).await?;
-                let (state, path) = (snapshot.state.clone(), view.path().to_owned());
-                (memory, Some(view), Start::Restore { state, memory: path, delta }, RESTORE_LIMIT)
-            }
-            None => {
-                manifest.machine = Machine::new(manifest.machine.cpus, manifest.machine.memory_mib);
-                let runtime = node.host.runtime.clone();
-                let memory = Memory { chain: Chain::default(), mapped: 0, runtime };
-                (memory, None, node.host.boot(), BOOT_LIMIT)
-            }
-        };
-        steps.done("memory")?;
-
-        let launch = Launch {
-            id: name,
-            engine: memory.runtime.engine,
-            program: node.host.program(&memory.runtime),
-            machine: manifest.machine,
-            confinement: Confinement::Jail { node: node.data_dir.identity.clone() },
-            network: network.namespace.clone(),
-            disk: disk.path().to_owned(),
-            start,
-        };
-        manifest.memory = Some(memory);
-        let instance = Self::new(node, Vm::launch(launch).await?, disk, view, network, manifest);
-        steps.done("vm")?;
-
-        let init = tokio::time::timeout(limit, guest::init(&instance.network.namespace, identity));
+    async fn greet(&self, identity: Init, limit: Duration) -> Result<()> {
+        let init = tokio::time::timeout(limit, guest::init(&self.network.namespace, identity));
         tokio::select! {
-            answer = init => answer.step("reach envd in the guest")?.step("initialise the guest")?,
-            reason = instance.lost() => return Err(reason).step("start the guest"),
+            answer = init => match answer {
+                Ok(answer) => answer.step("initialise the guest"),
+                Err(_) if self.view.is_some() => Err(Error::Unresponsive),
+                Err(late) => Err(late).step("reach envd in the booting guest"),
+            },
+            reason = self.lost() => Err(reason).step("start the guest"),
         }
-        steps.done("envd")?;
-        Ok(instance)
     }
 
     pub(crate) fn new(
@@ -198,24 +166,4 @@ impl Instance {
         self.link.end();
         std::mem::forget(self);
     }
-}
-
-/// Decides how many of the layers are mapped as a view, and returns the stack of the others.
-async fn private_delta(
-    dir: &LayerDir,
-    memory: &mut Memory,
-    mode: Mode,
-) -> Result<Option<Arc<Stack>>> {
-    let all = memory.chain.layers.len();
-    if let (Mode::Copies(copies), true) = (mode, (1..all).contains(&memory.mapped)) {
-        let (dir, above): (_, Vec<LayerId>) =
-            (dir.clone(), memory.chain.layers[memory.mapped..].into());
-        let delta = blocking(move || dir.stack(&above)).await?;
-        let bytes: u64 = delta.extents().map(|extent| extent.len).sum();
-        if bytes * u64::from(copies) <= MAX_PRIVATE_DELTA {
-            return Ok(Some(Arc::new(delta)));
-        }
-    }
-    memory.mapped = all;
-    Ok(None)
 }

@@ -16,6 +16,7 @@ mod link;
 mod manifest;
 mod merge;
 mod node;
+mod parts;
 mod record;
 mod recover;
 mod sandbox;

@@ -1,18 +1,20 @@
 //! The operations on sandboxes that a node offers.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use coppice_protocol::api::StringMap;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 
-use crate::capture::Keep;
+use crate::capture::{Flush, Keep};
 use crate::error::{Context, Error, Result};
 use crate::ids;
-use crate::instance::{Instance, Mode};
+use crate::instance::Instance;
 use crate::link::Link;
 use crate::manifest::Version;
 use crate::node::Node;
+use crate::parts::Mode;
 use crate::record::{self, Phase, Policy, Record};
 use crate::sandbox::{self, Sandbox, State};
 use crate::store::Snapshot;
@@ -84,21 +86,31 @@ impl Node {
             )));
         }
         let source = self.table.owned(owner, id)?;
-        let (parent, snapshot) =
-            source.ask(self, |s| Box::pin(s.checkpoint(Keep::Everything))).await?;
-        let children = (0..count).map(|_| {
-            let record = Record {
-                id: ids::id(),
-                parent: Some(parent.id.clone()),
-                access_token: ids::token(),
-                ..Record::clone(&parent)
+        self.detached(|node| async move {
+            let capture =
+                source.ask(&node, |s| Box::pin(s.checkpoint(Keep::Everything, Flush::No)));
+            let (parent, snapshot) = capture.await?;
+            // Clones of a guest that does not answer will not answer either.
+            let hopeless = AtomicBool::new(false);
+            let child = async || {
+                if hopeless.load(Ordering::Relaxed) {
+                    return Err(Error::Unresponsive);
+                }
+                let record = Record {
+                    id: ids::id(),
+                    parent: Some(parent.id.clone()),
+                    access_token: ids::token(),
+                    ..Record::clone(&parent)
+                };
+                let child = node.add(record, &snapshot, Mode::Copies(count), timeout).await;
+                hopeless.fetch_or(matches!(child, Err(Error::Unresponsive)), Ordering::Relaxed);
+                child
             };
-            let snapshot = snapshot.clone();
-            self.detached(move |node| async move {
-                node.add(record, &snapshot, Mode::Copies(count), timeout).await
-            })
-        });
-        Ok(join_all(children).await)
+            // A few at a time, so that other clients' starts get their turns in between.
+            let children: Vec<_> = (0..count).map(|_| child()).collect();
+            Ok(stream::iter(children).buffer_unordered(node.cores * 4).collect().await)
+        })
+        .await
     }
 
     /// Keeps a sandbox's present state as a template, durably.
@@ -112,9 +124,10 @@ impl Node {
         let source = self.table.owned(owner, id)?;
         let name = name.map(|name| Reference::for_new(owner, name)).transpose()?;
         self.detached(|node| async move {
-            let keep = Keep::memory_if(memory);
+            let (keep, flush) =
+                (Keep::memory_if(memory), if memory { Flush::Try } else { Flush::Must });
             let (record, snapshot) =
-                source.ask(&node, move |s| Box::pin(s.checkpoint(keep))).await?;
+                source.ask(&node, move |s| Box::pin(s.checkpoint(keep, flush))).await?;
             let mut manifest = snapshot.manifest.clone();
             manifest.defaults.env.extend(record.env.clone());
             let snapshot = node.store.snapshot(manifest, snapshot.state.clone());
@@ -157,7 +170,8 @@ impl Node {
         if only_healthy {
             status.ask(self, |s| Box::pin(s.check_health())).await?;
         }
-        status.ask(self, move |s| Box::pin(s.pause(Keep::memory_if(memory)))).await
+        let flush = if memory { Flush::No } else { Flush::Must };
+        status.ask(self, move |s| Box::pin(s.pause(Keep::memory_if(memory), flush))).await
     }
 
     pub async fn set_timeout(&self, owner: &str, id: &str, seconds: u32) -> Result<()> {

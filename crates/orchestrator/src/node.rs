@@ -17,7 +17,7 @@ use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio_util::task::TaskTracker;
 
-use crate::capture::Keep;
+use crate::capture::{Flush, Keep};
 use crate::data_dir::DataDir;
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -53,7 +53,10 @@ pub struct Node {
     /// More starts at once than these allow would only make each of them slower.
     pub(crate) restores: Semaphore,
     pub(crate) boots: Semaphore,
+    pub(crate) captures: Arc<Semaphore>,
+    /// For work that reads whole layers.
     pub(crate) merges: Semaphore,
+    pub(crate) cores: usize,
     /// Held while a template's rows are read in order to be changed.
     pub(crate) naming: Mutex<()>,
     /// Held while a template is booted again for this host.
@@ -94,6 +97,8 @@ impl Node {
             tasks: TaskTracker::new(),
             restores: Semaphore::new(cores * 4),
             boots: Semaphore::new(cores),
+            captures: Arc::new(Semaphore::new(cores * 2)),
+            cores,
             merges: Semaphore::new(cores.div_ceil(4)),
             naming: Mutex::default(),
             refreshing: Mutex::default(),
@@ -124,7 +129,8 @@ impl Node {
             *node.open.write().await = false;
             let running = node.table.all().into_iter().filter(|status| !status.record.is_paused());
             let pauses = running.map(async |status| {
-                let pause = status.ask(&node, |sandbox| Box::pin(sandbox.pause(Keep::Everything)));
+                let pause = status
+                    .ask(&node, |sandbox| Box::pin(sandbox.pause(Keep::Everything, Flush::Try)));
                 (pause.await, status.record.id.clone())
             });
             let mut drained = Drained::default();

@@ -5,6 +5,7 @@
 //! effect, and is released.
 
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use coppice_blockd::{Disk, View};
@@ -20,7 +21,7 @@ use crate::sandbox::{Sandbox, State};
 
 impl Node {
     pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
-        // Whatever can fail comes before taking hold of a VM, since dropping one ends it.
+        // Dropping a VM ends it and dropping a disk discards it, so an error must do neither.
         let records = self.store.catalog.sandboxes::<Record>().await?;
         if self.network.is_none() && records.iter().any(|(record, _)| !record.is_paused()) {
             let reason = "this folder has running sandboxes: start its node and drain it first";
@@ -28,10 +29,11 @@ impl Node {
         }
         self.store.dir.remove_unfinished()?;
         let stored = self.store.pin(&self.store.dir.list()?);
+        let vms = ManuallyDrop::new(Vm::adopt(&self.data_dir.identity)?);
         let (disks, views) = self.blockd.adopt().await?;
         let mut disks = by_name(disks, |disk| disk.name());
         let mut views = by_name(views, |view| view.name());
-        let mut vms = by_name(Vm::adopt(&self.data_dir.identity)?, Vm::id);
+        let mut vms = by_name(ManuallyDrop::into_inner(vms), Vm::id);
 
         for (record, state) in records {
             let state = match &record.phase {

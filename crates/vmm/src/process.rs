@@ -44,7 +44,8 @@ impl Process {
             let label = String::from_utf8(root.read(LABEL).ok()?).ok()?;
             Some((label.strip_prefix(prefix)?.to_owned(), pid, root))
         };
-        let mut found = Vec::new();
+        // An error must not end those that were found.
+        let mut found = std::mem::ManuallyDrop::new(Vec::new());
         for (label, pid, root) in std::fs::read_dir("/proc")?.filter_map(jailed) {
             let console = Console::open(&root)?;
             match Self::new(pid, root, console) {
@@ -52,7 +53,7 @@ impl Process {
                 process => found.push((label, process?)),
             }
         }
-        Ok(found)
+        Ok(std::mem::ManuallyDrop::into_inner(found))
     }
 
     pub(crate) fn proc_path(&self, name: &str) -> PathBuf {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use async_trait::async_trait;
@@ -44,8 +45,10 @@ impl Engine for Qemu {
              -netdev tap,id=net,fd={tap} \
              -device virtio-net-device,netdev=net,mac={mac},guest_announce=off"
         );
+        // A ublk device would otherwise cache the shared layers once more.
+        let is_device = launch.disk.metadata()?.file_type().is_block_device();
         for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {
-            let direct = if name == DISK { "on" } else { "off" };
+            let direct = if name == DISK && is_device { "on" } else { "off" };
             line += &format!(
                 " -drive id={name},file={name},format=raw,if=none,cache.direct={direct},\
                  file.locking=off,werror=report -device virtio-blk-device,drive={name}"

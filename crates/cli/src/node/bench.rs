@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use coppice_api::Api;
 use coppice_assets::Progress;
-use coppice_orchestrator::{DataDir, Error, Node};
+use coppice_orchestrator::{DataDir, Node};
 use tokio_util::sync::CancellationToken;
 
 use super::settings::Settings;
@@ -33,15 +33,9 @@ impl Bench {
         let (config, rootfs) = (settings.node_config()?, settings.assets()?.base_rootfs()?);
         let home = DataDir::create(settings.data_dir())?;
         let scratch = tempfile::Builder::new().prefix("bench-").tempdir_in(&home)?;
-        // Beside a running node, it works in a data folder of its own.
-        let data_dir = match DataDir::lock(&home).await {
-            Err(Error::Conflict(_)) => {
-                let own = DataDir::lock(&scratch.path().join("node")).await?;
-                std::os::unix::fs::symlink(DataDir::assets(&home), DataDir::assets(own.path()))?;
-                own
-            }
-            data_dir => data_dir?,
-        };
+        // A data folder of its own leaves the user's sandboxes and templates, and their node, alone.
+        let data_dir = DataDir::lock(&scratch.path().join("node")).await?;
+        std::os::unix::fs::symlink(DataDir::assets(&home), DataDir::assets(data_dir.path()))?;
 
         let (bar, interrupt) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
         let listener = serve::listen((Ipv4Addr::LOCALHOST, 0).into())?;

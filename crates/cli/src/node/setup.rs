@@ -78,8 +78,9 @@ pub async fn ensure_base(
                 return Ok(());
             };
             size = settings.size(image.size);
-            if image.label == label && image.size == size && node.is_current(&template) {
-                return Ok(());
+            if image.label == label && image.size == size {
+                bar.progress("base: bring up to date", 0, 0);
+                return node.renew(OWNER, BASE).await.context("cannot boot the template `base`");
             }
         }
         Err(Error::NotFound(_)) => {}

@@ -25,7 +25,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use crate::capture::Keep;
+use crate::capture::{Flush, Keep};
 use crate::error::Result;
 use crate::instance::Instance;
 use crate::merge::Merged;
@@ -136,7 +136,9 @@ impl Sandbox {
             Event::Deadline => {
                 let policy = self.record.policy;
                 let result = match policy.auto_pause && !self.record.is_paused() {
-                    true => self.pause(Keep::memory_if(!policy.auto_pause_disk_only)).await,
+                    true => {
+                        self.pause(Keep::memory_if(!policy.auto_pause_disk_only), Flush::Try).await
+                    }
                     false => self.kill().await,
                 };
                 if result.is_err() {
@@ -176,15 +178,21 @@ impl Sandbox {
             _ => &[],
         };
         save(&self.node, &record, state).await?;
-        self.record = Arc::new(record);
+        self.replace_record(record);
         self.publish();
         Ok(())
+    }
+
+    /// Follows the catalog. The layers that only the old record named can now be freed.
+    fn replace_record(&mut self, record: Record) {
+        let old = std::mem::replace(&mut self.record, Arc::new(record));
+        drop(self.node.store.pin(&old.manifest.layers()));
     }
 
     /// Enters a state whose record the catalog has, and ends the VM of the one before.
     async fn enter(&mut self, record: Record, state: State) {
         let before = std::mem::replace(&mut self.state, state);
-        self.record = Arc::new(record);
+        self.replace_record(record);
         // Clients whose streams break ask at once whether the sandbox is still there.
         match self.state {
             State::Gone => self.node.table.remove(&self.record),

@@ -3,23 +3,22 @@
 use std::sync::Arc;
 
 use coppice_protocol::error_chain;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Sandbox, State, save};
-use crate::capture::{Keep, Then};
-use crate::error::{Error, Result};
-use crate::instance::{Instance, Mode};
+use crate::capture::{Flush, Keep, Then};
+use crate::error::{Context, Error, Result};
+use crate::instance::Instance;
 use crate::lifecycle::Resume;
 use crate::link::Link;
 use crate::merge::Merged;
+use crate::parts::Mode;
 use crate::record::{self, Phase, Record};
 use crate::store::Snapshot;
 use crate::{blocking, guest};
 
 /// The lifetime of a sandbox that is resumed by something that names none.
 const WOKEN_SECONDS: u32 = 300;
-/// A paused sandbox's own top disk layer is checked in full before it resumes, up to this size.
-/// Every other block is checked when it is read.
-const CHECKED_ON_RESUME: u64 = 4 << 20;
 
 impl Sandbox {
     fn running(&mut self) -> Result<&mut Instance> {
@@ -44,20 +43,22 @@ impl Sandbox {
         let auto_pause = resume.auto_pause.unwrap_or(self.record.policy.auto_pause);
         let State::Paused(snapshot) = &self.state else {
             let end_at = self.record.end_at.max(record::after(resume.timeout));
-            self.update(|record| (record.end_at, record.policy.auto_pause) = (end_at, auto_pause))
-                .await?;
+            let wanted = (end_at, auto_pause);
+            if wanted != (self.record.end_at, self.record.policy.auto_pause) {
+                self.update(|record| (record.end_at, record.policy.auto_pause) = wanted).await?;
+            }
             return Ok((self.record.clone(), false));
         };
         let (snapshot, dir) = (snapshot.clone(), self.node.store.dir.clone());
-        let disk = &snapshot.manifest.disk;
-        if let Some(&top) = disk.layers[disk.base..].last() {
-            let small = move |bytes| bytes <= CHECKED_ON_RESUME;
-            blocking(move || if small(dir.stored_bytes(top)?) { dir.verify(top) } else { Ok(()) })
-                .await?;
-        }
+        let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
+        // Damage that the guest met only later would cost it the pause that it could still boot.
+        let memory = mode.memory_of(&snapshot).map(|memory| &memory.chain);
+        let chains = memory.into_iter().chain([&snapshot.manifest.disk]);
+        let own: Vec<_> = chains.flat_map(|chain| &chain.layers[chain.base..]).copied().collect();
+        blocking(move || own.into_iter().try_for_each(|layer| dir.verify_unless_known(layer)))
+            .await?;
         let mut record = Record::clone(&self.record);
         record.policy.auto_pause = auto_pause;
-        let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
         self.restore(record, &snapshot, mode, Some(resume.timeout)).await?;
         Ok((self.record.clone(), true))
     }
@@ -103,9 +104,8 @@ impl Sandbox {
         guest::check_health(&self.running()?.link).await.map_err(unhealthy)
     }
 
-    pub(crate) async fn pause(&mut self, keep: Keep) -> Result<()> {
-        self.running()?;
-        self.shorten().await?;
+    pub(crate) async fn pause(&mut self, keep: Keep, flush: Flush) -> Result<()> {
+        let _turn = self.prepare_capture(flush).await?;
         self.hold_requests();
         match self.suspend(keep).await {
             Ok((record, snapshot)) => self.enter(record, State::Paused(snapshot)).await,
@@ -116,6 +116,13 @@ impl Sandbox {
         }
         self.start_merge();
         Ok(())
+    }
+
+    /// The turn lasts until the saved pages have left the jail, where they take memory twice.
+    async fn prepare_capture(&mut self, flush: Flush) -> Result<OwnedSemaphorePermit> {
+        self.running()?.flush(flush).await?;
+        self.shorten().await?;
+        self.node.captures.clone().acquire_owned().await.step("wait for a turn to capture")
     }
 
     /// Stops the VM and records it durably as paused. On failure it runs on.
@@ -145,9 +152,12 @@ impl Sandbox {
     }
 
     /// Makes a snapshot and runs on. Nothing is synced.
-    pub(crate) async fn checkpoint(&mut self, keep: Keep) -> Result<(Arc<Record>, Arc<Snapshot>)> {
-        self.running()?;
-        self.shorten().await?;
+    pub(crate) async fn checkpoint(
+        &mut self,
+        keep: Keep,
+        flush: Flush,
+    ) -> Result<(Arc<Record>, Arc<Snapshot>)> {
+        let _turn = self.prepare_capture(flush).await?;
         let node = self.node.clone();
         let snapshot = self.running()?.capture(&node, keep, Then::Run).await?;
         if keep == Keep::Everything {
@@ -164,13 +174,14 @@ impl Sandbox {
 
     pub(crate) async fn kill(&mut self) -> Result<()> {
         let catalog = &self.node.store.catalog;
-        let removed = catalog.remove_sandbox(&self.record.id).await;
-        if self.record.is_paused() {
-            removed?;
-            catalog.sync().await?;
-        } else if let Err(error) = removed {
+        // Synced, or a power cut could bring back an earlier pause.
+        let removed =
+            async { catalog.remove_sandbox(&self.record.id).await.and(catalog.sync().await) };
+        match removed.await {
+            Err(error) if self.record.is_paused() => return Err(error.into()),
             // A full disk must not keep a VM alive. The next start finds the record without one.
-            tracing::warn!(error = error_chain(&error), "cannot remove a sandbox's record");
+            Err(error) => tracing::warn!(error = error_chain(&error), "cannot remove a record"),
+            Ok(()) => {}
         }
         self.enter(Record::clone(&self.record), State::Gone).await;
         Ok(())

@@ -12,11 +12,12 @@ use coppice_vmm::{EngineKind, Machine};
 use parking_lot::Mutex;
 
 use super::{Image, Origin, Reference, Size, Template};
-use crate::capture::{Keep, Then};
-use crate::error::{Context, Result};
-use crate::instance::{Instance, Mode};
-use crate::manifest::{Chain, Defaults, Manifest};
+use crate::capture::{Flush, Keep, Then};
+use crate::error::Result;
+use crate::instance::Instance;
+use crate::manifest::{Chain, Defaults, Manifest, Runtime};
 use crate::node::Node;
+use crate::parts::Mode;
 use crate::store::{Pins, Snapshot, Store};
 use crate::{blocking, guest, ids};
 
@@ -81,30 +82,40 @@ impl Node {
         Ok(async { task.await? })
     }
 
-    /// Whether a template from an image is what building it again would give.
-    pub fn is_current(&self, template: &Template) -> bool {
-        template.record.manifest.memory.iter().all(|memory| self.host.is_current(&memory.runtime))
-    }
-
     /// A template to start from. One that came from an image has no state worth keeping, so if
-    /// its memory does not fit this host it is booted again, once.
+    /// its memory does not fit this host it is booted again.
     pub async fn runnable(
         &self,
         owner: &str,
         reference: &str,
     ) -> Result<(Template, Arc<Snapshot>)> {
-        let stale = |template: &Template| {
-            let memory = template.record.manifest.memory.as_ref()?;
-            self.host.misfit(&memory.runtime).zip(template.record.image.clone())
+        self.boot_again_if(owner, reference, |saved| self.host.misfit(saved).is_some()).await
+    }
+
+    /// Boots a template from an image again, unless it has today's kernel, guest tools and VMM.
+    pub async fn renew(&self, owner: &str, reference: &str) -> Result<()> {
+        self.boot_again_if(owner, reference, |saved| !self.host.is_current(saved)).await.map(drop)
+    }
+
+    async fn boot_again_if(
+        &self,
+        owner: &str,
+        reference: &str,
+        is_stale: impl Fn(&Runtime) -> bool,
+    ) -> Result<(Template, Arc<Snapshot>)> {
+        let stale = |Template { record: build, .. }: &Template| {
+            let memory = build.manifest.memory.as_ref()?;
+            build.image.as_ref().filter(|_| is_stale(&memory.runtime)).cloned()
         };
         let found = self.template(owner, reference).await?;
         if stale(&found.0).is_none() {
             return Ok(found);
         }
+        // Those who wait here find that the first has done the work.
         let _refreshing = self.refreshing.lock().await;
         let (template, snapshot) = self.template(owner, reference).await?;
-        let Some((reason, image)) = stale(&template) else { return Ok((template, snapshot)) };
-        tracing::info!(template = reference, reason, "booting a template again");
+        let Some(image) = stale(&template) else { return Ok((template, snapshot)) };
+        tracing::info!(template = reference, "booting a template again for this host");
         let mut manifest = Manifest { memory: None, ..snapshot.manifest.clone() };
         manifest.disk.layers.truncate(image.layers);
         manifest.disk.base = image.layers;
@@ -129,7 +140,7 @@ impl Node {
             guest::read(instance.link.send(envd::PORT, request).await.ok()?).await.ok()
         };
         let _ = tokio::time::timeout(WARM_UP_LIMIT, warm_up).await;
-        guest::sync(&instance.network.namespace).await.step("flush the guest's files")?;
+        instance.flush(Flush::Must).await?;
         if self.host.engine() == EngineKind::Firecracker {
             tokio::time::sleep(FREE_PAGE_REPORT).await;
         }

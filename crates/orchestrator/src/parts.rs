@@ -1,0 +1,111 @@
+//! Turns a snapshot into what a VMM needs: a disk, memory, and a description of its launch.
+
+use std::sync::Arc;
+
+use coppice_blockd::{Disk, View};
+use coppice_layers::{LayerDir, LayerId, Stack};
+use coppice_net::Attached;
+use coppice_vmm::{Confinement, Launch, Machine, Start};
+
+use crate::blocking;
+use crate::error::Result;
+use crate::manifest::{Chain, Manifest, Memory};
+use crate::node::Node;
+use crate::steps::Steps;
+use crate::store::Snapshot;
+
+/// A new memory view is cached by the host once more, and starts cold. So up to this much changed
+/// memory is instead written into a VM that maps the view it had before.
+const MAX_PRIVATE_DELTA: u64 = 64 << 20;
+/// The same for several copies together, which can share the cost of a new view.
+const MAX_REPEATED_DELTA: u64 = 16 << 20;
+
+/// How a snapshot is to be started.
+#[derive(Clone, Copy)]
+pub(crate) enum Mode {
+    /// Boot from its disk, even if it has memory.
+    Boot,
+    /// It is a template, so any number of VMs will map its memory.
+    Shared,
+    /// This many VMs start from it, and no more.
+    Copies(u32),
+}
+
+impl Mode {
+    /// The memory to restore, unless the disk is to be booted.
+    pub(crate) fn memory_of(self, snapshot: &Snapshot) -> Option<&Memory> {
+        snapshot.manifest.memory.as_ref().filter(|_| !matches!(self, Self::Boot))
+    }
+}
+
+pub(crate) struct Parts {
+    pub(crate) launch: Launch,
+    pub(crate) disk: Disk,
+    pub(crate) view: Option<View>,
+    pub(crate) network: Attached,
+    pub(crate) manifest: Manifest,
+}
+
+impl Parts {
+    pub(crate) async fn gather(
+        node: &Node,
+        name: String,
+        snapshot: &Snapshot,
+        mode: Mode,
+        network: Attached,
+        steps: &mut Steps,
+    ) -> Result<Self> {
+        let mut manifest = snapshot.manifest.clone();
+        let disk = node.blockd.attach(&name, &manifest.disk.layers).await?;
+        steps.done("disk")?;
+
+        let (memory, view, start) = match mode.memory_of(snapshot).cloned() {
+            Some(mut memory) => {
+                let delta = private_delta(&node.store.dir, &mut memory, mode).await?;
+                let view = node.blockd.view(&name, &memory.chain.layers[..memory.mapped]).await?;
+                let (state, path) = (snapshot.state.clone(), view.path().to_owned());
+                (memory, Some(view), Start::Restore { state, memory: path, delta })
+            }
+            None => {
+                manifest.machine = Machine::new(manifest.machine.cpus, manifest.machine.memory_mib);
+                let runtime = node.host.runtime.clone();
+                (Memory { chain: Chain::default(), mapped: 0, runtime }, None, node.host.boot())
+            }
+        };
+        steps.done("memory")?;
+
+        let launch = Launch {
+            id: name,
+            engine: memory.runtime.engine,
+            program: node.host.program(&memory.runtime),
+            machine: manifest.machine,
+            confinement: Confinement::Jail { node: node.data_dir.identity.clone() },
+            network: network.namespace.clone(),
+            disk: disk.path().to_owned(),
+            start,
+        };
+        manifest.memory = Some(memory);
+        Ok(Self { launch, disk, view, network, manifest })
+    }
+}
+
+/// Decides how many of the layers are mapped as a view, and returns the stack of the others.
+async fn private_delta(
+    dir: &LayerDir,
+    memory: &mut Memory,
+    mode: Mode,
+) -> Result<Option<Arc<Stack>>> {
+    let all = memory.chain.layers.len();
+    if let (Mode::Copies(copies), true) = (mode, (1..all).contains(&memory.mapped)) {
+        let (dir, above): (_, Vec<LayerId>) =
+            (dir.clone(), memory.chain.layers[memory.mapped..].into());
+        let delta = blocking(move || dir.stack(&above)).await?;
+        let bytes: u64 = delta.extents().map(|extent| extent.len).sum();
+        let most = if copies == 1 { MAX_PRIVATE_DELTA } else { MAX_REPEATED_DELTA };
+        if bytes * u64::from(copies) <= most {
+            return Ok(Some(Arc::new(delta)));
+        }
+    }
+    memory.mapped = all;
+    Ok(None)
+}
