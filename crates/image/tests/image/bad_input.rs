@@ -31,7 +31,7 @@ fn bad_entries() {
     let sparse = |size: &str, map| tar().pax("GNU.sparse.size", size).pax("GNU.sparse.map", map);
     let huge = |kind| tar().entry(kind, "a", b"", |header| header.set_size(u64::MAX));
     for (tar, cause) in [
-        (tar().file("../evil", ""), r#"layer 1 of 1: entry "../evil": the path escapes the root"#),
+        (tar().file("../evil", ""), r#"entry "../evil": the path escapes the root"#),
         (tar().file("/a/../../evil", ""), "escapes the root"),
         (tar().file("../.wh.a", ""), "escapes the root"),
         (tar().link("a", "../../etc/passwd"), r#"entry "a": the path escapes"#),

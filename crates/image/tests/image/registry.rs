@@ -149,7 +149,7 @@ async fn a_cached_base_is_not_downloaded_and_a_damaged_one_is_refused() {
     assert_eq!((Disk::checked(&store, &layers).cat("top"), store.files()), ("second".into(), 3));
 
     let empty = Store::new();
-    assert_fails(empty.pull(&reference, None).await, Invalid, "layer 1 of 2: the layer is damaged");
+    assert_fails(empty.pull(&reference, None).await, Invalid, "the layer is damaged: its digest");
     assert_eq!(empty.files(), 0);
 }
 
