@@ -203,7 +203,9 @@ def test_every_step_of_the_orchestrator_is_listed():
 def test_a_fault_at_each_step_leaves_nothing_stuck_or_leaked(node, host, kind, scale, pytestconfig):
     chance = random.Random(f"{pytestconfig.getoption('seed')} {kind}")
     # Without --long, only failures on QEMU are tried at every step.
-    count = scale({"fail": len(STEPS), "crash": 5}[kind] if host.engine == "qemu" else 1, len(STEPS))
+    count = scale(
+        {"fail": len(STEPS), "crash": 5}[kind] if host.engine == "qemu" else 1, len(STEPS)
+    )
     model, crashes = Model(node), kind == "crash"
 
     def client(operations, count):

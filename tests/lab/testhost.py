@@ -13,9 +13,10 @@ from .util import COPPICE, SEED, asset, call, program
 
 MEMORY_MIB = 6144
 DISK = "24G"
-# Emulated AMD-V does not tell KVM which register sets a guest turns on. Given more than SSE, the
-# guest's kernel then finds its XSAVE sizes wrong, and programs that use AVX die.
-CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off,mpx=off,pku=off"
+# Emulated AMD-V does not tell KVM which register sets a guest turns on. With only SSE, a guest
+# then uses XSAVE and loses its vector registers. With protection keys left on, it finds its XSAVE
+# sizes wrong and does without. AVX needs XSAVE, so it must not be offered.
+CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off"
 PROGRAMS = ["nft", "docker-registry"]
 MODULES = [
     *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"),
