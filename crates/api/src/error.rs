@@ -8,17 +8,30 @@ use coppice_protocol::api::ErrorBody;
 use coppice_protocol::error_chain;
 
 #[derive(Debug)]
-pub(crate) struct ApiError(pub(crate) StatusCode, pub(crate) String);
+pub(crate) struct ApiError {
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
+    /// One of the few that E2B defines.
+    code: Option<&'static str>,
+}
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
+    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), code: None }
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
-        Self(StatusCode::BAD_REQUEST, message.into())
+        Self::new(StatusCode::BAD_REQUEST, message)
     }
 
     pub(crate) fn into_body(self) -> ErrorBody {
-        ErrorBody { code: self.0.as_u16(), message: self.1 }
+        ErrorBody {
+            code: self.status.as_u16(),
+            message: self.message,
+            error_code: self.code.map(Into::into),
+        }
     }
 }
 
@@ -28,20 +41,28 @@ impl From<Error> for ApiError {
         let status = match error {
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Conflict(_) | Error::Unresponsive => StatusCode::CONFLICT,
+            Error::Conflict(_) | Error::Unresponsive | Error::Mismatch => StatusCode::CONFLICT,
+            Error::Limited(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Upstream(_) => StatusCode::BAD_GATEWAY,
+            // The request chose that server, so its failure is not the node's.
+            Error::Upstream(_) => StatusCode::FAILED_DEPENDENCY,
             Error::Internal(_) | Error::Step { .. } => {
                 tracing::error!(error = message, "a request failed");
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        Self(status, message)
+        let code = match error {
+            Error::Unresponsive => Some("sandbox_snapshot_guest_agent_unresponsive"),
+            Error::Mismatch => Some("idempotency_request_mismatch"),
+            _ => None,
+        };
+        Self { status, message, code }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.0, Json(self.into_body())).into_response()
+        (self.status, Json(self.into_body())).into_response()
     }
 }

@@ -3,6 +3,7 @@
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
+use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
 
 use crate::error::{ApiError, Result};
@@ -10,15 +11,15 @@ use crate::error::{ApiError, Result};
 const MAX_BODY: usize = 1 << 20;
 
 /// A JSON body. An empty one counts as `{}`.
-pub(crate) struct Body<T>(pub(crate) T);
+pub(crate) struct Body<T, const MAX: usize = MAX_BODY>(pub(crate) T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned, S: Sync, const MAX: usize> FromRequest<S> for Body<T, MAX> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = axum::body::to_bytes(request.into_body(), MAX_BODY).await.map_err(|_| {
-            let message = format!("the request body is cut short, or larger than {MAX_BODY} bytes");
-            ApiError(StatusCode::PAYLOAD_TOO_LARGE, message)
+        let bytes = axum::body::to_bytes(request.into_body(), MAX).await.map_err(|_| {
+            let message = format!("the request body is cut short, or larger than {MAX} bytes");
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
         })?;
         parse(&bytes).map(Self)
     }
@@ -47,10 +48,15 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The one variable segment of the path.
-pub(crate) struct Id(pub(crate) String);
+/// A request as the orchestrator takes it.
+pub(crate) fn boxed(request: Request) -> Request<coppice_orchestrator::Body> {
+    request.map(|body| body.map_err(Into::into).boxed_unsync())
+}
 
-impl<S: Send + Sync> FromRequestParts<S> for Id {
+/// The variable segments of the path.
+pub(crate) struct Id<T = String>(pub(crate) T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {

@@ -1,34 +1,53 @@
-//! The HTTP API and the sandbox proxy, on one listener.
+//! The HTTP API and the sandbox proxy, on the same listeners.
 
+mod auth;
+mod builds;
 mod error;
 mod extract;
 mod listing;
 mod new_sandbox;
+mod node;
+mod openapi;
 mod proxy;
 mod pull;
+mod records;
 mod routes;
 mod sandboxes;
 mod server;
+mod target;
 mod templates;
+mod tls;
 mod views;
+mod volumes;
 
 pub use server::serve;
+pub use tls::Tls;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use coppice_orchestrator::Node;
+use coppice_orchestrator::{Node, Wanted};
 use subtle::ConstantTimeEq;
 use tokio_util::sync::CancellationToken;
-
-/// Owns all that the node's one API key makes.
-pub const OWNER: &str = "default";
 
 #[derive(Clone)]
 pub struct Api {
     pub node: Arc<Node>,
+    /// The operator's.
     pub key: Arc<str>,
+    pub options: Arc<Options>,
     /// Cancelled to stop the server, also by the server itself after a drain.
     pub stop: CancellationToken,
+}
+
+#[derive(Default)]
+pub struct Options {
+    /// What sandboxes' host names end in. It may have a port.
+    pub domain: Option<String>,
+    /// The metadata key that names an image to start in place of `base`.
+    pub image_key: Option<String>,
+    /// What the metadata key `size` may name.
+    pub sizes: BTreeMap<String, Wanted>,
 }
 
 fn same_secret(given: &[u8], secret: &str) -> bool {

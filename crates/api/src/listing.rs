@@ -1,27 +1,31 @@
 //! The routes that list sandboxes, snapshots and templates, a page at a time.
 
 use axum::Json;
-use axum::extract::State;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use coppice_orchestrator::{Error, Record, Reference, Template, TemplateFilter};
-use coppice_protocol::api::{self, NEXT_TOKEN_HEADER, SandboxInfo};
+use coppice_protocol::api::{self, Killed, NEXT_TOKEN_HEADER, SandboxInfo};
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::auth::Caller;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
-use crate::{Api, OWNER, views};
+use crate::views;
 
 const MAX_PAGE: u16 = 100;
+const PARALLEL_KILLS: usize = 64;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct SandboxQuery {
     state: Option<String>,
     order: Option<Order>,
+    #[schemars(with = "Option<String>")]
     started_after: Option<Timestamp>,
     template: Option<String>,
     metadata: Option<String>,
@@ -29,14 +33,14 @@ pub(crate) struct SandboxQuery {
     next_token: Option<String>,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "lowercase")]
 enum Order {
     Asc,
     Desc,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct TemplateQuery {
     #[serde(rename = "sandboxID")]
@@ -47,62 +51,105 @@ pub(crate) struct TemplateQuery {
 }
 
 pub(crate) async fn sandboxes(
-    State(api): State<Api>,
+    caller: Caller,
     Query(query): Query<SandboxQuery>,
 ) -> Result<Response> {
     let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
-    let wanted = filter(&api, &query).await?;
+    let wanted = filter(&caller, &query).await?;
     let records =
-        api.node.list(query.order == Some(Order::Asc), after, usize::from(limit) + 1, wanted);
-    Ok(page(records, limit, |record| record.position(), |record| views::listed(record)))
+        caller.node.list(query.order == Some(Order::Asc), after, usize::from(limit) + 1, wanted);
+    Ok(page(
+        records,
+        limit,
+        |record| record.position(),
+        |record| views::listed(record, &caller.options),
+    ))
 }
 
 /// The unversioned listing has no pages, and only running sandboxes.
 pub(crate) async fn running_sandboxes(
-    State(api): State<Api>,
+    caller: Caller,
     Query(query): Query<SandboxQuery>,
 ) -> Result<Json<Vec<SandboxInfo>>> {
     if query.limit.is_some() || query.next_token.is_some() || query.state.is_some() {
         return Err(ApiError::invalid("limit, nextToken and state need GET /v2/sandboxes"));
     }
-    let wanted = filter(&api, &query).await?;
+    let wanted = filter(&caller, &query).await?;
     let running = |record: &Record| !record.is_paused() && wanted(record);
-    let records = api.node.list(query.order == Some(Order::Asc), None, usize::MAX, running);
-    Ok(Json(records.iter().map(|record| views::listed(record)).collect()))
+    let records = caller.node.list(query.order == Some(Order::Asc), None, usize::MAX, running);
+    Ok(Json(records.iter().map(|record| views::listed(record, &caller.options)).collect()))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ByMetadata {
+    metadata: String,
+}
+
+pub(crate) async fn kill_matching(
+    Caller { node, owner, .. }: Caller,
+    Query(query): Query<ByMetadata>,
+) -> Result<Json<Killed>> {
+    let pairs = metadata(&query.metadata);
+    if pairs.is_empty() {
+        return Err(ApiError::invalid("metadata must have at least one pair"));
+    }
+    let matches = |record: &Record| {
+        record.owner == owner
+            && pairs.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+    };
+    let ids: Vec<_> =
+        node.list(true, None, usize::MAX, matches).iter().map(|record| record.id.clone()).collect();
+    // In a task, so that a client that hangs up does not leave half of them.
+    let task = tokio::spawn(async move {
+        let kills: Vec<_> = ids.iter().map(|id| node.kill(&owner, id)).collect();
+        let results: Vec<_> = stream::iter(kills).buffered(PARALLEL_KILLS).collect().await;
+        let mut outcome = Killed::default();
+        for (id, result) in ids.into_iter().zip(results) {
+            match result {
+                Ok(()) => outcome.killed.push(id),
+                Err(Error::NotFound(_)) => {}
+                Err(error) => drop(outcome.failed.insert(id, ApiError::from(error).message)),
+            }
+        }
+        Json(outcome)
+    });
+    Ok(task.await.map_err(Error::from)?)
 }
 
 pub(crate) async fn snapshots(
-    State(api): State<Api>,
+    caller: Caller,
     Query(query): Query<TemplateQuery>,
 ) -> Result<Response> {
-    template_page(&api, query, true, views::snapshot).await
+    template_page(&caller, query, true, views::snapshot).await
 }
 
 pub(crate) async fn templates(
-    State(api): State<Api>,
+    caller: Caller,
     Query(query): Query<TemplateQuery>,
 ) -> Result<Response> {
-    template_page(&api, query, false, views::template).await
+    template_page(&caller, query, false, views::template).await
 }
 
 async fn template_page<V: Serialize>(
-    api: &Api,
+    caller: &Caller,
     query: TemplateQuery,
     snapshots: bool,
     view: fn(&Template) -> V,
 ) -> Result<Response> {
     let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
     // A name that nothing can have is looked for as it is, and matches nothing.
-    let parse =
-        |name: String| Reference::parse(OWNER, &name).map_or((name, None), |r| (r.name, r.tag));
+    let parse = |name: String| {
+        Reference::parse(&caller.owner, &name).map_or((name, None), |r| (r.name, r.tag))
+    };
     let (name, tag) = query.name.map(parse).unzip();
     let (source, tag) = (query.sandbox_id, tag.flatten());
     let filter =
         TemplateFilter { snapshots, source, name, tag, after, limit: u32::from(limit) + 1 };
-    Ok(page(api.node.templates(OWNER, &filter).await?, limit, Template::cursor, view))
+    Ok(page(caller.node.templates(&caller.owner, &filter).await?, limit, Template::cursor, view))
 }
 
-async fn filter(api: &Api, query: &SandboxQuery) -> Result<impl Fn(&Record) -> bool + use<>> {
+async fn filter(caller: &Caller, query: &SandboxQuery) -> Result<impl Fn(&Record) -> bool + use<>> {
     let state = |name| match name {
         "running" => Ok(api::State::Running),
         "paused" => Ok(api::State::Paused),
@@ -112,8 +159,8 @@ async fn filter(api: &Api, query: &SandboxQuery) -> Result<impl Fn(&Record) -> b
     let states = states.map(state).collect::<Result<Vec<_>>>()?;
     let template_id = match &query.template {
         None => None,
-        Some(reference) => match api.node.template(OWNER, reference).await {
-            Ok((template, _)) => Some(template.key.id),
+        Some(reference) => match caller.node.look_up(&caller.owner, reference).await {
+            Ok(template) => Some(template.key.id),
             // Sandboxes outlive their template, and keep its ID.
             Err(Error::NotFound(_)) => Some(reference.clone()),
             Err(error) => return Err(error.into()),
@@ -121,8 +168,9 @@ async fn filter(api: &Api, query: &SandboxQuery) -> Result<impl Fn(&Record) -> b
     };
     let (metadata, since) =
         (metadata(query.metadata.as_deref().unwrap_or("")), query.started_after);
+    let owner = caller.owner.clone();
     Ok(move |record: &Record| {
-        record.owner == OWNER
+        record.owner == owner
             && (states.is_empty() || states.contains(&views::state(record)))
             && since.is_none_or(|since| record.started_at >= since)
             && template_id.as_ref().is_none_or(|id| record.template_id == *id)
@@ -131,19 +179,19 @@ async fn filter(api: &Api, query: &SandboxQuery) -> Result<impl Fn(&Record) -> b
 }
 
 /// The SDKs percent-encode each key and value, then encode them as a form.
-fn metadata(form: &str) -> Vec<(String, String)> {
+pub(crate) fn metadata(form: &str) -> Vec<(String, String)> {
     let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into();
     form_urlencoded::parse(form.as_bytes())
         .map(|(key, value)| (decode(&key), decode(&value)))
         .collect()
 }
 
-fn page_size(limit: Option<u16>) -> Result<u16> {
+pub(crate) fn page_size(limit: Option<u16>) -> Result<u16> {
     let size = Some(limit.unwrap_or(MAX_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
     size.ok_or_else(|| ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")))
 }
 
-fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
+pub(crate) fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
     let decode = |token| serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok();
     let foreign = || ApiError::invalid("nextToken does not come from this listing");
     token
@@ -153,7 +201,7 @@ fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
 }
 
 /// A page from up to `limit + 1` items. The extra one shows that another page follows.
-fn page<T, P: Serialize, V: Serialize>(
+pub(crate) fn page<T, P: Serialize, V: Serialize>(
     mut items: Vec<T>,
     limit: u16,
     position: impl Fn(&T) -> P,

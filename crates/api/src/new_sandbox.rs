@@ -2,17 +2,36 @@
 
 use std::ops::RangeInclusive;
 
-use coppice_orchestrator::{Create, Policy};
-use coppice_protocol::api::NewSandbox;
-use serde_json::Value;
+use axum::http::{HeaderMap, HeaderValue};
+use coppice_orchestrator::{
+    Content, Create, Egress, Idempotency, Ingress, Mount, Policy, StartFrom, Wanted, digest,
+};
+use coppice_protocol::api::{
+    AttachedDrive, IDEMPOTENCY_HEADER, Network, NewSandbox, StringMap, VolumeMount,
+};
+use coppice_protocol::envd;
+use serde_json::{Value, json};
 
+use crate::Options;
 use crate::error::{ApiError, Result};
+use crate::pull::credentials;
 
 const RETENTION_SECONDS: RangeInclusive<u64> = 3600..=100 * 366 * 86400;
 /// Linux passes a program no variable above 128 KiB, and little more than 2 MiB in all.
 const MAX_VARIABLE: usize = 127 << 10;
 
-pub(crate) fn check(request: NewSandbox, default_timeout: u32) -> Result<Create> {
+fn ensure(holds: bool, message: impl Into<String>) -> Result<()> {
+    if holds { Ok(()) } else { Err(ApiError::invalid(message)) }
+}
+
+pub(crate) fn check(
+    request: NewSandbox,
+    headers: &HeaderMap,
+    options: &Options,
+    default_timeout: u32,
+) -> Result<Create> {
+    let idempotency =
+        headers.get(IDEMPOTENCY_HEADER).map(|key| idempotency(key, &request)).transpose()?;
     request.other.iter().try_for_each(|(field, value)| check_other(field, value))?;
     let env = request.env_vars.unwrap_or_default();
     for (name, value) in &env {
@@ -30,60 +49,157 @@ pub(crate) fn check(request: NewSandbox, default_timeout: u32) -> Result<Create>
         auto_resume: request.auto_resume.is_some_and(|resume| resume.enabled),
         retention_seconds: check_retention(request.paused_retention_seconds)?,
     };
-    if policy.auto_pause_disk_only && (!policy.auto_pause || policy.auto_resume) {
-        return Err(ApiError::invalid(
-            "autoPauseMemory: false needs autoPause, and excludes autoResume",
-        ));
-    }
+    let is_possible = !policy.auto_pause_disk_only || policy.auto_pause && !policy.auto_resume;
+    ensure(is_possible, "autoPauseMemory: false needs autoPause, and excludes autoResume")?;
+
+    let metadata = request.metadata.unwrap_or_default();
+    // The SDKs send `base` when their caller names no template.
+    let labelled = options.image_key.as_ref().and_then(|key| metadata.get(key)).cloned();
+    let from = match (request.image, &*request.template_id, labelled) {
+        (Some(image), "", _) | (None, "" | "base", Some(image)) => {
+            StartFrom::Image(image, credentials(request.credentials))
+        }
+        (None, "", _) => return Err(ApiError::invalid("templateID is missing, and so is image")),
+        (None, _, _) if request.credentials.is_none() => StartFrom::Template(request.template_id),
+        _ => return Err(ApiError::invalid("templateID excludes image and credentials")),
+    };
+    let class = size_class(&metadata, options)?;
+    let size = Wanted {
+        cpus: request.cpu_count.or(class.cpus),
+        memory_mib: request.memory_mb.or(class.memory_mib),
+        disk_mib: request.disk_size_mb.or(class.disk_mib),
+    };
+    let volumes = request.volume_mounts.into_iter().flatten().map(volume);
+    let mounts = volumes
+        .chain(request.attached_drives.into_iter().flatten().map(drive))
+        .collect::<Result<_>>()?;
+    let mut network = request.network.unwrap_or_default();
+    network.allow_internet_access = request.allow_internet_access.or(network.allow_internet_access);
     Ok(Create {
-        template: request.template_id,
+        from,
+        size,
+        mounts,
         timeout: request.timeout.unwrap_or(default_timeout),
-        metadata: request.metadata.unwrap_or_default(),
+        metadata,
         env,
         policy,
-        cpus: request.cpu_count,
-        memory_mib: request.memory_mb,
+        ingress: take_ingress(&mut network)?,
+        egress: check_egress(network)?,
+        idempotency,
         reboot: request.memory == Some(false),
     })
 }
 
+fn idempotency(key: &HeaderValue, request: &NewSandbox) -> Result<Idempotency> {
+    let key = key.to_str().ok().filter(|key| (1..256).contains(&key.len()));
+    let key =
+        key.ok_or_else(|| ApiError::invalid("Idempotency-Key has 1 to 255 ASCII characters"))?;
+    Ok(Idempotency { key: key.to_owned(), request: digest(json!(request).to_string()) })
+}
+
+/// On a node with no classes, `size` is a label like any other.
+fn size_class(metadata: &StringMap, options: &Options) -> Result<Wanted> {
+    let Some(name) = metadata.get("size").filter(|_| !options.sizes.is_empty()) else {
+        return Ok(Wanted::default());
+    };
+    let known = || options.sizes.keys().cloned().collect::<Vec<_>>().join(", ");
+    let unknown = || {
+        ApiError::invalid(format!("the size `{name:.64}` in metadata is not one of {}", known()))
+    };
+    options.sizes.get(name).copied().ok_or_else(unknown)
+}
+
+fn mount(path: &str, read_only: bool, of: Content) -> Result<Mount> {
+    let names: Vec<_> = path.split('/').filter(|name| !name.is_empty() && *name != ".").collect();
+    let is_free =
+        names.first().is_some_and(|top| !["proc", "sys", "dev", ".coppice"].contains(top));
+    let is_plain = path.starts_with('/')
+        && !names.contains(&"..")
+        && !path.contains('\0')
+        && path.len() < 4096;
+    ensure(
+        is_free && is_plain,
+        format!("{path:.200?} cannot be a mount point: give an absolute path below /"),
+    )?;
+    Ok(Mount { path: format!("/{}", names.join("/")), read_only, of })
+}
+
+fn volume(VolumeMount { name, path, read_only }: VolumeMount) -> Result<Mount> {
+    let (path, marked) = path.strip_suffix(":ro").map_or((&*path, false), |path| (path, true));
+    mount(path, read_only || marked, Content::Volume(name))
+}
+
+fn drive(drive: AttachedDrive) -> Result<Mount> {
+    let label = drive.image.xor(drive.source.map(|source| source.image));
+    let path = drive.mount_path.or(drive.drive_id.map(|id| format!("/mnt/{id}")));
+    let incomplete =
+        || ApiError::invalid("each of attachedDrives needs one image, and a mountPath or driveID");
+    let (label, path) = label.zip(path).ok_or_else(incomplete)?;
+    let image = Content::Image {
+        label,
+        credentials: credentials(drive.credentials),
+        disk_mib: drive.disk_size_mb,
+    };
+    mount(&path, drive.read_only.unwrap_or(true), image)
+}
+
+fn take_ingress(network: &mut Network) -> Result<Ingress> {
+    let ingress = Ingress {
+        traffic_token: (network.allow_public_traffic.take() == Some(false)).then(String::new),
+        mask_host: network.mask_request_host.take().filter(|mask| !mask.is_empty()),
+        hides_loopback: network.expose_localhost_ports.take() == Some(false),
+        https_ports: network.https_ports.take().unwrap_or_default(),
+    };
+    let is_host =
+        |mask: &String| mask.replace("${PORT}", "1").parse::<axum::http::uri::Authority>().is_ok();
+    ensure(
+        ingress.mask_host.iter().all(is_host),
+        "network.maskRequestHost must be a host, and may have a port",
+    )?;
+    ensure(
+        !ingress.https_ports.contains(&envd::PORT),
+        "network.httpsPorts cannot have envd's port",
+    )?;
+    Ok(ingress)
+}
+
+pub(crate) fn check_egress(network: Network) -> Result<Egress> {
+    ensure(
+        network.rules.is_none_or(|rules| rules.is_empty()),
+        "network.rules is not supported: this node injects no headers",
+    )?;
+    ensure(network.egress_proxy.is_none(), "network.egressProxy is not supported")?;
+    let at_create = network.allow_public_traffic.or(network.expose_localhost_ports).is_some()
+        || network.mask_request_host.is_some()
+        || network.https_ports.is_some();
+    ensure(!at_create, "only what may go out can be changed: the other fields are set at create")?;
+    let egress = Egress {
+        allow: network.allow_out.unwrap_or_default(),
+        deny: network.deny_out.unwrap_or_default(),
+        dns_servers: network.dns_servers.unwrap_or_default(),
+        internet: network.allow_internet_access,
+    };
+    egress.policy()?;
+    Ok(egress)
+}
+
 pub(crate) fn check_retention(seconds: Option<u64>) -> Result<Option<u64>> {
-    if seconds.is_some_and(|seconds| !RETENTION_SECONDS.contains(&seconds)) {
-        return Err(ApiError::invalid("pausedRetentionSeconds must be from 1 hour to 100 years"));
-    }
-    Ok(seconds)
+    let is_in_range = seconds.is_none_or(|seconds| RETENTION_SECONDS.contains(&seconds));
+    ensure(is_in_range, "pausedRetentionSeconds must be from 1 hour to 100 years").map(|()| seconds)
 }
 
 /// Accepts a field only with a value that asks for what the node does anyway. Older SDKs send
 /// their defaults.
 fn check_other(field: &str, value: &Value) -> Result<()> {
-    let is_empty = value.is_null()
-        || value.as_array().is_some_and(Vec::is_empty)
-        || value.as_object().is_some_and(serde_json::Map::is_empty);
-    let accepted = match (field, value) {
-        ("network", Value::Object(fields)) => {
-            return fields.iter().try_for_each(|(k, v)| check_other(&format!("network.{k}"), v));
-        }
+    let accepted = match field {
         // The SDK starts the gateway itself, after the create.
-        ("mcp", _) => value.is_object() || is_empty,
-        (
-            "secure"
-            | "allow_internet_access"
-            | "network.allowPublicTraffic"
-            | "network.exposeLocalhostPorts",
-            _,
-        ) => value == true || value.is_null(),
-        (
-            "network" | "volumeMounts" | "iam" | "network.allowOut" | "network.denyOut"
-            | "network.rules" | "network.httpsPorts",
-            _,
-        ) => is_empty,
-        ("network.dnsServers" | "network.egressProxy" | "network.maskRequestHost", _) => {
-            value.is_null()
-        }
+        "mcp" => value.is_object(),
+        "secure" => value == true,
+        "iam" => *value == json!({}),
         _ => return Err(ApiError::invalid(format!("unknown field `{field:.64}`"))),
     };
-    let refusal =
-        || format!("`{field}` is not supported with the value {:.200}", value.to_string());
-    accepted.then_some(()).ok_or_else(|| ApiError::invalid(refusal()))
+    ensure(
+        accepted || value.is_null(),
+        format!("`{field}` is not supported with the value {:.200}", value.to_string()),
+    )
 }

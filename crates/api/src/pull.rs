@@ -5,41 +5,40 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use coppice_image::Credentials;
-use coppice_orchestrator::{Size, Source};
-use coppice_protocol::templates::{Pull, PullEvent};
+use coppice_orchestrator::{Source, Wanted};
+use coppice_protocol::templates::{self, Pull, PullEvent};
 use futures_util::{StreamExt, stream};
 use tokio::sync::{mpsc, watch};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use crate::auth::Caller;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Query};
-use crate::{Api, OWNER, views};
+use crate::views;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(crate) async fn from_registry(
-    State(api): State<Api>,
-    Body(mut pull): Body<Pull>,
-) -> Result<Response> {
+pub(crate) fn credentials(given: Option<templates::Credentials>) -> Option<Credentials> {
+    given.map(|given| Credentials { username: given.username, password: given.password })
+}
+
+pub(crate) async fn from_registry(caller: Caller, Body(mut pull): Body<Pull>) -> Result<Response> {
     if ["oci:", "docker-archive:"].iter().any(|local| pull.image.starts_with(local)) {
         return Err(ApiError::invalid(
             "image names a local source, and a request cannot name the node's files: \
              use `coppice pull`, which uploads it",
         ));
     }
-    let credentials = pull.credentials.take();
-    let credentials =
-        credentials.map(|c| Credentials { username: c.username, password: c.password });
-    build(&api, pull, Source::Registry(credentials)).await
+    let credentials = credentials(pull.credentials.take());
+    build(caller, pull, Source::Registry(credentials)).await
 }
 
 pub(crate) async fn from_body(
-    State(api): State<Api>,
+    caller: Caller,
     Query(pull): Query<Pull>,
     body: axum::body::Body,
 ) -> Result<Response> {
@@ -57,23 +56,19 @@ pub(crate) async fn from_body(
         }
     });
     let reader = StreamReader::new(stream::poll_fn(move |cx| chunks.poll_recv(cx)));
-    build(&api, pull, Source::Stream(Box::new(SyncIoBridge::new(reader)))).await
+    build(caller, pull, Source::Stream(Box::new(SyncIoBridge::new(reader)))).await
 }
 
-async fn build(api: &Api, pull: Pull, source: Source) -> Result<Response> {
-    let default = api.node.config.size;
-    let size = Size {
-        cpus: pull.cpu_count.unwrap_or(default.cpus),
-        memory_mib: pull.memory_mb.unwrap_or(default.memory_mib),
-        disk_mib: pull.disk_size_mb.unwrap_or(default.disk_mib),
-    };
+async fn build(Caller { node, owner, .. }: Caller, pull: Pull, source: Source) -> Result<Response> {
+    let size =
+        Wanted { cpus: pull.cpu_count, memory_mib: pull.memory_mb, disk_mib: pull.disk_size_mb }
+            .or(node.config.size);
     // Only the latest progress is kept, so a slow client does not slow the build.
     let (latest, mut progress) = watch::channel(None);
     let report = move |step: &str, done, total| {
         latest.send_replace(Some(PullEvent::Progress { step: step.to_owned(), done, total }));
     };
-    let work =
-        api.node.build(OWNER, &pull.name, size, pull.image, source, Arc::new(report)).await?;
+    let work = node.pull(&owner, &pull.name, size, pull.image, source, Arc::new(report)).await?;
 
     let (events, mut lines) = mpsc::channel(1);
     tokio::spawn(async move {

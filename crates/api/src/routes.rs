@@ -1,42 +1,41 @@
-//! The control plane's routes, and its key.
+//! The control plane's routes.
 
-use axum::extract::{Request, State};
+use std::sync::{Arc, OnceLock};
+
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{self, Next};
-use axum::response::Response;
-use axum::routing::{get, post, put};
 use axum::{Json, Router};
-use coppice_protocol::api::{API_KEY_HEADER, Drained, NodeInfo};
-use serde_json::json;
+use coppice_protocol::api::{
+    Connect, Drained, Fork, Forked, Killed, Network, NewSandbox, NewSnapshot, NodeInfo, Pause,
+    Refresh, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
+};
+use coppice_protocol::builds::{
+    AssignTags, BuildInfo, BuildStatus, NewBuild, RemoveTags, Reserved, StartBuild, Tag, Tagged,
+    UploadLink,
+};
+use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::records::{Logs, Metric, Report, Summary};
+use coppice_protocol::templates::{Pull, Template};
+use coppice_protocol::volumes::{NewVolume, Volume};
+use serde_json::{Value, json};
 
-use crate::error::{ApiError, Result};
-use crate::{Api, listing, pull, same_secret, sandboxes, templates};
+use crate::auth::Caller;
+use crate::error::ApiError;
+use crate::listing::{self, ByMetadata, SandboxQuery, TemplateQuery};
+use crate::openapi::Routes;
+use crate::{Api, builds, node, pull, records, sandboxes, templates, volumes};
 
 pub(crate) fn router(api: Api) -> Router {
-    Router::new()
-        .route("/sandboxes", post(sandboxes::create::<15>).get(listing::running_sandboxes))
-        .route("/v2/sandboxes", post(sandboxes::create::<300>).get(listing::sandboxes))
-        .route("/sandboxes/{id}", get(sandboxes::info).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/sandboxes/{id}/resume", post(sandboxes::resume))
-        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
-        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
-        .route("/sandboxes/{id}/snapshots", post(sandboxes::snapshot))
-        .route("/sandboxes/{id}/rollback", post(sandboxes::rollback))
-        .route("/snapshots", get(listing::snapshots))
-        .route("/v2/templates", get(listing::templates))
-        .route("/v2/templates/{id}", get(templates::info))
-        .route("/templates/aliases/{id}", get(templates::alias))
-        .route("/templates/{id}", axum::routing::delete(templates::remove))
-        .route("/templates/pull", post(pull::from_registry))
-        .route("/templates/import", post(pull::from_body))
-        .route("/node", get(node))
-        .route("/node/drain", post(drain))
-        .route_layer(middleware::from_fn_with_state(api.clone(), require_key))
-        .route("/health", get(async || Json(json!({"status": "ok"}))))
+    let mut routes = Routes::new();
+    for add in [sandbox_routes, record_routes, template_routes, volume_routes, node_routes] {
+        add(&mut routes);
+    }
+    let document = Arc::new(OnceLock::<Value>::new());
+    let served = document.clone();
+    let serve = move || std::future::ready(Json(served.get().cloned()));
+    routes.add("GET /openapi.json", serve, "This document").keyless(None).gives::<Value>(200);
+    let (router, finished) = routes.finish();
+    document.get_or_init(|| finished);
+    router
         .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
         .method_not_allowed_fallback(async |method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
@@ -45,34 +44,98 @@ pub(crate) fn router(api: Api) -> Router {
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
-    ApiError(status, format!("{method} {} is not a route of this node", uri.path()))
+    ApiError::new(status, format!("{method} {} is not a route of this node", uri.path()))
 }
 
-async fn require_key(State(api): State<Api>, request: Request, next: Next) -> Result<Response> {
-    let refusal = match request.headers().get(API_KEY_HEADER) {
-        Some(key) if same_secret(key.as_bytes(), &api.key) => return Ok(next.run(request).await),
-        Some(_) => "the API key is wrong",
-        None => "the API key is missing: send it in the X-API-Key header",
-    };
-    Err(ApiError(StatusCode::UNAUTHORIZED, refusal.to_owned()))
+#[rustfmt::skip]
+fn sandbox_routes(r: &mut Routes) {
+    r.add("POST /v2/sandboxes", sandboxes::create::<300>, "Create a sandbox").body::<NewSandbox>().gives::<Sandbox>(201);
+    r.add("POST /sandboxes", sandboxes::create::<15>, "Create, for 15 s by default").body::<NewSandbox>().gives::<Sandbox>(201);
+    r.add("POST /sandboxes-cold", sandboxes::create::<300>, "Create from an image").body::<NewSandbox>().gives::<Sandbox>(201);
+    r.add("GET /v2/sandboxes", listing::sandboxes, "List sandboxes").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
+    r.add("GET /sandboxes", listing::running_sandboxes, "List those that run").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
+    r.add("DELETE /sandboxes", listing::kill_matching, "Kill by metadata").query::<ByMetadata>().gives::<Killed>(200);
+    r.add("GET /sandboxes/{id}", sandboxes::info, "Describe a sandbox").gives::<SandboxInfo>(200);
+    r.add("DELETE /sandboxes/{id}", sandboxes::kill, "Kill a sandbox").ends(204);
+    for route in ["POST /v2/sandboxes/{id}/connect", "POST /sandboxes/{id}/connect"] {
+        r.add(route, sandboxes::connect, "Resume, or lengthen a life").body::<Connect>().gives::<Sandbox>(200).gives::<Sandbox>(201);
+    }
+    r.add("POST /sandboxes/{id}/resume", sandboxes::resume, "Resume").body::<Connect>().gives::<Sandbox>(201);
+    r.add("POST /sandboxes/{id}/timeout", sandboxes::set_timeout, "Set the time left").body::<SetTimeout>().ends(204);
+    r.add("POST /sandboxes/{id}/refreshes", sandboxes::refresh, "Lengthen a life").body::<Refresh>().ends(204);
+    r.add("POST /sandboxes/{id}/pause", sandboxes::pause, "Pause").body::<Pause>().ends(204);
+    r.add("PUT /sandboxes/{id}/paused-retention", sandboxes::set_retention, "Limit the time paused").body::<SetRetention>().ends(204);
+    r.add("PUT /sandboxes/{id}/network", sandboxes::set_network, "Replace the egress policy").body::<Network>().ends(204);
+    r.add("POST /sandboxes/{id}/fork", sandboxes::fork, "Fork").body::<Fork>().gives::<Vec<Forked>>(201);
+    r.add("POST /sandboxes/{id}/snapshots", sandboxes::snapshot, "Make a snapshot").body::<NewSnapshot>().gives::<SnapshotInfo>(201);
+    r.add("POST /sandboxes/{id}/rollback", sandboxes::rollback, "Go back to a snapshot").body::<Rollback>().gives::<Sandbox>(200);
+    r.add("GET /sandboxes/{id}/tcp/{port}", sandboxes::tunnel, "With `Upgrade: tcp`, a byte stream to a port").ends(101);
+    r.add("GET /snapshots", listing::snapshots, "List snapshots").query::<TemplateQuery>().gives::<Vec<SnapshotInfo>>(200);
 }
 
-async fn node(State(Api { node, .. }): State<Api>) -> Json<NodeInfo> {
-    Json(NodeInfo {
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        engine: node.config.engine.to_string(),
-        block: node.config.block.to_string(),
-    })
+#[rustfmt::skip]
+fn record_routes(r: &mut Routes) {
+    r.add("GET /records", records::list, "List sandboxes, ended ones too").query::<records::ListQuery>().gives::<Vec<Summary>>(200);
+    r.add("GET /sandboxes/{id}/record", records::report, "What happened in a sandbox").gives::<Report>(200);
+    r.add("GET /v2/sandboxes/{id}/logs", records::logs, "Its events").query::<records::LogQuery>().gives::<Logs>(200);
+    r.add("GET /sandboxes/{id}/logs", records::old_logs, "Its events, in the older form").query::<records::LogQuery>().gives::<Value>(200);
+    r.add("GET /sandboxes/{id}/metrics", records::metrics, "Its metrics").query::<records::Span>().gives::<Vec<Metric>>(200);
+    r.add("GET /sandboxes/metrics", records::latest_metrics, "The latest of several").query::<records::Ids>().gives::<Value>(200);
 }
 
-async fn drain(State(api): State<Api>) -> Result<Json<Drained>> {
-    // In a task, so that the node stops even if the client has gone.
-    let task = tokio::spawn(async move {
-        let drained = api.node.drain().await?;
-        if drained.failed.is_empty() {
-            api.stop.cancel();
-        }
-        Ok(Json(drained))
-    });
-    task.await.map_err(coppice_orchestrator::Error::from)?
+#[rustfmt::skip]
+fn template_routes(r: &mut Routes) {
+    for route in ["GET /v2/templates", "GET /templates"] {
+        r.add(route, listing::templates, "List templates, an entry for each tag").query::<TemplateQuery>().gives::<Vec<Template>>(200);
+    }
+    r.add("GET /v2/templates/{id}", templates::info, "Describe a template").gives::<Template>(200);
+    r.add("GET /templates/aliases/{id}", templates::alias, "Look a name up").gives::<Value>(200);
+    r.add("DELETE /templates/{id}", templates::remove, "Remove a template or snapshot").ends(204);
+    r.add("GET /templates/{id}/tags", templates::tags, "List its tags").gives::<Vec<Tag>>(200);
+    r.add("POST /templates/tags", templates::assign_tags, "Tag a build").body::<AssignTags>().gives::<Tagged>(201);
+    r.add("DELETE /templates/tags", templates::remove_tags, "Remove tags").body::<RemoveTags>().ends(204);
+    r.add("POST /templates/pull", pull::from_registry, "Make a template of a registry's image").body::<Pull>().ends(200);
+    r.add("POST /templates/import", pull::from_body, "Make a template of the image in the body").query::<Pull>().bytes().ends(200);
+    r.add("POST /v3/templates", builds::reserve, "Reserve a build").body::<NewBuild>().gives::<Reserved>(202);
+    r.add("GET /templates/{id}/files/{hash}", builds::upload_link, "Ask where to upload files").gives::<UploadLink>(201);
+    r.add("PUT /uploads/{ticket}", builds::upload, "Upload a tar").keyless(None).bytes().ends(200);
+    r.add("POST /v2/templates/{id}/builds/{build}", builds::start, "Start a build").body::<StartBuild>().ends(202);
+    r.add("DELETE /v2/templates/{id}/builds/{build}", builds::cancel, "Cancel a build").ends(204);
+    r.add("GET /templates/{id}/builds/{build}/status", builds::status, "Follow a build").query::<builds::StatusQuery>().gives::<BuildStatus>(200);
+    r.add("GET /templates/{id}/builds", builds::list, "List builds").query::<builds::ListQuery>().gives::<Vec<BuildInfo>>(200);
+}
+
+#[rustfmt::skip]
+fn volume_routes(r: &mut Routes) {
+    r.add("POST /volumes", volumes::create, "Create a volume").body::<NewVolume>().gives::<Volume>(201);
+    r.add("GET /volumes", volumes::list, "List volumes").gives::<Vec<Volume>>(200);
+    r.add("GET /volumes/{id}", volumes::info, "Describe a volume").gives::<Volume>(200);
+    r.add("DELETE /volumes/{id}", volumes::remove, "Remove a volume").ends(204);
+    for (method, kind, summary, status) in [
+        ("GET", "path", "Describe a path", 200),
+        ("PATCH", "path", "Set its uid, gid or mode", 200),
+        ("DELETE", "path", "Remove a path", 204),
+        ("GET", "dir", "List a folder", 200),
+        ("POST", "dir", "Make a folder", 201),
+        ("GET", "file", "Read a file", 200),
+        ("PUT", "file", "Write a file", 201),
+    ] {
+        let operation = r.add(&format!("{method} /volumecontent/{{id}}/{kind}"), volumes::content, summary);
+        let operation = operation.keyless(Some("volume")).query::<volumes::ContentQuery>().fails::<volumes::ContentError>();
+        match method { "PUT" => operation.bytes(), "PATCH" => operation.body::<Value>(), _ => operation }.ends(status);
+    }
+}
+
+#[rustfmt::skip]
+fn node_routes(r: &mut Routes) {
+    r.add("GET /health", async || Json(json!({"status": "ok"})), "Is the node up").keyless(None).gives::<Value>(200);
+    r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);
+    r.add("POST /node/drain", node::drain, "Pause everything and stop").gives::<Drained>(200);
+    r.add("POST /keys", node::create_key, "Create a key").body::<NewKey>().gives::<Key>(201);
+    r.add("GET /keys", node::keys, "List keys").gives::<Vec<Key>>(200);
+    r.add("DELETE /keys/{name}", node::revoke_key, "Revoke a key").ends(204);
+    for route in ["GET /secrets", "POST /secrets", "GET /secrets/{id}", "POST /secrets/{id}", "DELETE /secrets/{id}"] {
+        let refuse = async |_: Caller| ApiError::invalid("secrets are not supported: they serve only header injection, which is refused too");
+        r.add(route, refuse, "Refused");
+    }
 }

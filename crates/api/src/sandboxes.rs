@@ -1,138 +1,180 @@
 //! The routes that act on one sandbox.
 
 use axum::Json;
-use axum::extract::State;
-use axum::http::StatusCode;
-use axum::response::ErrorResponse;
-use coppice_orchestrator::{Error, Resume};
+use axum::extract::Request;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::IntoResponse;
+use coppice_orchestrator::{Resume, Wanted};
 use coppice_protocol::api::{
-    Connect, Fork, Forked, NewSandbox, NewSnapshot, Pause, Rollback, Sandbox, SandboxInfo,
-    SetRetention, SetTimeout, SnapshotInfo,
+    Connect, Fork, Forked, Network, NewSandbox, NewSnapshot, Pause, Refresh, Rollback, Sandbox,
+    SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
 };
+use hyper_util::rt::TokioIo;
 
+use crate::auth::Caller;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
-use crate::{Api, OWNER, new_sandbox, views};
+use crate::{new_sandbox, views};
 
 /// The lifetime of a connected or forked sandbox whose request names none.
 const DEFAULT_TIMEOUT: u32 = 300;
 
 type Answer<T> = Result<(StatusCode, Json<T>)>;
-type Resumed = axum::response::Result<(StatusCode, Json<Sandbox>)>;
 
 /// The two versions of this route differ in their default lifetime.
 pub(crate) async fn create<const TIMEOUT: u32>(
-    State(api): State<Api>,
+    Caller { node, owner, options }: Caller,
+    headers: HeaderMap,
     Body(request): Body<NewSandbox>,
 ) -> Answer<Sandbox> {
-    let record = api.node.create(OWNER, new_sandbox::check(request, TIMEOUT)?).await?;
-    Ok((StatusCode::CREATED, Json(views::sandbox(&record))))
+    let record =
+        node.create(&owner, new_sandbox::check(request, &headers, &options, TIMEOUT)?).await?;
+    Ok((StatusCode::CREATED, Json(views::sandbox(&record, &options))))
 }
 
-pub(crate) async fn info(State(api): State<Api>, Id(id): Id) -> Result<Json<SandboxInfo>> {
-    let record = api.node.info(OWNER, &id)?;
+pub(crate) async fn info(
+    Caller { node, owner, options }: Caller,
+    Id(id): Id,
+) -> Result<Json<SandboxInfo>> {
+    let record = node.info(&owner, &id)?;
     let envd_access_token = Some(record.access_token.clone());
-    Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record) }))
+    Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record, &options) }))
 }
 
-pub(crate) async fn kill(State(api): State<Api>, Id(id): Id) -> Result<StatusCode> {
-    api.node.kill(OWNER, &id).await?;
+pub(crate) async fn kill(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<StatusCode> {
+    node.kill(&owner, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn connect(
-    State(api): State<Api>,
+    Caller { node, owner, options }: Caller,
     Id(id): Id,
     Body(request): Body<Connect>,
-) -> Resumed {
-    let known = api.node.info(OWNER, &id).map_err(refusal)?;
-    known.manifest.check_size(request.cpu_count, request.memory_mb).map_err(refusal)?;
+) -> Answer<Sandbox> {
     let resume = Resume {
+        size: Wanted { cpus: request.cpu_count, memory_mib: request.memory_mb, disk_mib: None },
         timeout: request.timeout.unwrap_or(DEFAULT_TIMEOUT),
         reboot: request.memory == Some(false),
         auto_pause: request.auto_pause,
     };
-    let (record, resumed) = api.node.connect(OWNER, &id, resume).await.map_err(refusal)?;
-    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(views::sandbox(&record))))
-}
-
-/// The Python SDK knows one `error_code`, and then advises a resume without memory.
-fn refusal(error: Error) -> ErrorResponse {
-    if !matches!(error, Error::Unresponsive) {
-        return ApiError::from(error).into();
-    }
-    let mut body = serde_json::json!(ApiError::from(error).into_body());
-    body["error_code"] = "sandbox_snapshot_guest_agent_unresponsive".into();
-    (StatusCode::CONFLICT, Json(body)).into()
+    let (record, resumed) = node.connect(&owner, &id, resume).await?;
+    Ok((
+        if resumed { StatusCode::CREATED } else { StatusCode::OK },
+        Json(views::sandbox(&record, &options)),
+    ))
 }
 
 /// Like `connect`, but only for a paused sandbox.
-pub(crate) async fn resume(api: State<Api>, id: Id, request: Body<Connect>) -> Resumed {
-    if !api.node.info(OWNER, &id.0).map_err(refusal)?.is_paused() {
-        return Err(ApiError(StatusCode::CONFLICT, format!("sandbox {} is running", id.0)).into());
+pub(crate) async fn resume(caller: Caller, id: Id, request: Body<Connect>) -> Answer<Sandbox> {
+    if !caller.node.info(&caller.owner, &id.0)?.is_paused() {
+        return Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox {} is running", id.0)));
     }
-    Ok((StatusCode::CREATED, connect(api, id, request).await?.1))
+    Ok((StatusCode::CREATED, connect(caller, id, request).await?.1))
+}
+
+pub(crate) async fn refresh(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+    Body(request): Body<Refresh>,
+) -> Result<StatusCode> {
+    node.refresh(&owner, &id, request.duration.unwrap_or(15)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn set_network(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+    Body(network): Body<Network>,
+) -> Result<StatusCode> {
+    node.set_egress(&owner, &id, new_sandbox::check_egress(network)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn tunnel(
+    Caller { node, owner, .. }: Caller,
+    Id((id, port)): Id<(String, u16)>,
+    request: Request,
+) -> Result<impl IntoResponse> {
+    if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != "tcp") {
+        return Err(ApiError::invalid("this route needs HTTP/1.1 and `Upgrade: tcp`"));
+    }
+    let conflict = |why: &str| ApiError::new(StatusCode::CONFLICT, format!("sandbox {id}: {why}"));
+    let status = node
+        .info(&owner, &id)
+        .map(|_| node.status(&id))?
+        .ok_or_else(|| conflict("it has ended"))?;
+    let link = node.reach(&status).await?.ok_or_else(|| conflict("it is paused"))?;
+    let mut guest =
+        link.open(port).await.map_err(|_| conflict(&format!("nothing listens on port {port}")))?;
+    tokio::spawn(async move {
+        let mut client = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+        tokio::io::copy_bidirectional(&mut client, &mut guest).await.ok()
+    });
+    Ok((
+        StatusCode::SWITCHING_PROTOCOLS,
+        [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")],
+    ))
 }
 
 pub(crate) async fn set_timeout(
-    State(api): State<Api>,
+    Caller { node, owner, .. }: Caller,
     Id(id): Id,
     Body(request): Body<SetTimeout>,
 ) -> Result<StatusCode> {
-    api.node.set_timeout(OWNER, &id, request.timeout).await?;
+    node.set_timeout(&owner, &id, request.timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn pause(
-    State(api): State<Api>,
+    Caller { node, owner, .. }: Caller,
     Id(id): Id,
     Body(request): Body<Pause>,
 ) -> Result<StatusCode> {
     let only_healthy = request.require_healthy_guest.unwrap_or(false);
-    api.node.pause(OWNER, &id, request.memory.unwrap_or(true), only_healthy).await?;
+    node.pause(&owner, &id, request.memory.unwrap_or(true), only_healthy).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn set_retention(
-    State(api): State<Api>,
+    Caller { node, owner, .. }: Caller,
     Id(id): Id,
     Body(request): Body<SetRetention>,
 ) -> Result<StatusCode> {
     let seconds = new_sandbox::check_retention(request.paused_retention_seconds)?;
-    api.node.set_retention(OWNER, &id, seconds).await?;
+    node.set_retention(&owner, &id, seconds).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn fork(
-    State(api): State<Api>,
+    Caller { node, owner, options }: Caller,
     Id(id): Id,
     Body(request): Body<Fork>,
 ) -> Answer<Vec<Forked>> {
     let (count, timeout) = (request.count.unwrap_or(1), request.timeout.unwrap_or(DEFAULT_TIMEOUT));
-    let children = api.node.fork(OWNER, &id, count, timeout).await?.into_iter();
+    let children = node.fork(&owner, &id, count, timeout).await?.into_iter();
     let children = children.map(|child| match child {
-        Ok(record) => Forked::Sandbox(views::sandbox(&record)),
+        Ok(record) => Forked::Sandbox(views::sandbox(&record, &options)),
         Err(error) => Forked::Error(ApiError::from(error).into_body()),
     });
     Ok((StatusCode::CREATED, Json(children.collect())))
 }
 
 pub(crate) async fn snapshot(
-    State(api): State<Api>,
+    Caller { node, owner, .. }: Caller,
     Id(id): Id,
     Body(request): Body<NewSnapshot>,
 ) -> Answer<SnapshotInfo> {
     let (name, memory) = (request.name.as_deref(), request.memory.unwrap_or(true));
-    let template = api.node.snapshot(OWNER, &id, name, memory).await?;
+    let template = node.snapshot(&owner, &id, name, memory).await?;
     Ok((StatusCode::CREATED, Json(views::snapshot(&template))))
 }
 
 pub(crate) async fn rollback(
-    State(api): State<Api>,
+    Caller { node, owner, options }: Caller,
     Id(id): Id,
     Body(request): Body<Rollback>,
 ) -> Result<Json<Sandbox>> {
     let reboot = request.memory == Some(false);
-    let record = api.node.rollback(OWNER, &id, &request.snapshot_id, reboot).await?;
-    Ok(Json(views::sandbox(&record)))
+    let record = node.rollback(&owner, &id, &request.snapshot_id, reboot).await?;
+    Ok(Json(views::sandbox(&record, &options)))
 }

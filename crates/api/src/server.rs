@@ -1,62 +1,153 @@
 //! Accepts connections, and gives each request to the proxy or to the control plane.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use hyper::server::conn::http1;
+use axum::extract::Request;
+use axum::http::{HeaderValue, header};
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::{TcpListener, TcpStream};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
-use crate::{Api, proxy, routes};
+use crate::{Api, Tls, proxy, routes, target};
 
 /// Longer than the SDKs keep an idle connection, so that they are the ones to close it.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// How long answers in progress get when the server stops. Streams of commands never end.
 const GRACE: Duration = Duration::from_secs(2);
+/// A trainer may have all its sandboxes' streams on one HTTP/2 connection. Each that stalls holds
+/// up to its own window of the connection's.
+const MAX_STREAMS: u32 = 10_000;
+const STREAM_WINDOW: u32 = 1 << 20;
+const CONNECTION_WINDOW: u32 = 64 << 20;
+
+/// Marks a request that came over TLS.
+#[derive(Clone)]
+pub(crate) struct Secure;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Protocol {
+    Plain,
+    Tls,
+    Http2,
+}
 
 /// Serves until [`Api::stop`] is cancelled.
-pub async fn serve(listener: TcpListener, api: Api) {
+pub async fn serve(listeners: Vec<(TcpListener, Option<Tls>)>, api: Api) {
     let (router, connections) = (routes::router(api.clone()), TaskTracker::new());
-    while let Some(accepted) = api.stop.run_until_cancelled(listener.accept()).await {
-        match accepted {
-            Ok((stream, _)) => {
-                drop(connections.spawn(connection(stream, api.clone(), router.clone())))
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
-    }
-    drop(listener);
+    let accepting = listeners
+        .into_iter()
+        .map(|(listener, tls)| accept(listener, tls, &api, &router, &connections));
+    api.stop
+        .run_until_cancelled(futures_util::future::join_all(accepting.collect::<Vec<_>>()))
+        .await;
     connections.close();
     let _ = tokio::time::timeout(GRACE, connections.wait()).await;
 }
 
-async fn connection(stream: TcpStream, api: Api, router: Router) {
-    let _ = stream.set_nodelay(true);
-    let Api { node, stop, .. } = api;
+async fn accept(
+    listener: TcpListener,
+    tls: Option<Tls>,
+    api: &Api,
+    router: &Router,
+    connections: &TaskTracker,
+) {
+    loop {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        let _ = stream.set_nodelay(true);
+        let (api, router, tls) = (api.clone(), router.clone(), tls.clone());
+        connections.spawn(async move {
+            let Some(Tls(acceptor)) = tls else {
+                return connection(stream, Protocol::Plain, api, router).await;
+            };
+            if let Ok(Ok(stream)) =
+                tokio::time::timeout(HANDSHAKE_LIMIT, Box::pin(acceptor.accept(stream))).await
+            {
+                let protocol = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
+                    Protocol::Http2
+                } else {
+                    Protocol::Tls
+                };
+                Box::pin(connection(stream, protocol, api, router)).await;
+            }
+        });
+    }
+}
+
+async fn connection(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    protocol: Protocol,
+    api: Api,
+    router: Router,
+) {
+    let (Api { node, stop, .. }, stream) = (api, TokioIo::new(stream));
     let service = service_fn(move |request: hyper::Request<_>| {
-        let (node, mut router, request) = (node.clone(), router.clone(), request.map(Body::new));
+        let (node, mut router, mut request) =
+            (node.clone(), router.clone(), request.map(Body::new));
+        if protocol != Protocol::Plain {
+            request.extensions_mut().insert(Secure);
+        }
+        if protocol == Protocol::Http2 {
+            as_http1(&mut request);
+        }
         async move {
-            match proxy::wants(&request) {
-                true => Ok::<_, Infallible>(proxy::forward(&node, request).await),
-                false => router.call(request).await,
+            match target::of(&node, &request) {
+                Some(target) => Ok::<_, Infallible>(proxy::forward(&node, target, request).await),
+                None => router.call(request).await,
             }
         }
     });
-    let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
-    let mut connection =
-        std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-    if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        // Errors here are clients that went away.
-        let _ = connection.await;
+    // Errors here are clients that went away.
+    macro_rules! serve_until_stopped {
+        ($connection:expr) => {{
+            let mut connection = pin!($connection);
+            if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        }};
+    }
+    if protocol == Protocol::Http2 {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder
+            .timer(TokioTimer::new())
+            .keep_alive_interval(IDLE_LIMIT)
+            .max_concurrent_streams(MAX_STREAMS);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        serve_until_stopped!(builder.serve_connection(stream, service));
+    } else {
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+        serve_until_stopped!(builder.serve_connection(stream, service).with_upgrades());
+    }
+}
+
+/// HTTP/2 has the host in its URI, and may cut the cookies into several headers.
+fn as_http1(request: &mut Request) {
+    let host = request.uri().authority().and_then(|host| host.as_str().parse().ok());
+    let headers = request.headers_mut();
+    let cookies: Vec<_> =
+        headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    let cookie =
+        HeaderValue::from_bytes(&cookies.join(&b"; "[..])).ok().filter(|all| !all.is_empty());
+    for (name, value) in [(header::HOST, host), (header::COOKIE, cookie)] {
+        value.map(|value| headers.insert(name, value));
     }
 }

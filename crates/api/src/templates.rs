@@ -1,25 +1,59 @@
 //! The routes that act on one template or snapshot.
 
 use axum::Json;
-use axum::extract::State;
 use axum::http::StatusCode;
+use coppice_protocol::builds::{AssignTags, RemoveTags, Tag, Tagged};
 use coppice_protocol::templates::Template;
 use serde_json::{Value, json};
 
+use crate::auth::Caller;
 use crate::error::Result;
-use crate::extract::Id;
-use crate::{Api, OWNER, views};
+use crate::extract::{Body, Id};
+use crate::views;
 
-pub(crate) async fn info(State(api): State<Api>, Id(name): Id) -> Result<Json<Template>> {
-    Ok(Json(views::template(&api.node.template(OWNER, &name).await?.0)))
+pub(crate) async fn info(
+    Caller { node, owner, .. }: Caller,
+    Id(name): Id,
+) -> Result<Json<Template>> {
+    Ok(Json(views::template(&node.look_up(&owner, &name).await?)))
 }
 
-pub(crate) async fn alias(State(api): State<Api>, Id(name): Id) -> Result<Json<Value>> {
-    let (template, _) = api.node.template(OWNER, &name).await?;
-    Ok(Json(json!({"templateID": template.key.id, "public": false})))
+pub(crate) async fn alias(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<Json<Value>> {
+    Ok(Json(json!({"templateID": node.look_up(&owner, &name).await?.key.id, "public": false})))
 }
 
-pub(crate) async fn remove(State(api): State<Api>, Id(name): Id) -> Result<StatusCode> {
-    api.node.remove_template(OWNER, &name).await?;
+pub(crate) async fn remove(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<StatusCode> {
+    node.remove_template(&owner, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn tags(
+    Caller { node, owner, .. }: Caller,
+    Id(name): Id,
+) -> Result<Json<Vec<Tag>>> {
+    let rows = node.tags(&owner, &name).await?.into_iter();
+    Ok(Json(
+        rows.map(|row| Tag {
+            tag: row.key.tag,
+            build_id: row.record.id,
+            created_at: row.record.built_at,
+        })
+        .collect(),
+    ))
+}
+
+pub(crate) async fn assign_tags(
+    Caller { node, owner, .. }: Caller,
+    Body(request): Body<AssignTags>,
+) -> Result<(StatusCode, Json<Tagged>)> {
+    let (build_id, tags) = node.assign_tags(&owner, &request.target, &request.tags).await?;
+    Ok((StatusCode::CREATED, Json(Tagged { build_id, tags })))
+}
+
+pub(crate) async fn remove_tags(
+    Caller { node, owner, .. }: Caller,
+    Body(request): Body<RemoveTags>,
+) -> Result<StatusCode> {
+    node.remove_tags(&owner, &request.name, &request.tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,15 +2,18 @@
 
 use coppice_orchestrator::{Record, Template};
 use coppice_protocol::api::{
-    Lifecycle, OnTimeout, PauseMode, Sandbox, SandboxInfo, SnapshotInfo, State,
+    Lifecycle, Network, OnTimeout, PauseMode, Sandbox, SandboxInfo, SnapshotInfo, State,
+    VolumeMount,
 };
 use coppice_protocol::{envd, templates};
 use jiff::Timestamp;
 
+use crate::Options;
+
 /// The SDKs require a `clientID`, and do not use it.
 const CLIENT_ID: &str = "coppice";
 
-pub(crate) fn sandbox(record: &Record) -> Sandbox {
+pub(crate) fn sandbox(record: &Record, options: &Options) -> Sandbox {
     Sandbox {
         sandbox_id: record.id.clone(),
         template_id: record.template_id.clone(),
@@ -18,6 +21,8 @@ pub(crate) fn sandbox(record: &Record) -> Sandbox {
         client_id: CLIENT_ID.to_owned(),
         envd_version: envd::VERSION.to_owned(),
         envd_access_token: record.access_token.clone(),
+        traffic_access_token: record.ingress.traffic_token.clone(),
+        domain: options.domain.clone(),
         cpu_count: record.manifest.machine.cpus,
         memory_mb: record.manifest.machine.memory_mib,
     }
@@ -28,7 +33,7 @@ pub(crate) fn state(record: &Record) -> State {
 }
 
 /// Without the token.
-pub(crate) fn listed(record: &Record) -> SandboxInfo {
+pub(crate) fn listed(record: &Record, options: &Options) -> SandboxInfo {
     let Record { manifest, policy, .. } = record;
     let pause_mode =
         if manifest.memory.is_some() { PauseMode::Full } else { PauseMode::Filesystem };
@@ -48,10 +53,41 @@ pub(crate) fn listed(record: &Record) -> SandboxInfo {
         disk_size_mb: manifest.disk_bytes >> 20,
         metadata: record.metadata.clone(),
         lifecycle: Lifecycle { on_timeout, auto_resume: policy.auto_resume },
+        domain: options.domain.clone(),
+        allow_internet_access: record.egress.internet,
+        network: network(record),
+        volume_mounts: record
+            .volumes
+            .iter()
+            .filter_map(|volume| {
+                let drive = manifest.drives.get(volume.drive)?;
+                Some(VolumeMount {
+                    name: volume.name.clone(),
+                    path: drive.path.clone(),
+                    read_only: drive.read_only,
+                })
+            })
+            .collect(),
         pause_mode: record.is_paused().then_some(pause_mode),
         paused_retention_seconds: policy.retention_seconds,
         expires_at: record.expires_at(),
         parent_sandbox_id: record.parent.clone(),
+    }
+}
+
+fn network(Record { egress, ingress, .. }: &Record) -> Network {
+    fn given<T: Clone>(list: &[T]) -> Option<Vec<T>> {
+        (!list.is_empty()).then(|| list.to_vec())
+    }
+    Network {
+        allow_out: given(&egress.allow),
+        deny_out: given(&egress.deny),
+        dns_servers: given(&egress.dns_servers),
+        allow_public_traffic: Some(ingress.traffic_token.is_none()),
+        expose_localhost_ports: Some(!ingress.hides_loopback),
+        mask_request_host: ingress.mask_host.clone(),
+        https_ports: given(&ingress.https_ports),
+        ..Network::default()
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{Digest, Error, Progress, Result};
 const MIRROR: &str = "http://deb.debian.org/debian";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-const HOOK: &str = include_str!("base.sh");
+const HOOK: &str = concat!(include_str!("base.sh"), include_str!("toolkit.sh"));
 const OPTIONS: &[&str] = &[
     "--variant=apt",
     "--include=ca-certificates,curl,git,iproute2,mount,netbase,passwd,procps,sudo",
@@ -48,6 +48,7 @@ pub struct Built {
     pub kernel_package: PathBuf,
     pub bash: PathBuf,
     pub busybox: PathBuf,
+    pub toolkit: PathBuf,
 }
 
 /// Changes whenever a release builds a different image, which makes setup build it again.
@@ -109,8 +110,9 @@ pub async fn build(work: &Path, mirror: Option<&str>, progress: &dyn Progress) -
     if !child.wait().await.cannot("wait for", "mmdebstrap")?.success() {
         return Err(Error::Failed { program: "mmdebstrap", output: Vec::from(tail).join("\n") });
     }
-    let [kernel_package, bash, busybox] = ["kernel.deb", "bash", "busybox"].map(|f| work.join(f));
-    Ok(Built { rootfs, kernel_package, bash, busybox })
+    let [kernel_package, bash, busybox, toolkit] =
+        ["kernel.deb", "bash", "busybox", "toolkit.tar"].map(|f| work.join(f));
+    Ok(Built { rootfs, kernel_package, bash, busybox, toolkit })
 }
 
 fn check_host() -> Result<()> {

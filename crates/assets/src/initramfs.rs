@@ -8,16 +8,26 @@ const DATA: u32 = 0o100_644;
 const CHAR_DEVICE: u32 = 0o020_600;
 const CONSOLE: (u64, u64) = (5, 1);
 
+type Files<'a> = Vec<(&'a str, Vec<u8>)>;
+
 /// envd loads the modules in the order of their file names.
-pub fn build(envd: &[u8], modules: &[(&str, Vec<u8>)], bash: &[u8], busybox: &[u8]) -> Vec<u8> {
+pub fn build(
+    envd: &[u8],
+    [modules, on_demand]: [Files; 2],
+    bash: &[u8],
+    busybox: &[u8],
+) -> Vec<u8> {
     let mut cpio = Cpio::default();
     cpio.add("init", PROGRAM, envd);
-    for dir in ["dev", "modules", "tools", "tools/bin"] {
+    for dir in ["dev", "modules", "tools", "tools/bin", "tools/modules"] {
         cpio.add(dir, DIRECTORY, &[]);
     }
     cpio.entry("dev/console", CHAR_DEVICE, CONSOLE, &[]);
     for (index, (name, content)) in modules.iter().enumerate() {
         cpio.add(&format!("modules/{index:02}-{name}.ko"), DATA, content);
+    }
+    for (name, content) in on_demand {
+        cpio.add(&format!("tools/modules/{name}"), DATA, &content);
     }
     cpio.add("tools/bin/bash", PROGRAM, bash);
     cpio.add("tools/bin/busybox", PROGRAM, busybox);

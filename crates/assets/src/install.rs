@@ -126,6 +126,7 @@ impl Assets {
                 kernel_package: this.adopt(&built.kernel_package)?,
                 bash: this.adopt(&built.bash)?,
                 busybox: this.adopt(&built.busybox)?,
+                toolkit: Some(this.adopt(&built.toolkit)?),
             };
             let old = this.update(|record| {
                 record.initramfs = None;
@@ -148,7 +149,9 @@ impl Assets {
     ) -> Result<Kernel> {
         if let Some(old) = self.record()?.kernel
             && old.source == package
-            && self.has(old.modules.iter().map(|module| &module.file).chain([&old.image]))
+            && !old.on_demand.is_empty()
+            && self
+                .has(old.modules.iter().chain(&old.on_demand).map(|m| &m.file).chain([&old.image]))
         {
             return Ok(old);
         }
@@ -165,13 +168,17 @@ impl Assets {
         let unusable = |source| Error::Kernel { path: path.into(), source };
         let file = fs::read(path).map_err(unusable)?;
         let image = kernel::bootable(&file, HOST.kernel).map_err(unusable)?;
-        let modules = module_dir.map(modules::select).transpose()?.into_iter().flatten();
-        let modules =
-            modules.map(|(name, bytes)| Ok(Module { name, file: self.add(&bytes, DATA)? }));
+        let [modules, on_demand] = [modules::select, modules::on_demand].map(|choose| {
+            let files = module_dir.map(choose).transpose()?.into_iter().flatten();
+            let add =
+                |(name, bytes): (_, Vec<u8>)| Ok(Module { name, file: self.add(&bytes, DATA)? });
+            files.map(add).collect::<Result<_>>()
+        });
         Ok(Kernel {
             source: Digest::of(&file),
             image: self.add(&image, DATA)?,
-            modules: modules.collect::<Result<_>>()?,
+            modules: modules?,
+            on_demand: on_demand?,
         })
     }
 

@@ -1,4 +1,5 @@
-//! Picks the kernel modules that a guest needs to reach its disk and network.
+//! Picks the kernel modules that a guest needs to reach its disk and network, and those that it
+//! may load later, to run containers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,14 +11,55 @@ use crate::{Error, Result};
 
 const WANTED: [&str; 4] = ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"];
 
+const ON_DEMAND: &str = "overlay bridge br_netfilter veth tun loop dummy nf_tables nft_compat \
+    nft_chain_nat nft_ct nft_masq nft_nat nft_fib_ipv4 nf_conntrack_netlink ip_tables iptable_filter \
+    iptable_nat iptable_raw xt_addrtype xt_comment xt_conntrack xt_MASQUERADE xt_nat xt_tcpudp \
+    xt_mark xt_set ip_set_hash_net xfrm_user";
+/// What the kernel runs to load a module: `load -q -- NAME`.
+const LOADER: &str = r#"#!/.coppice/bin/sh
+PATH=/.coppice/bin
+cd /.coppice/modules
+while read -r name files; do
+    [ "$name" = "$3" ] || continue
+    for file in $files; do insmod "$file" 2>/dev/null; done
+    exit 0
+done <index
+exit 1
+"#;
+
+/// The files that let a guest load [`ON_DEMAND`] when its kernel asks. The modules stay compressed.
+pub fn on_demand(dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+    let mut tree = Tree::of(dir)?;
+    let (mut index, mut files) = (String::new(), BTreeMap::new());
+    let wanted = ON_DEMAND.split_whitespace().filter(|name| tree.files.contains_key(*name));
+    let mut names: Vec<_> = wanted.map(str::to_owned).collect();
+    let mut done = BTreeSet::new();
+    while let Some(name) = names.pop() {
+        if !done.insert(name.clone()) {
+            continue;
+        }
+        tree.seen.clear();
+        tree.visit(&name)?;
+        let order = std::mem::take(&mut tree.order);
+        let file =
+            |name: &String| tree.files[name].file_name().unwrap_or_default().display().to_string();
+        let list = order.iter().map(|(name, _)| file(name)).collect::<Vec<_>>().join(" ");
+        let fields = order.last().into_iter().flat_map(|(_, own)| own.split(|&byte| byte == 0));
+        let aliases =
+            fields.filter_map(|field| str::from_utf8(field.strip_prefix(b"alias=")?).ok());
+        index.extend(aliases.chain([&*name]).map(|alias| format!("{alias} {list}\n")));
+        let path = &tree.files[&name];
+        files.insert(file(&name), fs::read(path).cannot("read", path)?);
+        names.extend(order.into_iter().map(|(name, _)| name));
+    }
+    files.extend([("index".into(), index.into()), ("load".into(), LOADER.into())]);
+    Ok(files.into_iter().collect())
+}
+
 /// Names and uncompressed content, each after those it depends on. A driver that is not under
 /// `dir` is taken to be built in.
 pub fn select(dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
-    let mut tree = Tree { dir, files: BTreeMap::new(), seen: BTreeSet::new(), order: Vec::new() };
-    tree.scan(dir)?;
-    if tree.files.is_empty() {
-        return Err(Error::NoModules(dir.into()));
-    }
+    let mut tree = Tree::of(dir)?;
     for name in WANTED {
         if tree.files.contains_key(name) {
             tree.visit(name)?;
@@ -33,7 +75,14 @@ struct Tree<'a> {
     order: Vec<(String, Vec<u8>)>,
 }
 
-impl Tree<'_> {
+impl<'a> Tree<'a> {
+    fn of(dir: &'a Path) -> Result<Self> {
+        let mut tree =
+            Self { dir, files: BTreeMap::new(), seen: BTreeSet::new(), order: Vec::new() };
+        tree.scan(dir)?;
+        if tree.files.is_empty() { Err(Error::NoModules(dir.into())) } else { Ok(tree) }
+    }
+
     fn scan(&mut self, dir: &Path) -> Result<()> {
         for entry in fs::read_dir(dir).cannot("list", dir)? {
             let entry = entry.cannot("list", dir)?;

@@ -27,6 +27,7 @@ pub struct Debian {
     pub kernel_package: Digest,
     pub bash: Digest,
     pub busybox: Digest,
+    pub toolkit: Option<Digest>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -36,6 +37,9 @@ pub struct Kernel {
     pub image: Digest,
     /// In the order in which they are loaded.
     pub modules: Vec<Module>,
+    /// The files of `/.coppice/modules`.
+    #[serde(default)]
+    pub on_demand: Vec<Module>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

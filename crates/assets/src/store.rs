@@ -60,11 +60,15 @@ impl Assets {
                     old.archive.clone()
                 }
                 _ => {
-                    let modules = kernel.modules.iter();
-                    let modules = modules.map(|m| Ok((m.name.as_str(), self.read(&m.file)?)));
-                    let modules = modules.collect::<Result<Vec<_>>>()?;
+                    let [modules, on_demand] = [&kernel.modules, &kernel.on_demand].map(|list| {
+                        let files = list.iter().map(|m| Ok((m.name.as_str(), self.read(&m.file)?)));
+                        files.collect::<Result<Vec<_>>>()
+                    });
                     let (bash, busybox) = (self.read(&debian.bash)?, self.read(&debian.busybox)?);
-                    self.add(&initramfs::build(ENVD, &modules, &bash, &busybox), DATA)?
+                    self.add(
+                        &initramfs::build(ENVD, [modules?, on_demand?], &bash, &busybox),
+                        DATA,
+                    )?
                 }
             };
             record.initramfs =
@@ -75,6 +79,12 @@ impl Assets {
                 firecracker: record.firecracker.clone().filter(|file| self.has([file])),
             })
         })
+    }
+
+    /// A tar of the tools that SDK builds add to an image which lacks them.
+    pub fn toolkit(&self) -> Result<PathBuf> {
+        let toolkit = self.record()?.debian.and_then(|debian| debian.toolkit);
+        toolkit.map(|tar| self.path(&tar)).ok_or_else(|| Error::NotInstalled(self.dir.clone()))
     }
 
     /// A tar of the root file system of `base`. Its file name is its digest.

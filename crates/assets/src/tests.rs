@@ -26,7 +26,8 @@ fn prepared() -> (TempDir, Assets, SetupOptions) {
     let assets = Assets::open(&dir.path().join("assets")).unwrap();
     let [rootfs, kernel_package, bash, busybox] = ["tar", "deb", "a bash", "a busybox"]
         .map(|text| assets.add(text.as_bytes(), DATA).unwrap());
-    let debian = Debian { recipe: debian::recipe(), rootfs, kernel_package, bash, busybox };
+    let debian =
+        Debian { recipe: debian::recipe(), rootfs, kernel_package, bash, busybox, toolkit: None };
     assets.update(|record| Ok(record.debian.replace(debian))).unwrap();
     fs::write(dir.path().join("vmlinux"), kernel()).unwrap();
     fs::write(dir.path().join("virtio_blk.ko"), "a driver").unwrap();

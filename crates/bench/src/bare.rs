@@ -88,12 +88,12 @@ impl Bare {
             machine: manifest.machine,
             confinement: Confinement::Bare { dir: place.dir.path().into() },
             network: place.namespace.clone(),
-            disk: self.scratch.join("disk"),
+            disks: vec![self.scratch.join("disk")],
             start: Start::Restore { state, memory: self.scratch.join("memory"), delta: None },
         })
         .await?;
         tokio::select! {
-            answer = guest::init(&place.namespace, guest::identity("bare", TOKEN, manifest)) => answer?,
+            answer = guest::init(&place.namespace, guest::identity("bare", TOKEN, manifest)) => drop(answer?),
             words = vm.exited() => anyhow::bail!("the bare VM ended: {words}"),
         }
         Ok(BareVm { vm, link: Link::new(place.namespace.clone()), _place: place })

@@ -1,11 +1,17 @@
-//! Durable records of sandboxes and templates, and of the layers that they use.
+//! Durable records of sandboxes, templates, volumes and keys, and of the layers that they use.
 //!
 //! A change survives the death of the process once it returns, and a power cut once a later
 //! [`Catalog::sync`] returns. Changes are never reordered, and each is whole or absent.
 
+mod cache;
+mod histories;
+mod keys;
 mod sandboxes;
 mod templates;
+mod volumes;
 
+pub use histories::{EventRow, HistoryRow};
+pub use keys::KeyRow;
 pub use sandboxes::SandboxRow;
 pub use templates::{Cursor, Filter, TemplateKey, TemplateRow, Usage};
 
@@ -17,7 +23,8 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
 use tokio::sync::Mutex;
 
 /// Applied in order. The database's `user_version` counts those that it has had.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("../migrations/1.sql"), include_str!("../migrations/2.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,8 +47,14 @@ impl From<sqlx::Error> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+fn parse_all<T: serde::de::DeserializeOwned>(texts: Vec<String>) -> Result<Vec<T>> {
+    texts.iter().map(|text| Ok(serde_json::from_str(text)?)).collect()
+}
+
 pub struct Catalog {
     db: Mutex<SqliteConnection>,
+    /// For long reads, which would otherwise hold up every change.
+    reader: Mutex<SqliteConnection>,
     log: PathBuf,
 }
 
@@ -50,7 +63,7 @@ impl Catalog {
     pub async fn open(path: &Path) -> Result<Self> {
         let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
         let options = options.journal_mode(SqliteJournalMode::Wal).disable_statement_logging();
-        let mut db = options.synchronous(SqliteSynchronous::Normal).connect().await?;
+        let mut db = options.clone().synchronous(SqliteSynchronous::Normal).connect().await?;
         let version: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut db).await?;
         let pending = MIGRATIONS.get(version as usize..).ok_or(Error::TooNew(version))?;
         for (migration, version) in pending.iter().zip(version + 1..) {
@@ -64,7 +77,8 @@ impl Catalog {
         if let Some(folder) = path.parent() {
             std::fs::File::open(folder)?.sync_all()?;
         }
-        Ok(Self { db: Mutex::new(db), log: log.into() })
+        let reader = Mutex::new(options.read_only(true).connect().await?);
+        Ok(Self { db: Mutex::new(db), reader, log: log.into() })
     }
 
     /// Makes every earlier change durable.

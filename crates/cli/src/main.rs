@@ -11,6 +11,7 @@ mod signals;
 mod target;
 mod terminal;
 mod values;
+mod variables;
 
 use std::process::ExitCode;
 

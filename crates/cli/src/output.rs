@@ -37,10 +37,14 @@ impl Format {
         self.show(&rows, rows).await
     }
 
+    pub fn is_table(&self) -> bool {
+        !self.quiet && !self.json && io::stdout().is_terminal()
+    }
+
     pub async fn show<R: Row>(&self, json: &impl Serialize, rows: &[R]) -> Result<()> {
         let text = if self.quiet {
             rows.iter().map(|row| row.cells().swap_remove(0) + "\n").collect()
-        } else if self.json || !io::stdout().is_terminal() {
+        } else if !self.is_table() {
             serde_json::to_string(json)? + "\n"
         } else {
             table(rows)
@@ -69,14 +73,18 @@ fn table<R: Row>(rows: &[R]) -> String {
     let widths: Vec<_> = (0..R::HEADINGS.len()).filter_map(width).collect();
     let render = |line: &Vec<String>| {
         let cells = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
-        // Metadata is free text, and must not steer the terminal.
-        cells.collect::<String>().trim_end().replace(char::is_control, "?") + "\n"
+        harmless(cells.collect::<String>().trim_end()) + "\n"
     };
     lines.iter().map(render).collect()
 }
 
+/// Metadata and guests' output are free text, and must not steer the terminal.
+pub fn harmless(text: &str) -> String {
+    text.replace('\t', " ").replace(char::is_control, "?")
+}
+
 /// Such as `in 5m` or `3h ago`.
-fn relative(time: Timestamp) -> String {
+pub fn relative(time: Timestamp) -> String {
     let seconds = time.as_second() - Timestamp::now().as_second();
     let span = match seconds.abs() {
         span @ ..120 => format!("{span}s"),

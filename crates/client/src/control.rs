@@ -1,11 +1,14 @@
 //! The routes of the control plane.
 
 use coppice_protocol::api::{
-    self, Connect, Drained, Fork, Forked, NewSandbox, NewSnapshot, NodeInfo, Pause, Rollback,
-    Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo, State, StringMap,
+    self, Connect, Drained, Fork, Forked, Killed, NewSandbox, NewSnapshot, NodeInfo, Pause,
+    Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo, State, StringMap,
 };
 use coppice_protocol::envd;
+use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::records::{Logs, Report, Summary};
 use coppice_protocol::templates::Template;
+use coppice_protocol::volumes::{NewVolume, Volume};
 use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -99,6 +102,62 @@ impl Client {
         self.send(self.node.request(Method::DELETE, &["sandboxes", id])).await
     }
 
+    pub async fn kill_matching(&self, metadata: StringMap) -> Result<Killed> {
+        let filter = SandboxFilter { metadata, ..SandboxFilter::default() };
+        self.node.call(self.node.request(Method::DELETE, &["sandboxes"]).query(&filter)).await
+    }
+
+    /// A byte stream to a port of a sandbox.
+    pub async fn tunnel(&self, id: &str, port: u16) -> Result<reqwest::Upgraded> {
+        let request = self.get(&["sandboxes", id, "tcp", &port.to_string()]);
+        let request = request.header("connection", "upgrade").header("upgrade", "tcp");
+        let mut response = request.send().await.map_err(|error| self.node.failed(error))?;
+        if response.status() != reqwest::StatusCode::SWITCHING_PROTOCOLS {
+            response = self.node.accept(response).await?;
+        }
+        response.upgrade().await.map_err(|error| self.node.failed(error))
+    }
+
+    /// Of sandboxes that live or have ended, newest first.
+    pub async fn records(&self, metadata: StringMap) -> Result<Vec<Summary>> {
+        let filter = SandboxFilter { metadata, ..SandboxFilter::default() };
+        self.pages(|| self.get(&["records"]).query(&filter)).await
+    }
+
+    pub async fn report(&self, id: &str) -> Result<Report> {
+        self.node.call(self.get(&["sandboxes", id, "record"])).await
+    }
+
+    pub async fn logs(&self, id: &str) -> Result<Logs> {
+        self.node
+            .call(self.get(&["v2", "sandboxes", id, "logs"]).query(&[("limit", u32::MAX)]))
+            .await
+    }
+
+    pub async fn create_key(&self, new: &NewKey) -> Result<Key> {
+        self.node.call(self.post(&["keys"], new)).await
+    }
+
+    pub async fn keys(&self) -> Result<Vec<Key>> {
+        self.node.call(self.get(&["keys"])).await
+    }
+
+    pub async fn revoke_key(&self, name: &str) -> Result<()> {
+        self.send(self.node.request(Method::DELETE, &["keys", name])).await
+    }
+
+    pub async fn create_volume(&self, new: &NewVolume) -> Result<Volume> {
+        self.node.call(self.post(&["volumes"], new)).await
+    }
+
+    pub async fn volumes(&self) -> Result<Vec<Volume>> {
+        self.node.call(self.get(&["volumes"])).await
+    }
+
+    pub async fn remove_volume(&self, id: &str) -> Result<()> {
+        self.send(self.node.request(Method::DELETE, &["volumes", id])).await
+    }
+
     pub async fn set_timeout(&self, id: &str, timeout: u32) -> Result<()> {
         self.send(self.post(&["sandboxes", id, "timeout"], &SetTimeout { timeout })).await
     }
@@ -142,19 +201,19 @@ impl Client {
         self.send(self.node.request(Method::DELETE, &["templates", id_or_name])).await
     }
 
-    fn get(&self, path: &[&str]) -> RequestBuilder {
+    pub(crate) fn get(&self, path: &[&str]) -> RequestBuilder {
         self.node.request(Method::GET, path)
     }
 
-    fn post(&self, path: &[&str], body: &impl Serialize) -> RequestBuilder {
+    pub(crate) fn post(&self, path: &[&str], body: &impl Serialize) -> RequestBuilder {
         self.node.request(Method::POST, path).json(body)
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<()> {
+    pub(crate) async fn send(&self, request: RequestBuilder) -> Result<()> {
         self.node.send(request).await.map(drop)
     }
 
-    async fn pages<T: DeserializeOwned>(
+    pub(crate) async fn pages<T: DeserializeOwned>(
         &self,
         first: impl Fn() -> RequestBuilder,
     ) -> Result<Vec<T>> {

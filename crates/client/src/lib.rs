@@ -1,5 +1,6 @@
 //! A typed client for a Coppice node ([`Client`]) and for the envd of a sandbox ([`Envd`]).
 
+mod builds;
 mod control;
 mod duplex;
 mod envd;

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Component, Path, PathBuf};
 
-use coppice_protocol::control::Init;
+use coppice_protocol::control::{Init, TOOLKIT};
 use coppice_protocol::envd::connect::{Code, Error};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
@@ -34,6 +34,9 @@ impl Identity {
         rustix::system::sethostname(init.sandbox_id.as_bytes()).step("set the host name")?;
         if let Some(hosts) = &guest.hosts {
             warn(hosts.name(&init.sandbox_id).step("write /etc/hosts"));
+        }
+        if guest.is_new.take() && !init.adds_no_user {
+            warn(crate::boot::add_user().step("add the default account"));
         }
         let given = |text: &String| !text.is_empty();
         let identity = Self {
@@ -87,10 +90,10 @@ impl Identity {
         for (name, value) in base.into_iter().chain(given) {
             env.insert(name.into(), value.into());
         }
-        if self.needs_tools
-            && let Some(path) = env.get_mut("PATH")
-        {
-            *path = format!("{path}:{TOOLS}");
+        for (tools, wanted) in [(TOOLKIT, Path::new(TOOLKIT).is_dir()), (TOOLS, self.needs_tools)] {
+            if let Some(path) = env.get_mut("PATH").filter(|path| wanted && !path.contains(tools)) {
+                *path = format!("{path}:{tools}");
+            }
         }
         // The login script that boot installs restores these.
         for (name, copy) in [("PATH", "COPPICE_PATH"), ("PAGER", "COPPICE_PAGER")] {

@@ -1,18 +1,21 @@
 //! The init and daemon of a guest. `docs/guest.md` says what it offers.
 //!
 //! One process does both jobs, and one thread does all but file I/O. As PID 1 it can be killed
-//! neither by a signal nor for want of memory. It sets no timer while no client is waiting, so an
+//! neither by a signal nor for want of memory. It sets no timer while no command runs and no client waits, so an
 //! idle guest never wakes for it.
 
 mod accounts;
 mod boot;
+mod drives;
 mod files;
 mod hosts;
 mod identity;
+mod journal;
 mod metrics;
 mod poll;
 mod process;
 mod server;
+mod sudo;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -49,7 +52,13 @@ fn warn(result: Result<()>) {
 
 fn main() -> ExitCode {
     if !rustix::process::getpid().is_init() {
-        eprintln!("envd: this is the init of a guest, and runs only as PID 1");
+        let mut args = std::env::args_os();
+        if args.next().is_some_and(|name| std::path::Path::new(&name).ends_with("sudo")) {
+            let Err(error) = sudo::run(args);
+            eprintln!("sudo: {error}");
+        } else {
+            eprintln!("envd: this is the init of a guest, and runs only as PID 1");
+        }
         return ExitCode::FAILURE;
     }
     let Err(error) = run();

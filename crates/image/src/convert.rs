@@ -5,12 +5,12 @@ use std::io::{self, Read};
 use coppice_ext4::Editor;
 use coppice_layers::{LayerDir, LayerId};
 
-use crate::Observer;
 use crate::blob::{Blob, Budget};
 use crate::digest::Digest;
 use crate::disk::LayerDisk;
 use crate::error::{Error, Result};
 use crate::unpack::unpack;
+use crate::{Config, Converted, Observer};
 
 /// Changes whenever the same archive would lead to different edits. With the editor's version it is
 /// part of every layer's ID, since a layer is valid only on the exact blocks of its parent.
@@ -106,6 +106,28 @@ impl Step {
             source: error.into(),
         }
     }
+}
+
+/// An image with no files, whose root has `mode`. Blocks.
+pub fn empty(mode: u32, dir: &LayerDir, observer: &dyn Observer) -> Result<Converted> {
+    let mut root = tar::Header::new_ustar();
+    root.as_old_mut().name[0] = b'.';
+    root.set_entry_type(tar::EntryType::Directory);
+    root.set_mode(mode);
+    for set in [tar::Header::set_size, tar::Header::set_uid, tar::Header::set_gid] {
+        set(&mut root, 0);
+    }
+    root.set_cksum();
+    let archive = [root.as_bytes(), &[0; 1024][..]].concat();
+    let blob = Blob { size: archive.len() as u64, digest: None };
+    let steps = Step::plan([blob], &[Digest::of(&archive)]);
+    for step in &steps {
+        observer.claim(step.id());
+        if !step.is_cached(dir)? {
+            step.convert(&archive[..], dir, observer)?;
+        }
+    }
+    Ok(Converted { layers: steps.iter().map(Step::id).collect(), config: Config::default() })
 }
 
 struct Reporting<'a, R> {

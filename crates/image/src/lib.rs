@@ -4,6 +4,7 @@
 //! are sealed as one disk layer. Its ID follows from the image layer's chain ID, so images with a
 //! common base share it. Nothing is mounted, and nothing from the image is run.
 
+mod access;
 mod archive;
 mod blob;
 mod convert;
@@ -25,6 +26,8 @@ use std::collections::BTreeMap;
 use coppice_layers::LayerId;
 use serde::{Deserialize, Serialize};
 
+pub use access::{Access, download};
+pub use convert::empty;
 pub use credentials::{Credentials, docker_credentials};
 pub use disk::grow;
 pub use error::{Error, ErrorKind};
@@ -56,6 +59,10 @@ pub trait Observer: Send + Sync {
     /// Called before a layer is looked up or written. The caller pins it against collection, and
     /// frees it if the conversion fails.
     fn claim(&self, layer: LayerId);
+    /// Whether the caller has supplied this layer's content before.
+    fn has_shown(&self, _layer: LayerId) -> bool {
+        false
+    }
     /// `done` of the `total` bytes of `step` have been read.
     fn progress(&self, step: &str, done: u64, total: u64);
 }

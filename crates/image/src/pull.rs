@@ -9,9 +9,10 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use crate::access::Access;
 use crate::blob::Blob;
 use crate::convert::Step;
-use crate::credentials::{Credentials, docker_credentials};
+use crate::credentials::docker_credentials;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::manifest::Image;
@@ -22,24 +23,25 @@ use crate::{Converted, Observer};
 /// How many chunks the download may run ahead of the conversion.
 const READ_AHEAD: usize = 64;
 
-/// Converts an image from a registry. Layers that exist already are not downloaded.
+/// Converts an image from a registry. Dropping the future ends the download and the conversion.
 ///
-/// Without `credentials`, those of [`docker_credentials`] are used. Dropping the future ends the
-/// download, and with it the conversion.
+/// A stored layer is not converted again. It is downloaded and checked unless the caller is the
+/// operator or [has shown it](Observer::has_shown) before: anyone's registry can name any digest.
 pub async fn pull(
     reference: &str,
-    credentials: Option<Credentials>,
+    mut access: Access,
     dir: &LayerDir,
     observer: Arc<dyn Observer>,
 ) -> Result<Converted> {
-    let reference = reference.to_owned();
+    let reference = Reference::parse(reference)?.mirrored(access.mirror.as_deref())?;
+    let is_operator = access.is_operator;
     // This reads files: the credentials, and the system's CA certificates.
     let open = move || {
-        let credentials = match credentials {
-            None => docker_credentials(&reference)?,
-            given => given,
-        };
-        Registry::new(Reference::parse(&reference)?, credentials)
+        if is_operator && access.credentials.is_none() {
+            access.credentials =
+                docker_credentials(&format!("{}/{reference}", reference.registry))?;
+        }
+        Registry::new(reference, access)
     };
     let mut registry = spawn_blocking(open).await??;
     let manifest = registry.manifest().await?;
@@ -51,7 +53,8 @@ pub async fn pull(
     for (step, layer) in Step::plan(blobs, &image.diff_ids).into_iter().zip(&manifest.layers) {
         let step = Arc::new(step);
         observer.claim(step.id());
-        let fetched = fetch(&mut registry, layer.digest, &step, dir, &observer).await;
+        let is_known = is_operator || observer.has_shown(step.id());
+        let fetched = fetch(&mut registry, layer.digest, &step, is_known, dir, &observer).await;
         fetched.map_err(|error| step.blame(error))?;
         layers.push(step.id());
     }
@@ -62,11 +65,13 @@ async fn fetch(
     registry: &mut Registry,
     digest: Digest,
     step: &Arc<Step>,
+    is_known: bool,
     dir: &LayerDir,
     observer: &Arc<dyn Observer>,
 ) -> Result<()> {
     let (owned_step, owned_dir) = (step.clone(), dir.clone());
-    if spawn_blocking(move || owned_step.is_cached(&owned_dir)).await?? {
+    let is_cached = spawn_blocking(move || owned_step.is_cached(&owned_dir)).await??;
+    if is_cached && is_known {
         step.report(&**observer, step.blob.size);
         return Ok(());
     }
@@ -76,7 +81,10 @@ async fn fetch(
     let chunks = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
     let source = SyncIoBridge::new(StreamReader::new(chunks));
     let (step, dir, observer) = (step.clone(), dir.clone(), observer.clone());
-    let mut conversion = spawn_blocking(move || step.convert(source, &dir, &*observer));
+    let mut conversion = spawn_blocking(move || match is_cached {
+        true => step.verify(source, &*observer),
+        false => step.convert(source, &dir, &*observer),
+    });
     let download = async move {
         while let Some(chunk) = response.chunk().await.transpose() {
             let failed = chunk.is_err();

@@ -73,6 +73,16 @@ impl Reference {
     }
 }
 
+impl Reference {
+    /// The same image in `mirror`, if it is one of Docker Hub's.
+    pub fn mirrored(self, mirror: Option<&str>) -> Result<Self> {
+        match mirror.filter(|_| self.registry == HUB) {
+            Some(mirror) => Self::parse(&format!("{mirror}/{self}")),
+            None => Ok(self),
+        }
+    }
+}
+
 impl fmt::Display for Reference {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.digest {

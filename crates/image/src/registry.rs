@@ -1,22 +1,18 @@
 //! A client for one repository of an OCI registry.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, redirect};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 
+use crate::access::{Access, Bounds, Fetcher, unreachable};
 use crate::credentials::Credentials;
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::manifest::{self, Document, MAX_DOCUMENT, MAX_NESTING, Manifest};
-use crate::reference::{Reference, is_loopback};
+use crate::reference::Reference;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a registry may stay silent.
-const READ_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_REDIRECTS: usize = 10;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
@@ -30,41 +26,17 @@ enum Authorization {
 
 pub struct Registry {
     client: Client,
+    bounds: Bounds,
     reference: Reference,
     credentials: Option<Credentials>,
     authorization: Authorization,
 }
 
 impl Registry {
-    pub fn new(reference: Reference, credentials: Option<Credentials>) -> Result<Self> {
-        #[allow(deprecated, reason = "the other provider needs a long C build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let builder = || {
-            let origin = reference.origin.clone();
-            let policy = redirect::Policy::custom(move |attempt| {
-                if attempt.previous().len() > MAX_REDIRECTS {
-                    attempt.error("too many redirects")
-                } else if may_follow(&origin, attempt.url()) {
-                    attempt.follow()
-                } else {
-                    attempt.error("a redirect leads to plain HTTP")
-                }
-            });
-            let builder = Client::builder()
-                .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
-                .connect_timeout(CONNECT_TIMEOUT)
-                .read_timeout(READ_TIMEOUT)
-                .referer(false)
-                .redirect(policy);
-            if is_loopback(&reference.origin) { builder.no_proxy() } else { builder }
-        };
-        let client = match builder().build() {
-            // A host without CA certificates can still use plain HTTP.
-            Err(_) if is_loopback(&reference.origin) => builder().tls_certs_only([]).build(),
-            outcome => outcome,
-        };
-        let client = client.map_err(|error| unreachable(&reference, error))?;
-        Ok(Self { client, reference, credentials, authorization: Authorization::None })
+    pub fn new(reference: Reference, access: Access) -> Result<Self> {
+        let Fetcher { client, bounds } = Fetcher::new(&reference.origin, &access)?;
+        let (credentials, authorization) = (access.credentials, Authorization::None);
+        Ok(Self { client, bounds, reference, credentials, authorization })
     }
 
     /// The manifest of the referenced image for this machine.
@@ -96,8 +68,7 @@ impl Registry {
     }
 
     pub fn failed(&self, error: reqwest::Error) -> Error {
-        // The URL of a redirect often holds a signature.
-        unreachable(&self.reference, error.without_url())
+        unreachable(&self.reference.registry, error)
     }
 
     /// Authenticates when challenged, which also replaces an expired token.
@@ -156,8 +127,9 @@ impl Registry {
         let bearer = headers.iter().find_map(|value| bearer_parameters(value.to_str().ok()?));
         let Some(parameters) = bearer else { return Ok(Authorization::Basic) };
         let realm = parameters.get("realm").and_then(|realm| Url::parse(realm).ok());
-        let realm = realm.filter(|realm| may_follow(&self.reference.origin, realm));
-        let mut realm = realm.ok_or_else(|| self.misbehaved("it names no HTTPS token service"))?;
+        let realm = realm.filter(|realm| self.bounds.check(realm).is_ok());
+        let mut realm = realm
+            .ok_or_else(|| self.misbehaved("it names no HTTPS token service that may be used"))?;
         let scope = format!("repository:{}:pull", self.reference.repository);
         let service = parameters.get("service").map(|service| ("service", service));
         realm.query_pairs_mut().extend_pairs(service).append_pair("scope", &scope);
@@ -203,15 +175,6 @@ impl Registry {
     }
 }
 
-fn unreachable(reference: &Reference, error: reqwest::Error) -> Error {
-    Error::Unreachable { registry: reference.registry.clone(), source: error.into() }
-}
-
-/// Whether the registry at `origin` may send us to `target`.
-fn may_follow(origin: &Url, target: &Url) -> bool {
-    target.scheme() == "https" || (is_loopback(origin) && is_loopback(target))
-}
-
 /// The parameters of `Bearer name="value",name=value`.
 fn bearer_parameters(challenge: &str) -> Option<HashMap<String, String>> {
     let (scheme, mut rest) = challenge.split_once(' ')?;
@@ -225,20 +188,4 @@ fn bearer_parameters(challenge: &str) -> Option<HashMap<String, String>> {
         rest = tail;
     }
     scheme.eq_ignore_ascii_case("bearer").then_some(parameters)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn plain_http_is_followed_only_within_loopback() {
-        let follows =
-            |from: &str, to: &str| may_follow(&from.parse().unwrap(), &to.parse().unwrap());
-        assert!(follows("https://r.example", "https://cdn.example"));
-        assert!(follows("http://localhost:5000", "http://127.0.0.1:9000"));
-        assert!(!follows("https://r.example", "http://cdn.example"));
-        assert!(!follows("https://r.example", "http://127.0.0.1"));
-        assert!(!follows("http://localhost:5000", "http://cdn.example"));
-    }
 }

@@ -1,7 +1,7 @@
 //! The name server that a guest sees at its gateway.
 //!
 //! The host's own resolvers are usually on addresses that guests cannot reach, so the node relays
-//! queries to them, unread.
+//! queries to them. Under a policy that closes DNS it passes on nothing but an allowed name.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,18 +9,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_protocol::control::GATEWAY;
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use simple_dns::rdata::RData;
+use simple_dns::{CLASS, Name, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::namespace::{Namespace, tune};
+use crate::guard::Guard;
+use crate::policy::canonical;
 
 const PORT: u16 = 53;
 const MAX_DATAGRAM: usize = 4096;
 /// A guest's queries beyond this many wait in the socket's buffer, or are lost.
 const MAX_IN_FLIGHT: usize = 32;
-const UDP_TIMEOUT: Duration = Duration::from_secs(2);
-const TCP_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_RESOLVED: usize = 4096;
+const RESOLVER_LIMIT: Duration = Duration::from_secs(2);
+const TCP_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy)]
+enum Over {
+    Udp,
+    Tcp,
+}
 
 /// Parses `IP` or `IP:PORT`.
 pub fn parse_resolver(text: &str) -> Result<SocketAddr, String> {
@@ -35,69 +46,135 @@ pub fn host_resolvers() -> Vec<SocketAddr> {
     names.filter_map(|rest| parse_resolver(rest.split_whitespace().next()?).ok()).collect()
 }
 
-/// Bound sockets that are not served yet.
-pub(crate) struct Sockets(std::net::UdpSocket, std::net::TcpListener);
-
-impl Sockets {
-    pub(crate) fn bind(namespace: &Namespace) -> io::Result<Self> {
-        namespace.enter(|| {
-            let udp = std::net::UdpSocket::bind((GATEWAY, PORT))?;
-            let tcp = std::net::TcpListener::bind((GATEWAY, PORT))?;
-            udp.set_nonblocking(true)?;
-            tcp.set_nonblocking(true)?;
-            Ok(Self(udp, tcp))
-        })
-    }
-
-    /// Serves until the returned set is dropped.
-    pub(crate) fn serve(self, resolvers: Arc<[SocketAddr]>) -> io::Result<JoinSet<()>> {
-        let (udp, tcp) = (UdpSocket::from_std(self.0)?, TcpListener::from_std(self.1)?);
-        let mut task = JoinSet::new();
-        task.spawn(serve(Arc::new(udp), tcp, resolvers));
-        Ok(task)
-    }
+/// Binds the server's sockets, and returns its work.
+pub(crate) fn serve(guard: &Arc<Guard>) -> io::Result<impl Future<Output = ()> + use<>> {
+    let udp = guard.namespace.enter(|| std::net::UdpSocket::bind((GATEWAY, PORT)))?;
+    udp.set_nonblocking(true)?;
+    let udp = serve_datagrams(guard.clone(), Arc::new(UdpSocket::from_std(udp)?));
+    let tcp = guard.listen(PORT, async |guard: Arc<Guard>, mut guest| {
+        let serve = async {
+            loop {
+                let query = read_message(&mut guest).await?;
+                let answer = answer(&guard, &query, Over::Tcp).await;
+                write_message(&mut guest, &answer.ok_or(io::ErrorKind::InvalidData)?).await?;
+            }
+        };
+        timeout(TCP_LIMIT, serve).await?
+    })?;
+    Ok(async { tokio::join!(udp, tcp).0 })
 }
 
-async fn serve(udp: Arc<UdpSocket>, tcp: TcpListener, resolvers: Arc<[SocketAddr]>) {
+async fn serve_datagrams(guard: Arc<Guard>, udp: Arc<UdpSocket>) {
     let mut relays = JoinSet::new();
-    let mut buffer = vec![0; MAX_DATAGRAM];
+    let mut buffer = vec![0; 1024];
     loop {
-        let room = relays.len() < MAX_IN_FLIGHT;
         tokio::select! {
-            received = udp.recv_from(&mut buffer), if room => if let Ok((len, guest)) = received {
-                let query = buffer[..len].to_vec();
-                relays.spawn(relay_datagram(query, udp.clone(), guest, resolvers.clone()));
-            },
-            accepted = tcp.accept(), if room => match accepted {
-                Ok((guest, _)) => drop(relays.spawn(relay_stream(guest, resolvers.clone()))),
-                // Out of descriptors, most likely: do not spin.
-                Err(_) => tokio::time::sleep(UDP_TIMEOUT).await,
-            },
+            received = udp.recv_from(&mut buffer), if relays.len() < MAX_IN_FLIGHT => {
+                let Ok((len, guest)) = received else { continue };
+                let (query, guard, udp) = (buffer[..len].to_vec(), guard.clone(), udp.clone());
+                relays.spawn(async move {
+                    udp.send_to(&answer(&guard, &query, Over::Udp).await?, guest).await.ok()
+                });
+            }
             Some(_) = relays.join_next() => {}
         }
     }
 }
 
-async fn relay_datagram(
-    mut query: Vec<u8>,
-    socket: Arc<UdpSocket>,
-    guest: SocketAddr,
-    resolvers: Arc<[SocketAddr]>,
-) -> io::Result<()> {
-    for &resolver in resolvers.iter() {
-        if let Ok(Ok(answer)) = timeout(UDP_TIMEOUT, ask(resolver, &query)).await {
-            return socket.send_to(&answer, guest).await.map(drop);
+/// `None` for what is not one question.
+async fn answer(guard: &Guard, bytes: &[u8], over: Over) -> Option<Vec<u8>> {
+    let query = Packet::parse(bytes).ok()?;
+    let [question] = &query.questions[..] else { return None };
+    let name = canonical(&question.qname.to_string());
+    let reply = |code, addresses: &[Ipv4Addr]| {
+        let mut reply = Packet::new_reply(query.id());
+        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+        *reply.rcode_mut() = code;
+        reply.questions.push(question.clone());
+        for &address in addresses.iter().filter(|_| question.qtype == TYPE::A.into()) {
+            let data = RData::A(address.into());
+            reply.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, 60, data));
+        }
+        reply.build_bytes_vec().ok()
+    };
+    let (is_closed, is_listed) = {
+        let policy = guard.policy.borrow();
+        (policy.closes_dns(), policy.allows_name(&name))
+    };
+    if is_closed && !is_listed && !guard.site.named(&name).any(|open| open.always) {
+        guard.refused(format!("dns {name}"));
+        return reply(RCODE::NameError, &[]);
+    }
+    let answer = match opened(guard, &name)[..] {
+        [] if is_closed => ask(guard, &new_query(query.id(), &name, question.qtype)?, over).await,
+        [] => ask(guard, bytes, over).await,
+        ref addresses => reply(RCODE::NoError, addresses),
+    };
+    let Some(mut answer) = answer else { return reply(RCODE::ServerFailure, &[]) };
+    if is_closed {
+        // The guest may check that its question comes back in the case that it was asked in.
+        let asked = 12..12 + name.len() + 1;
+        if let (Some(echo), Some(asked)) = (answer.get_mut(asked.clone()), bytes.get(asked)) {
+            echo.copy_from_slice(asked);
         }
     }
-    // Turn the query into a SERVFAIL answer, so that the guest need not wait for its time limit.
-    if let [_, _, kind, code, ..] = query.as_mut_slice() {
-        (*kind, *code) = (*kind | 0x80, 0x82);
-        socket.send_to(&query, guest).await?;
+    if is_listed {
+        let mut resolved = guard.resolved.lock();
+        if resolved.len() > MAX_RESOLVED {
+            resolved.clear();
+        }
+        resolved.extend(addresses_in(&answer).into_iter().map(|address| (address, name.clone())));
     }
-    Ok(())
+    Some(answer)
 }
 
-async fn ask(resolver: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+pub(crate) async fn look_up(guard: &Guard, name: &str) -> Vec<Ipv4Addr> {
+    let known = opened(guard, name);
+    let Some(query) = new_query(0, name, TYPE::A.into()).filter(|_| known.is_empty()) else {
+        return known;
+    };
+    addresses_in(&ask(guard, &query, Over::Udp).await.unwrap_or_default())
+}
+
+fn opened(guard: &Guard, name: &str) -> Vec<Ipv4Addr> {
+    guard.site.named(name).map(|open| open.net.addr()).collect()
+}
+
+fn new_query(id: u16, name: &str, kind: QTYPE) -> Option<Vec<u8>> {
+    let mut query = Packet::new_query(id);
+    query.set_flags(PacketFlag::RECURSION_DESIRED);
+    query.questions.push(Question::new(Name::new_unchecked(name), kind, CLASS::IN.into(), false));
+    query.build_bytes_vec().ok()
+}
+
+fn addresses_in(answer: &[u8]) -> Vec<Ipv4Addr> {
+    let records = Packet::parse(answer).into_iter().flat_map(|packet| packet.answers);
+    let address = |record: ResourceRecord| match record.rdata {
+        RData::A(a) => Some(a.address.into()),
+        _ => None,
+    };
+    records.filter_map(address).collect()
+}
+
+/// The answer of the first resolver that gives one.
+async fn ask(guard: &Guard, query: &[u8], over: Over) -> Option<Vec<u8>> {
+    for &resolver in &guard.site.resolvers {
+        let exchange = async {
+            if let Over::Udp = over {
+                return ask_by_udp(resolver, query).await;
+            }
+            let mut stream = TcpStream::connect(resolver).await?;
+            write_message(&mut stream, query).await?;
+            read_message(&mut stream).await
+        };
+        if let Ok(Ok(answer)) = timeout(RESOLVER_LIMIT, exchange).await {
+            return Some(answer);
+        }
+    }
+    None
+}
+
+async fn ask_by_udp(resolver: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
     let any: IpAddr = if resolver.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
@@ -111,11 +188,12 @@ async fn ask(resolver: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
     Ok(answer)
 }
 
-async fn relay_stream(mut guest: TcpStream, resolvers: Arc<[SocketAddr]>) -> io::Result<()> {
-    tune(&guest)?;
-    let relay = async {
-        let mut resolver = TcpStream::connect(&*resolvers).await?;
-        tokio::io::copy_bidirectional(&mut guest, &mut resolver).await.map(drop)
-    };
-    timeout(TCP_TIMEOUT, relay).await?
+async fn read_message(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await.map(|_| message)
+}
+
+async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
+    let len = u16::try_from(message.len()).map_err(io::Error::other)?;
+    stream.write_all(&[&len.to_be_bytes(), message].concat()).await
 }

@@ -2,10 +2,13 @@
 
 use std::io;
 use std::process::Stdio;
+use std::sync::Arc;
 
+use coppice_protocol::ranges::PRIVATE;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use crate::policy::{Open, Site};
 use crate::{Error, Step};
 
 /// What the host's end of every link is called, followed by its slot.
@@ -14,41 +17,54 @@ pub(crate) const LINK_PREFIX: &str = "cop";
 /// Declaring the table first makes deleting it safe whether or not it exists.
 const REMOVE: &str = "table inet coppice\ndelete table inet coppice\n";
 
-/// The one public address in `closed` is where Azure hosts answer their VMs.
-const RULES: &str = r#"
-table inet coppice {
-    set closed {
-        type ipv4_addr
-        flags interval
-        elements = { 0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 169.254.0.0/16,
-                     172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 198.18.0.0/15, 224.0.0.0/3,
-                     168.63.129.16 }
+/// Each namespace refuses private ranges too. These rules hold even if its own are lost.
+fn rules(site: &Site) -> String {
+    let closed = PRIVATE.map(|net| net.to_string()).join(", ");
+    // A range never opens the node's own ports.
+    let (mut ports, mut ranges) = (String::new(), String::new());
+    for Open { net, port, .. } in site.open.iter().filter(|open| open.local.is_none()) {
+        let rule = format!(r#"iifname "cop*" ip daddr {net}"#);
+        match port {
+            Some(port) => {
+                ports += &format!("{rule} meta l4proto {{ tcp, udp }} th dport {port} accept\n");
+            }
+            None => ranges += &format!("{rule} accept\n"),
+        }
     }
-    chain refuse {
+    format!(
+        r#"
+table inet coppice {{
+    chain refuse {{
         meta l4proto tcp reject with tcp reset
         reject with icmpx type admin-prohibited
-    }
-    chain input {
+    }}
+    chain input {{
         type filter hook input priority -10
+        {ports}
         iifname "cop*" jump refuse
-    }
-    chain forward {
+    }}
+    chain forward {{
         type filter hook forward priority -10
         iifname "cop*" oifname "cop*" jump refuse
-        iifname "cop*" ip daddr @closed jump refuse
         iifname "cop*" ct state invalid drop
-        oifname "cop*" ct state != { established, related } drop
-    }
-    chain nat {
+        {ports}{ranges}
+        iifname "cop*" ip daddr {{ {closed} }} jump refuse
+        oifname "cop*" ct state != {{ established, related }} drop
+    }}
+    chain nat {{
         type nat hook postrouting priority 100
         iifname "cop*" masquerade
-    }
+    }}
+}}
+"#
+    )
 }
-"#;
 
 /// Installs the rules in one transaction, replacing those of an earlier run.
-pub(crate) async fn install() -> Result<(), Error> {
-    nft(&format!("{REMOVE}{RULES}")).await.step("install the firewall with `nft` (nftables)")?;
+pub(crate) async fn install(site: &Site) -> Result<(), Error> {
+    nft(&format!("{REMOVE}{}", rules(site)))
+        .await
+        .step("install the firewall with `nft` (nftables)")?;
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").step("turn on IP forwarding")?;
     // Docker and ufw drop forwarded packets by default. Our own table still filters them.
     if iptables(&["-S", "FORWARD"]).await.is_some_and(|rules| rules.contains("-P FORWARD DROP")) {
@@ -62,12 +78,12 @@ pub(crate) async fn install() -> Result<(), Error> {
 }
 
 /// Puts the rules back whenever they are gone, as after a reload of the host's own firewall.
-pub(crate) async fn keep_installed() {
+pub(crate) async fn keep_installed(site: Arc<Site>) {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        if matches!(crate::netlink::has_inet_table("coppice"), Ok(false)) {
+        if matches!(crate::nftables::has_inet_table("coppice"), Ok(false)) {
             tracing::warn!("the nftables table `coppice` was removed; installing it again");
-            if let Err(error) = install().await {
+            if let Err(error) = install(&site).await {
                 tracing::error!(error = coppice_protocol::error_chain(&error), "no firewall");
             }
         }

@@ -1,7 +1,7 @@
-//! Network namespaces, NAT and DNS for sandboxes.
+//! Network namespaces, NAT, DNS and egress policy for sandboxes.
 //!
 //! ```text
-//! guest eth0 --- tap0 [ the sandbox's namespace: NAT, DNS ] uplink --- cop<N> [ host: filter, NAT ]
+//! guest eth0 --- tap0 [ the sandbox's namespace: policy, DNS ] uplink --- cop<N> [ host: filter, NAT ]
 //! ```
 //!
 //! Every guest has the same address, so a clone needs no renumbering. Nothing is routed inwards:
@@ -10,14 +10,21 @@
 
 mod dns;
 mod firewall;
+mod gate;
+mod guard;
 mod namespace;
 mod netlink;
 mod network;
+mod nftables;
+mod policy;
+mod refusals;
 mod subnet;
 
 pub use dns::{host_resolvers, parse_resolver};
+pub use guard::Attached;
 pub use namespace::{Namespace, TAP, TAP_GROUP};
-pub use network::{Attached, Config, Network};
+pub use network::{Config, Network};
+pub use policy::{Opening, Policy};
 pub use subnet::Subnet;
 
 use std::io;

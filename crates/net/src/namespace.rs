@@ -2,14 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use coppice_protocol::control::{GATEWAY, GATEWAY_MAC, GUEST, GUEST_MAC, PREFIX_LEN};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::netlink::{self, Netlink};
+use crate::netlink::Netlink;
 use crate::{Error, Step};
 
 /// The name of the tap device in every namespace. Snapshots hold it.
@@ -43,7 +43,7 @@ impl Namespace {
         Self { fd }
     }
 
-    /// Routes the guest's traffic over [`UPLINK`], under that link's own address.
+    /// Routes the guest's traffic over [`UPLINK`].
     pub(crate) fn route_out(&self, own: Ipv4Addr, host: Ipv4Addr) -> io::Result<()> {
         self.enter(|| {
             // The reverse-path filter drops packets with a forged source, which NAT may let by.
@@ -54,8 +54,7 @@ impl Namespace {
             let index = netlink.index_of(UPLINK)?;
             netlink.add_address(index, own, 31)?;
             netlink.set_up(index, None)?;
-            netlink.add_default_route(host)?;
-            netlink::masquerade()
+            netlink.add_default_route(host)
         })
     }
 
@@ -73,7 +72,11 @@ impl Namespace {
 
     /// Connects to a port of the guest.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
-        let stream = self.enter(TcpSocket::new_v4)?.connect((GUEST, port).into()).await?;
+        self.dial(SocketAddrV4::new(GUEST, port)).await
+    }
+
+    pub(crate) async fn dial(&self, to: SocketAddrV4) -> io::Result<TcpStream> {
+        let stream = self.enter(TcpSocket::new_v4)?.connect(to.into()).await?;
         tune(&stream)?;
         Ok(stream)
     }

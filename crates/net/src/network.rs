@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use coppice_protocol::error_chain;
 use parking_lot::Mutex;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use crate::firewall::{self, LINK_PREFIX};
 use crate::namespace::{Namespace, UPLINK};
 use crate::netlink::Netlink;
-use crate::{Error, Step, Subnet, dns};
+use crate::policy::{Opening, Policy, Site};
+use crate::{Attached, Error, Step, Subnet};
 
 /// How many namespaces are kept ready.
 const SPARES: usize = 4;
@@ -23,11 +24,15 @@ const SPARES: usize = 4;
 pub struct Config {
     pub subnet: Subnet,
     pub resolvers: Vec<SocketAddr>,
+    /// Reachable if a sandbox's policy allows it.
+    pub open: Vec<Opening>,
+    /// Reachable under any policy.
+    pub always_open: Vec<Opening>,
 }
 
 pub struct Network {
     subnet: Subnet,
-    resolvers: Arc<[SocketAddr]>,
+    site: Arc<Site>,
     /// Slots are taken in rotation, so that an address rests long after its sandbox has ended.
     next_slot: AtomicU32,
     spares: Mutex<Vec<Attached>>,
@@ -36,30 +41,23 @@ pub struct Network {
     guard: tokio::task::JoinHandle<()>,
 }
 
-/// A namespace in use, and its name server.
-pub struct Attached {
-    pub namespace: Arc<Namespace>,
-    _dns: JoinSet<()>,
-}
-
-impl Attached {
-    /// A namespace with no way out and no name server, for a VM that only has to boot.
-    pub async fn isolated() -> Result<Self, Error> {
-        let namespace = spawn_blocking(Namespace::isolated).await.step("make a namespace")??;
-        Ok(Self { namespace: Arc::new(namespace), _dns: JoinSet::new() })
-    }
-}
-
 impl Network {
     pub async fn start(config: Config) -> Result<Arc<Self>, Error> {
-        firewall::install().await?;
+        let mut site = Site { resolvers: config.resolvers, open: Vec::new() };
+        for (openings, always) in [(&config.always_open, true), (&config.open, false)] {
+            for opening in openings {
+                site.add(opening, always).await.step("open a host to guests")?;
+            }
+        }
+        let site = Arc::new(site);
+        firewall::install(&site).await?;
         let network = Arc::new(Self {
             subnet: config.subnet,
-            resolvers: config.resolvers.into(),
+            site: site.clone(),
             next_slot: AtomicU32::new(0),
             spares: Mutex::default(),
             open: true.into(),
-            guard: tokio::spawn(firewall::keep_installed()),
+            guard: tokio::spawn(firewall::keep_installed(site)),
         });
         network.fill().await?;
         Ok(network)
@@ -81,11 +79,9 @@ impl Network {
         }
     }
 
-    /// Serves a namespace again, or for the first time.
-    pub fn attach(&self, namespace: Namespace) -> Result<Attached, Error> {
-        let sockets = dns::Sockets::bind(&namespace).step("bind a sandbox's name server")?;
-        let dns = sockets.serve(self.resolvers.clone()).step("start a sandbox's name server")?;
-        Ok(Attached { namespace: Arc::new(namespace), _dns: dns })
+    /// Serves a namespace again, or for the first time. It blocks.
+    pub fn attach(&self, namespace: Namespace, policy: Policy) -> Result<Attached, Error> {
+        Attached::new(namespace, self.site.clone(), policy).step("serve a sandbox's namespace")
     }
 
     /// Drops the spares. With `idle`, also removes the firewall, unless sandboxes of another node
@@ -119,7 +115,7 @@ impl Network {
         let make = move || {
             let namespace = Namespace::isolated()?;
             network.link(&namespace).step("link a sandbox's namespace to the host")?;
-            network.attach(namespace)
+            network.attach(namespace, Policy::default())
         };
         spawn_blocking(make).await.step("make a namespace")?
     }

@@ -72,7 +72,7 @@ impl Instance {
     ) -> Result<Arc<Snapshot>> {
         let mut steps = node.steps("capture");
         // The guest has been told of these, so they do not make the snapshot untrue.
-        if let Some(error) = self.disk.write_errors().await? {
+        if let Some(error) = self.write_errors().await? {
             tracing::warn!(vm = self.vm.id(), error, "a write to the disk had failed");
         }
         steps.done("begin")?;
@@ -82,7 +82,8 @@ impl Instance {
         if then == Then::Run {
             self.thaw().await;
         }
-        node.stopped_for.send_replace(stopped_at.elapsed());
+        self.last_stop = stopped_at.elapsed();
+        node.stopped_for.send_replace(self.last_stop);
         let snapshot = async { self.assemble(node, saved?, &mut steps).await }.await;
         if then == Then::StayStopped && snapshot.is_err() {
             self.thaw().await;
@@ -112,9 +113,7 @@ impl Instance {
             Keep::Disk => None,
         };
         steps.done("save")?;
-        let sealed = self.disk.seal().await;
-        self.rebase(node, None);
-        sealed?;
+        self.seal(node).await?;
         steps.done("seal")?;
         Ok(saved)
     }
@@ -126,7 +125,7 @@ impl Instance {
         steps: &mut Steps,
     ) -> Result<Arc<Snapshot>> {
         // Firecracker only logs it when the flush in its snapshot fails.
-        if let Some(error) = self.disk.write_errors().await? {
+        if let Some(error) = self.write_errors().await? {
             return Err(error).step("flush the disk");
         }
         let mut manifest = self.manifest.clone();

@@ -17,6 +17,13 @@ pub enum Error {
     /// The same request may succeed later.
     #[error("{0}")]
     Unavailable(String),
+    /// The owner is at a quota.
+    #[error("{0}")]
+    Limited(String),
+    #[error("{0}")]
+    TooLarge(String),
+    #[error("this Idempotency-Key was used for a different request")]
+    Mismatch,
     /// The guest was restored, and its envd does not answer.
     #[error(
         "the guest does not answer after its restore; its disk can still be booted, with `memory: false` (`--reboot` in the CLI)"
@@ -32,6 +39,26 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// The same failure, for another who waited for the work.
+    pub(crate) fn duplicate(&self) -> Self {
+        let message = error_chain(self);
+        match self {
+            Self::NotFound(_) => Self::NotFound(message),
+            Self::Invalid(_) => Self::Invalid(message),
+            Self::Unavailable(_) => Self::Unavailable(message),
+            Self::Upstream(_) => Self::Upstream(message),
+            _ => Self::Internal(message.into()),
+        }
+    }
+}
+
+impl From<coppice_recipe::Error> for Error {
+    fn from(error: coppice_recipe::Error) -> Self {
+        Self::Invalid(error.0)
+    }
+}
 
 pub(crate) trait Context<T> {
     /// Names what could not be done.

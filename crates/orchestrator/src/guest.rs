@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use coppice_net::Namespace;
-use coppice_protocol::control::{self, Init};
+use coppice_protocol::control::{self, Init, Mount};
 use coppice_protocol::envd::{self, connect};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
@@ -18,25 +18,28 @@ use tokio::time::{sleep, timeout};
 
 use crate::ids::random_bytes;
 use crate::link::{Body, Link};
-use crate::manifest::Manifest;
+use crate::manifest::{Drive, Manifest};
 
 const MAX_ANSWER: usize = 64 << 10;
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 
 /// An identity with the manifest's defaults. [`init`] fills in the clock and the randomness.
 pub fn identity(sandbox_id: &str, access_token: &str, manifest: &Manifest) -> Init {
+    let mount = |drive: &Drive| Mount { path: drive.path.clone(), read_only: drive.read_only };
     Init {
         sandbox_id: sandbox_id.to_owned(),
         access_token: access_token.to_owned(),
         env: manifest.defaults.env.clone(),
         user: manifest.defaults.user.clone(),
         workdir: manifest.defaults.workdir.clone(),
+        mounts: manifest.drives.iter().map(mount).collect(),
         ..Init::default()
     }
 }
 
-/// Waits for envd to listen, and gives it its identity. Callers set the time limit.
-pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<()> {
+/// Waits for envd to listen, gives it its identity, and returns its stream of events. Callers
+/// set the time limit.
+pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<Incoming> {
     let stream = loop {
         // A guest that is still booting refuses, or does not answer. Starting again keeps the
         // kernel's pauses between attempts short.
@@ -49,7 +52,14 @@ pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<()> {
     init.now_nanos = u64::try_from(now.as_nanos()).unwrap_or(u64::MAX);
     init.entropy = random_bytes();
     let request = Request::post(control::INIT_ROUTE).body(serde_json::to_vec(&init)?);
-    read(call(stream, request).await?).await.map(drop)
+    match call(stream, request).await? {
+        response if response.status().is_success() => Ok(response.into_body()),
+        // A guest that cannot do what the client asked for, such as a mount over a file.
+        response if response.status() == StatusCode::BAD_REQUEST => {
+            Err(io::Error::new(io::ErrorKind::InvalidInput, refusal(response).await))
+        }
+        response => Err(refusal(response).await),
+    }
 }
 
 /// Has the guest write out its file systems.
@@ -73,9 +83,24 @@ pub(crate) async fn dial(namespace: &Namespace, port: u16) -> io::Result<TokioIo
 }
 
 pub(crate) async fn check_health(link: &Link) -> io::Result<()> {
-    let request = Request::get("/health").body(Body::default()).map_err(io::Error::other)?;
-    let response = timeout(HEALTH_LIMIT, link.send(envd::PORT, request)).await?;
-    read(response.map_err(io::Error::other)?).await.map(drop)
+    ask(link, get("/health", "")?).await.map(drop)
+}
+
+pub(crate) async fn metrics(link: &Link, token: &str) -> io::Result<envd::Metrics> {
+    Ok(serde_json::from_slice(&ask(link, get("/metrics", token)?).await?)?)
+}
+
+pub(crate) fn get(path: &str, token: &str) -> io::Result<Request<Body>> {
+    Request::get(path)
+        .header(envd::TOKEN_HEADER, token)
+        .body(Body::default())
+        .map_err(io::Error::other)
+}
+
+async fn ask(link: &Link, request: Request<Body>) -> io::Result<Bytes> {
+    let answer =
+        async { read(link.send(envd::PORT, request).await.map_err(io::Error::other)?).await };
+    timeout(HEALTH_LIMIT, answer).await?
 }
 
 /// The request with which the SDKs run a shell command.
@@ -90,14 +115,18 @@ pub fn command(access_token: &str, text: &str) -> io::Result<Request<Body>> {
 
 /// The body of a successful answer.
 pub async fn read(response: Response<Incoming>) -> io::Result<Bytes> {
-    let status = response.status();
-    let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await;
-    let body = body.map_err(io::Error::other)?.to_bytes();
-    if status.is_success() {
-        return Ok(body);
+    if !response.status().is_success() {
+        return Err(refusal(response).await);
     }
-    let text: String = String::from_utf8_lossy(&body).chars().take(300).collect();
-    Err(io::Error::other(format!("envd answered {status}: {}", text.escape_debug())))
+    let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await;
+    Ok(body.map_err(io::Error::other)?.to_bytes())
+}
+
+async fn refusal(response: Response<Incoming>) -> io::Error {
+    let status = response.status();
+    let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await.unwrap_or_default();
+    let text: String = String::from_utf8_lossy(&body.to_bytes()).chars().take(300).collect();
+    io::Error::other(format!("envd answered {status}: {}", text.escape_debug()))
 }
 
 async fn call(

@@ -48,6 +48,10 @@ impl Host {
         &self.runtime.engine_version
     }
 
+    pub(crate) fn toolkit(&self) -> Result<PathBuf> {
+        Ok(self.assets.toolkit()?)
+    }
+
     pub(crate) fn boot(&self) -> Start {
         let Runtime { kernel, initramfs, .. } = &self.runtime;
         Start::Boot { kernel: self.assets.path(kernel), initramfs: self.assets.path(initramfs) }

@@ -1,6 +1,8 @@
 //! Random names and secrets.
 
-pub fn random_bytes<const N: usize>() -> [u8; N] {
+use sha2::{Digest, Sha256};
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the kernel's random generator does not fail");
     bytes
@@ -8,8 +10,22 @@ pub fn random_bytes<const N: usize>() -> [u8; N] {
 
 /// 100 random bits that fit a DNS label. The first is a letter, so that none looks like a number.
 pub(crate) fn id() -> String {
+    spell(random_bytes())
+}
+
+/// The ID of a named template, which a build must tell before the template exists.
+pub(crate) fn id_of(owner: &str, name: &str) -> String {
+    let hash = Sha256::digest(format!("{owner}/{name}"));
+    spell(std::array::from_fn(|index| hash[index]))
+}
+
+/// SHA-256, in hexadecimal.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+fn spell(mut bytes: [u8; 21]) -> String {
     const ALPHABET: &[u8; 32] = b"abcdefghijkmnpqrstuvwxyz23456789";
-    let mut bytes = random_bytes::<21>();
     bytes[0] %= 16;
     bytes.iter().map(|&byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
 }

@@ -8,12 +8,17 @@ use coppice_net::Attached;
 use coppice_protocol::control::Init;
 use coppice_protocol::error_chain;
 use coppice_vmm::Vm;
+use futures_util::future::select_all;
+use hyper::body::Incoming;
+use tokio::task::JoinSet;
 
 use crate::error::{Context, Error, Result};
+use crate::history::Watch;
 use crate::link::Link;
 use crate::manifest::{Manifest, Memory};
 use crate::node::Node;
 use crate::parts::{Mode, Parts};
+use crate::record::Record;
 use crate::store::{Pins, Snapshot};
 use crate::{blocking, guest, ids};
 
@@ -26,13 +31,19 @@ const RESTORE_TURN: Duration = Duration::from_secs(3);
 /// Dropping it releases everything, in the order of the fields.
 pub(crate) struct Instance {
     pub(crate) vm: Vm,
-    pub(crate) disk: Disk,
+    /// The root disk, then the drives.
+    disks: Vec<Disk>,
     view: Option<(View, Pins)>,
     pub(crate) network: Attached,
     pub(crate) link: Arc<Link>,
     /// What the next capture builds on. It always has memory, perhaps of no layers.
     pub(crate) manifest: Manifest,
+    /// How long its latest capture kept it from running.
+    pub(crate) last_stop: Duration,
     pins: Pins,
+    /// What envd reports, until [`Self::observe`] reads it.
+    events: Option<Incoming>,
+    observer: JoinSet<Option<()>>,
 }
 
 impl Instance {
@@ -64,11 +75,15 @@ impl Instance {
         let parts = Parts::gather(node, name, snapshot, mode, network, &mut steps).await?;
 
         let run = async {
-            let Parts { launch, disk, view, network, manifest } = parts;
+            let Parts { launch, disks, view, network, manifest } = parts;
             let vm = Vm::launch(launch).await?;
-            let instance = Self::new(node, vm, disk, view, network, manifest);
+            if saved.is_some() {
+                let sizes: Vec<_> = manifest.drives.iter().map(|drive| drive.bytes).collect();
+                vm.announce(sizes.into_iter()).await?;
+            }
+            let mut instance = Self::new(node, vm, disks, view, network, manifest);
             steps.done("vm")?;
-            {
+            let events = {
                 let mut greeting = std::pin::pin!(instance.greet(identity, limit));
                 let early = tokio::time::timeout(longest_turn, &mut greeting).await;
                 drop(turn);
@@ -76,7 +91,8 @@ impl Instance {
                     Ok(answer) => answer?,
                     Err(_) => greeting.await?,
                 }
-            }
+            };
+            instance.events = Some(events);
             steps.done("envd").map(|()| instance)
         };
         let result = run.await;
@@ -89,10 +105,13 @@ impl Instance {
         result
     }
 
-    async fn greet(&self, identity: Init, limit: Duration) -> Result<()> {
+    async fn greet(&self, identity: Init, limit: Duration) -> Result<Incoming> {
         let init = tokio::time::timeout(limit, guest::init(&self.network.namespace, identity));
         tokio::select! {
             answer = init => match answer {
+                Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidInput => {
+                    Err(Error::Invalid(error.to_string()))
+                }
                 Ok(answer) => answer.step("initialise the guest"),
                 Err(_) if self.view.is_some() => Err(Error::Unresponsive),
                 Err(late) => Err(late).step("reach envd in the booting guest"),
@@ -104,30 +123,81 @@ impl Instance {
     pub(crate) fn new(
         node: &Node,
         vm: Vm,
-        disk: Disk,
+        disks: Vec<Disk>,
         view: Option<View>,
         network: Attached,
         mut manifest: Manifest,
     ) -> Self {
-        manifest.disk.layers = disk.layers();
+        manifest.disks_mut().zip(&disks).for_each(|(chain, disk)| chain.layers = disk.layers());
         let pins = node.store.pin(&manifest.layers());
         let view = view.map(|view| {
             let pins = node.store.pin(&view.layers());
             (view, pins)
         });
         let link = Arc::new(Link::new(network.namespace.clone()));
-        Self { vm, disk, view, network, link, manifest, pins }
+        Self {
+            vm,
+            disks,
+            view,
+            network,
+            link,
+            manifest,
+            last_stop: Duration::ZERO,
+            pins,
+            events: None,
+            observer: JoinSet::new(),
+        }
     }
 
-    /// Takes `memory` and the disk's present stack as what the next capture builds on.
+    /// Makes this the VM of a sandbox: what happens in it is recorded from here on.
+    pub(crate) fn observe(&mut self, record: &Record, watch: &Arc<Watch>) {
+        self.link.configure(&record.ingress);
+        self.observer.spawn(watch.clone().follow(self.link.clone(), self.events.take()));
+        let watch = watch.clone();
+        self.network.on_refusal(move |target| watch.refused(target));
+    }
+
+    /// The first write or flush that failed since this was last asked.
+    pub(crate) async fn write_errors(&self) -> Result<Option<String>> {
+        let mut first = None;
+        for disk in &self.disks {
+            first = first.or(disk.write_errors().await?);
+        }
+        Ok(first)
+    }
+
+    /// Makes what has been written to the disks part of the manifest.
+    pub(crate) async fn seal(&mut self, node: &Node) -> Result<()> {
+        let mut sealed = Ok(());
+        for disk in &mut self.disks {
+            sealed = sealed.and(disk.seal().await);
+        }
+        self.rebase(node, None);
+        Ok(sealed?)
+    }
+
+    /// Swaps the disks' sealed layers for those of `manifest`, which hold the same.
+    pub(crate) async fn restack(&mut self, node: &Node, manifest: &Manifest) -> Result<()> {
+        let mut restacked = Ok(());
+        for (index, disk) in self.disks.iter_mut().enumerate() {
+            let layers = manifest.disks().nth(index).map_or(&[][..], |chain| &chain.layers);
+            restacked = restacked.and(disk.restack(layers).await);
+        }
+        self.rebase(node, None);
+        Ok(restacked?)
+    }
+
+    /// Takes `memory` and the disks' present stacks as what the next capture builds on.
     pub(crate) fn rebase(&mut self, node: &Node, memory: Option<Memory>) {
-        self.manifest.disk.layers = self.disk.layers();
+        let disks = self.manifest.disks_mut().zip(&self.disks);
+        disks.for_each(|(chain, disk)| chain.layers = disk.layers());
         self.manifest.memory = memory.or(self.manifest.memory.take());
         self.pins = node.store.pin(&self.manifest.layers());
     }
 
     /// Waits until the guest cannot go on, and says why.
     pub(crate) async fn lost(&self) -> String {
+        let disks_lost: Vec<_> = self.disks.iter().map(|disk| Box::pin(disk.lost())).collect();
         let view_lost = async {
             match &self.view {
                 Some((view, _)) => view.lost().await,
@@ -139,7 +209,7 @@ impl Instance {
                 true => "its VM ended".to_owned(),
                 false => format!("its VM ended: {words}"),
             },
-            () = self.disk.lost() => "the block daemon lost its disk".to_owned(),
+            _ = select_all(disks_lost) => "the block daemon lost its disk".to_owned(),
             () = view_lost => "the block daemon lost its memory".to_owned(),
         }
     }
@@ -149,8 +219,11 @@ impl Instance {
         self.link.end();
         self.vm.kill().await;
         node.tasks.spawn(async move {
-            let Self { disk, view, pins, .. } = self;
-            let result = disk.detach().await;
+            let Self { disks, view, pins, .. } = self;
+            let mut result = Ok(());
+            for disk in disks {
+                result = result.and(disk.detach().await);
+            }
             if let Some((view, _pins)) = view {
                 view.release().await;
             }

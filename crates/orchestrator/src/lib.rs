@@ -4,15 +4,22 @@
 //! a VM (`capture`). Create, pause, resume, fork, snapshot and rollback are compositions of the
 //! two, and one task for each sandbox (`sandbox`) runs them one after another.
 
+mod builds;
+mod cache;
 mod capture;
+mod create;
 mod data_dir;
 mod error;
+mod exec;
 pub mod guest;
+mod history;
 mod host;
 mod ids;
 mod instance;
+mod keys;
 mod lifecycle;
 mod link;
+mod locks;
 mod manifest;
 mod merge;
 mod node;
@@ -24,20 +31,27 @@ mod steps;
 mod store;
 mod table;
 mod templates;
+mod tls;
+mod volumes;
 
 pub use coppice_catalog::Filter as TemplateFilter;
+pub use create::{Content, Create, From as StartFrom, Mount, Wanted};
 pub use data_dir::DataDir;
 pub use error::{Error, Result};
+pub use history::Webhooks;
 pub use host::Host;
-pub use ids::random_bytes;
-pub use lifecycle::{Create, Resume};
+pub use ids::digest;
+pub use keys::{OPERATOR, new_secret};
+pub use lifecycle::Resume;
 pub use link::{Body, Link, LinkError};
 pub use manifest::Manifest;
 pub use node::{Config, Node};
-pub use record::{Phase, Policy, Record};
+pub use record::{Egress, Idempotency, Ingress, Phase, Policy, Record};
 pub use store::Snapshot;
 pub use table::{Position, Status};
 pub use templates::{Progress, Reference, Size, Source, Template};
+pub use tls::tls_provider;
+pub use volumes::Volume;
 
 /// Runs blocking work off the async threads.
 async fn blocking<T, E>(

@@ -4,19 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use coppice_protocol::api::StringMap;
+use coppice_net::{Attached, Policy};
+use coppice_protocol::records::{EndReason, Event};
 use futures_util::{StreamExt, stream};
 
 use crate::capture::{Flush, Keep};
+use crate::create::Wanted;
 use crate::error::{Context, Error, Result};
 use crate::ids;
 use crate::instance::Instance;
 use crate::link::Link;
-use crate::manifest::Version;
 use crate::node::Node;
 use crate::parts::Mode;
-use crate::record::{self, Phase, Policy, Record};
-use crate::sandbox::{self, Sandbox, State};
+use crate::record::{self, Egress, Mounted, Phase, Record};
+use crate::sandbox::{self, Claims, Sandbox, State};
 use crate::store::Snapshot;
 use crate::table::{Position, Status};
 use crate::templates::{Reference, Template};
@@ -25,53 +26,15 @@ pub const MAX_FORKS: u32 = 256;
 /// A new sandbox's first request is likely within this time, so background work waits for it.
 const QUIET_AFTER_START: Duration = Duration::from_millis(250);
 
-pub struct Create {
-    pub template: String,
-    pub timeout: u32,
-    pub metadata: StringMap,
-    pub env: StringMap,
-    pub policy: Policy,
-    /// If given, the template must have these.
-    pub cpus: Option<u32>,
-    pub memory_mib: Option<u32>,
-    /// Boot from the template's disk instead of restoring its memory.
-    pub reboot: bool,
-}
-
+#[derive(Default)]
 pub struct Resume {
+    pub size: Wanted,
     pub timeout: u32,
     pub reboot: bool,
     pub auto_pause: Option<bool>,
 }
 
 impl Node {
-    pub async fn create(self: &Arc<Self>, owner: &str, create: Create) -> Result<Arc<Record>> {
-        let owner = owner.to_owned();
-        self.detached(|node| async move {
-            let (template, snapshot) = node.runnable(&owner, &create.template).await?;
-            snapshot.manifest.check_size(create.cpus, create.memory_mib)?;
-            let record = Record {
-                version: Version,
-                id: ids::id(),
-                owner,
-                template_id: template.key.id,
-                template_name: template.key.name,
-                parent: None,
-                access_token: ids::token(),
-                metadata: create.metadata,
-                env: create.env,
-                policy: create.policy,
-                started_at: record::now(),
-                end_at: record::now(),
-                phase: Phase::Paused { at: record::now() },
-                manifest: snapshot.manifest.clone(),
-            };
-            let mode = if create.reboot { Mode::Boot } else { Mode::Shared };
-            node.add(record, &snapshot, mode, create.timeout).await
-        })
-        .await
-    }
-
     /// Makes `count` sandboxes from one capture. Each succeeds or fails by itself.
     pub async fn fork(
         self: &Arc<Self>,
@@ -96,13 +59,20 @@ impl Node {
                 if hopeless.load(Ordering::Relaxed) {
                     return Err(Error::Unresponsive);
                 }
+                let claims =
+                    Claims { slot: Some(node.keys.take_slot(&parent.owner)?), holds: Vec::new() };
+                // What a child writes to a volume stays its own.
+                let copy = |volume: &Mounted| Mounted { writes: false, ..volume.clone() };
                 let record = Record {
+                    volumes: parent.volumes.iter().map(copy).collect(),
+                    ingress: parent.ingress.with_new_token(),
+                    idempotency: None,
                     id: ids::id(),
                     parent: Some(parent.id.clone()),
                     access_token: ids::token(),
                     ..Record::clone(&parent)
                 };
-                let child = node.add(record, &snapshot, Mode::Copies(count), timeout).await;
+                let child = node.add(record, &snapshot, Mode::Copies(count), timeout, claims).await;
                 hopeless.fetch_or(matches!(child, Err(Error::Unresponsive)), Ordering::Relaxed);
                 child
             };
@@ -182,8 +152,17 @@ impl Node {
         self.table.owned(owner, id)?.ask(self, move |s| Box::pin(s.set_retention(seconds))).await
     }
 
+    pub async fn set_egress(&self, owner: &str, id: &str, egress: Egress) -> Result<()> {
+        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.set_egress(egress))).await
+    }
+
+    /// Lengthens a running sandbox's life.
+    pub async fn refresh(&self, owner: &str, id: &str, seconds: u32) -> Result<()> {
+        self.table.owned(owner, id)?.ask(self, move |s| Box::pin(s.refresh(seconds))).await
+    }
+
     pub async fn kill(&self, owner: &str, id: &str) -> Result<()> {
-        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.kill())).await
+        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.end(EndReason::Killed, None))).await
     }
 
     pub fn info(&self, owner: &str, id: &str) -> Result<Arc<Record>> {
@@ -216,19 +195,28 @@ impl Node {
     }
 
     /// Starts a new sandbox and its task.
-    async fn add(
+    pub(crate) async fn add(
         self: &Arc<Self>,
-        mut record: Record,
+        record: Record,
         snapshot: &Snapshot,
         mode: Mode,
         timeout: u32,
+        claims: Claims,
     ) -> Result<Arc<Record>> {
         let _open = self.admit().await?;
-        record.started_at = record::now();
         let (record, instance) = self.start(record, snapshot, mode, Some(timeout)).await?;
         let record = Arc::new(record);
-        Sandbox::spawn(self, record.clone(), State::Running(Box::new(instance)));
+        self.history.mark(&record, Event::Created);
+        Sandbox::spawn(self, record.clone(), State::Running(Box::new(instance)), claims);
         Ok(record)
+    }
+
+    /// A namespace with a way out, in which `policy` holds from the start.
+    pub(crate) async fn namespace(&self, policy: Policy) -> Result<Attached> {
+        let network = self.network.as_ref().ok_or("the node has no network").step("run a VM")?;
+        let mut attached = network.take().await?;
+        attached.enforce(policy).await?;
+        Ok(attached)
     }
 
     /// Starts a VM for a sandbox and records it as running. `timeout` counts from its readiness.
@@ -239,18 +227,21 @@ impl Node {
         mode: Mode,
         timeout: Option<u32>,
     ) -> Result<(Record, Instance)> {
-        let network =
-            self.network.clone().ok_or("the node has no network").step("run a sandbox")?;
         let identity = record.identity(&snapshot.manifest);
-        let namespace = async { Ok(network.take().await?) };
+        let namespace = self.namespace(record.egress.policy()?);
         let instance = Instance::start(self, snapshot, mode, identity, namespace).await;
-        tokio::spawn(async move {
-            tokio::time::sleep(QUIET_AFTER_START).await;
-            network.replenish().await;
-        });
+        if let Some(network) = self.network.clone() {
+            tokio::spawn(async move {
+                tokio::time::sleep(QUIET_AFTER_START).await;
+                network.replenish().await;
+            });
+        }
         let instance = instance?;
         record.phase = Phase::Running { vm: instance.vm.id().to_owned() };
         record.manifest = instance.manifest.clone();
+        if self.table.get(&record.id).is_none() {
+            record.started_at = record::now();
+        }
         record.end_at = timeout.map_or(record.end_at, record::after);
         sandbox::save(self, &record, &[]).await?;
         Ok((record, instance))

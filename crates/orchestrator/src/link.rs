@@ -5,7 +5,7 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -21,6 +21,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+use crate::record::Ingress;
+
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,15 +37,40 @@ pub enum LinkError {
 
 pub struct Link {
     client: Client<Connector, Body>,
-    ended: CancellationToken,
+    connector: Connector,
 }
 
 impl Link {
     pub fn new(namespace: Arc<Namespace>) -> Self {
-        let ended = CancellationToken::new();
+        let connector =
+            Connector { namespace, ingress: Arc::default(), ended: CancellationToken::new() };
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_max_idle_per_host(8).pool_idle_timeout(None).http1_max_buf_size(128 << 10);
-        Self { client: builder.build(Connector { namespace, ended: ended.clone() }), ended }
+        Self { client: builder.build(connector.clone()), connector }
+    }
+
+    pub(crate) fn configure(&self, ingress: &Ingress) {
+        self.connector.ingress.get_or_init(|| ingress.clone());
+    }
+
+    /// A byte stream to a port, on any of the guest's addresses.
+    pub async fn open(
+        &self,
+        port: u16,
+    ) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>, LinkError> {
+        self.connector.connect(port, &Ingress::default()).await.map_err(|_| LinkError::PortClosed)
+    }
+
+    /// Sends a request to envd's control port, on a connection of its own.
+    pub(crate) async fn control(&self, request: Request<Body>) -> io::Result<Response<Incoming>> {
+        let Connector { namespace, ended, .. } = &self.connector;
+        let stream = ended.run_until_cancelled(namespace.connect(control::PORT)).await;
+        let stream =
+            self.connector.watch(Box::new(stream.ok_or(io::ErrorKind::ConnectionAborted)??));
+        let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+        let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+        tokio::spawn(connection);
+        sender.send_request(request).await.map_err(io::Error::other)
     }
 
     /// Sends a request to a port. Only the path and query of its URI are used.
@@ -55,9 +82,10 @@ impl Link {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let uri = format!("http://localhost:{port}{path}").parse::<Uri>();
         *request.uri_mut() = uri.map_err(|error| LinkError::Failed(error.into()))?;
-        match self.ended.run_until_cancelled(self.client.request(request)).await {
+        let ended = &self.connector.ended;
+        match ended.run_until_cancelled(self.client.request(request)).await {
             Some(Ok(response)) => Ok(response),
-            Some(Err(error)) if !self.ended.is_cancelled() => Err(match error.is_connect() {
+            Some(Err(error)) if !ended.is_cancelled() => Err(match error.is_connect() {
                 true => LinkError::PortClosed,
                 false => LinkError::Failed(error.into()),
             }),
@@ -67,30 +95,40 @@ impl Link {
 
     /// Breaks every connection, so that streams end with an error rather than hang or look whole.
     pub(crate) fn end(&self) {
-        self.ended.cancel();
+        self.connector.ended.cancel();
     }
 }
 
 #[derive(Clone)]
 struct Connector {
     namespace: Arc<Namespace>,
+    ingress: Arc<OnceLock<Ingress>>,
     ended: CancellationToken,
 }
 
 impl Connector {
-    async fn connect(self, port: u16) -> io::Result<Stream> {
+    async fn connect(&self, port: u16, ingress: &Ingress) -> io::Result<Stream> {
         if port == control::PORT {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         let inner: Box<dyn Duplex> = match self.namespace.connect(port).await {
             Ok(stream) => Box::new(stream),
             // The service may be bound to the guest's loopback.
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            Err(error)
+                if error.kind() == io::ErrorKind::ConnectionRefused && !ingress.hides_loopback =>
+            {
                 Box::new(crate::guest::dial(&self.namespace, port).await?)
             }
             Err(error) => return Err(error),
         };
-        Ok(Stream { inner, ended: Box::pin(self.ended.cancelled_owned()) })
+        if ingress.https_ports.contains(&port) {
+            return Ok(self.watch(Box::new(crate::tls::connect(inner).await?)));
+        }
+        Ok(self.watch(inner))
+    }
+
+    fn watch(&self, inner: Box<dyn Duplex>) -> Stream {
+        Stream { inner, ended: Box::pin(self.ended.clone().cancelled_owned()) }
     }
 }
 
@@ -106,7 +144,9 @@ impl tower_service::Service<Uri> for Connector {
     fn call(&mut self, uri: Uri) -> Self::Future {
         let (connector, ended) = (self.clone(), self.ended.clone());
         Box::pin(async move {
-            let connect = connector.connect(uri.port_u16().unwrap_or(80));
+            let usual = Ingress::default();
+            let connect = connector
+                .connect(uri.port_u16().unwrap_or(80), connector.ingress.get().unwrap_or(&usual));
             let stream = ended.run_until_cancelled(connect).await;
             stream.ok_or(io::ErrorKind::ConnectionAborted)?.map(TokioIo::new)
         })

@@ -31,6 +31,8 @@ pub struct Manifest {
     pub machine: Machine,
     pub disk: Chain,
     pub disk_bytes: u64,
+    #[serde(default)]
+    pub drives: Vec<Drive>,
     /// Absent if only the disk was kept.
     pub memory: Option<Memory>,
     pub defaults: Defaults,
@@ -39,8 +41,26 @@ pub struct Manifest {
 impl Manifest {
     pub fn layers(&self) -> Vec<LayerId> {
         let memory = self.memory.iter().flat_map(|memory| &memory.chain.layers);
-        self.disk.layers.iter().chain(memory).copied().collect()
+        self.disks().flat_map(|disk| &disk.layers).chain(memory).copied().collect()
     }
+
+    /// The root disk, then the drives.
+    pub(crate) fn disks(&self) -> impl Iterator<Item = &Chain> {
+        [&self.disk].into_iter().chain(self.drives.iter().map(|drive| &drive.chain))
+    }
+
+    pub(crate) fn disks_mut(&mut self) -> impl Iterator<Item = &mut Chain> {
+        [&mut self.disk].into_iter().chain(self.drives.iter_mut().map(|drive| &mut drive.chain))
+    }
+}
+
+/// A volume or an image, mounted in the guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drive {
+    pub chain: Chain,
+    pub bytes: u64,
+    pub path: String,
+    pub read_only: bool,
 }
 
 /// A stack of layers, bottom first.

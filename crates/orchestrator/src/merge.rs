@@ -39,7 +39,7 @@ fn is_overlong(chain: &Chain) -> bool {
 
 impl Manifest {
     pub(crate) fn is_overlong(&self) -> bool {
-        is_overlong(&self.disk) || self.memory.iter().any(|memory| is_overlong(&memory.chain))
+        self.disks().any(is_overlong) || self.memory.iter().any(|memory| is_overlong(&memory.chain))
     }
 
     /// The layers of each chain that may be merged, if they are many.
@@ -49,7 +49,7 @@ impl Manifest {
             let floor = if is_overlong(&memory.chain) { memory.chain.base } else { memory.mapped };
             &memory.chain.layers[floor..]
         });
-        let chains = memory.chain([&self.disk.layers[self.disk.base..]]);
+        let chains = memory.chain(self.disks().map(|disk| &disk.layers[disk.base..]));
         chains.filter(|layers| layers.len() > TIDY).map(<[_]>::to_vec).collect()
     }
 }
@@ -93,7 +93,9 @@ impl Merged {
                 chain.layers.splice(start..start + old.len(), new.iter().copied());
                 Some(start)
             };
-            replace(&mut manifest.disk);
+            for disk in manifest.disks_mut() {
+                replace(disk);
+            }
             if let Some(memory) = &mut manifest.memory
                 && let Some(start) = replace(&mut memory.chain)
             {

@@ -13,20 +13,28 @@ use coppice_protocol::api::Drained;
 use coppice_protocol::error_chain;
 use coppice_vmm::EngineKind;
 use futures_util::future::join_all;
+use ring::hmac;
 use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore, watch};
-use tokio::task::JoinHandle;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::builds::Jobs;
+use crate::cache::Underway;
 use crate::capture::{Flush, Keep};
 use crate::data_dir::DataDir;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
+use crate::history::{History, Webhooks};
 use crate::host::Host;
+use crate::keys::Keys;
+use crate::locks::Locks;
 use crate::steps::Steps;
 use crate::store::Store;
 use crate::table::Table;
-use crate::templates::Size;
+use crate::templates::{Shown, Size};
+use crate::volumes::Writers;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Config {
     /// The `coppice` program, which is also the block daemon.
     pub program: PathBuf,
@@ -36,6 +44,15 @@ pub struct Config {
     pub network: Option<coppice_net::Config>,
     /// Of templates that name none.
     pub size: Size,
+    /// Without credentials.
+    pub registries: coppice_image::Access,
+    /// How long an unused build step, booted image or upload is kept.
+    pub cache_seconds: u32,
+    /// How long a sandbox is remembered after its end.
+    pub record_seconds: u32,
+    /// How many builds of one key run at once, if not one for each core.
+    pub builds: Option<std::num::NonZeroU16>,
+    pub webhooks: Webhooks,
     /// For tests: a file that names a step to fail at.
     pub fault_file: Option<PathBuf>,
 }
@@ -59,13 +76,22 @@ pub struct Node {
     pub(crate) cores: usize,
     /// Held while a template's rows are read in order to be changed.
     pub(crate) naming: Mutex<()>,
-    /// Held while a template is booted again for this host.
-    pub(crate) refreshing: Mutex<()>,
+    pub(crate) locks: Locks,
+    pub(crate) keys: Keys,
+    pub(crate) history: Arc<History>,
+    pub(crate) jobs: Jobs,
+    pub(crate) underway: Underway,
+    pub(crate) shown: Shown,
+    pub(crate) writers: Writers,
+    /// Signs upload links.
+    pub(crate) ticket_key: hmac::Key,
+    closing: CancellationToken,
     pub(crate) stopped_for: watch::Sender<Duration>,
     /// Whether VMs may start. Each start read-locks it.
     open: RwLock<bool>,
     fault_file: Option<Arc<Path>>,
-    collector: JoinHandle<()>,
+    /// Background work that has no end.
+    chores: Mutex<JoinSet<()>>,
 }
 
 impl Node {
@@ -87,6 +113,9 @@ impl Node {
             Some(network) => Some(Network::start(network.clone()).await?),
             None => None,
         };
+        std::fs::create_dir_all(path.join("uploads")).step("make the folder of uploads")?;
+        let mut chores = JoinSet::new();
+        chores.spawn(store.clone().keep_collecting());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let node = Arc::new(Self {
             host,
@@ -101,16 +130,45 @@ impl Node {
             cores,
             merges: Semaphore::new(cores.div_ceil(4)),
             naming: Mutex::default(),
-            refreshing: Mutex::default(),
+            locks: Locks::default(),
+            keys: Keys::default(),
+            history: History::start(store.clone(), &config.webhooks, &mut chores)?,
+            jobs: Jobs::default(),
+            underway: Underway::default(),
+            shown: Shown::default(),
+            writers: Writers::default(),
+            ticket_key: hmac::Key::new(hmac::HMAC_SHA256, &crate::ids::random_bytes::<32>()),
+            closing: CancellationToken::new(),
             stopped_for: watch::Sender::default(),
             open: RwLock::new(true),
             fault_file: config.fault_file.as_deref().map(Arc::from),
-            collector: tokio::spawn(store.clone().keep_collecting()),
+            chores: chores.into(),
             store,
             config,
         });
+        node.keys.load(node.store.catalog.keys().await?);
         node.recover().await?;
+        // Setup does not know the times that the node is served with.
+        if node.network.is_some() {
+            node.chores.lock().await.spawn(node.clone().keep_expiring());
+        }
         Ok(node)
+    }
+
+    async fn keep_expiring(self: Arc<Self>) {
+        let Config { cache_seconds, record_seconds, .. } = self.config;
+        let interval = (cache_seconds.min(record_seconds) / 2).clamp(1, 300);
+        loop {
+            tokio::time::sleep(Duration::from_secs(interval.into())).await;
+            self.jobs.expire();
+            let histories =
+                self.store.catalog.expire_histories(record_seconds).await.map_err(Error::from);
+            if let Err(error) =
+                histories.and(self.expire_cached().await).and(self.expire_uploads().await)
+            {
+                tracing::warn!(error = error_chain(&error), "cannot remove what has expired");
+            }
+        }
     }
 
     pub fn layers(&self) -> &LayerDir {
@@ -150,6 +208,7 @@ impl Node {
     /// Finishes what is under way and lets go. Running sandboxes run on, for the next node on this
     /// folder to adopt. If there are none, nothing is left on the host.
     pub async fn close(&self) -> Result<()> {
+        self.closing.cancel();
         *self.open.write().await = false;
         let leave = self.table.all().into_iter().map(async |status| {
             status.ask(self, |sandbox| Box::pin(async { Ok(sandbox.leave()) })).await
@@ -158,7 +217,8 @@ impl Node {
         self.table.all().iter().for_each(|status| self.table.remove(&status.record));
         self.tasks.close();
         self.tasks.wait().await;
-        self.collector.abort();
+        self.history.flush().await;
+        self.chores.lock().await.shutdown().await;
         self.store.collect().await?;
         self.store.catalog.sync().await?;
         self.blockd.shutdown().await;
@@ -184,6 +244,15 @@ impl Node {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         self.tasks.spawn(work(self.clone())).await?
+    }
+
+    /// For long work that no sandbox depends on: it is dropped when the node closes.
+    pub(crate) async fn until_closing<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let stopping = || Err(Error::Unavailable("the node is stopping".to_owned()));
+        self.closing.run_until_cancelled(work).await.unwrap_or_else(stopping)
     }
 
     pub(crate) fn steps(&self, operation: &'static str) -> Steps {

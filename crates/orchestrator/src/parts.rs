@@ -5,7 +5,7 @@ use std::sync::Arc;
 use coppice_blockd::{Disk, View};
 use coppice_layers::{LayerDir, LayerId, Stack};
 use coppice_net::Attached;
-use coppice_vmm::{Confinement, Launch, Machine, Start};
+use coppice_vmm::{Confinement, Launch, Start};
 
 use crate::blocking;
 use crate::error::Result;
@@ -40,7 +40,7 @@ impl Mode {
 
 pub(crate) struct Parts {
     pub(crate) launch: Launch,
-    pub(crate) disk: Disk,
+    pub(crate) disks: Vec<Disk>,
     pub(crate) view: Option<View>,
     pub(crate) network: Attached,
     pub(crate) manifest: Manifest,
@@ -56,7 +56,10 @@ impl Parts {
         steps: &mut Steps,
     ) -> Result<Self> {
         let mut manifest = snapshot.manifest.clone();
-        let disk = node.blockd.attach(&name, &manifest.disk.layers).await?;
+        let mut disks = Vec::new();
+        for (index, disk) in snapshot.manifest.disks().enumerate() {
+            disks.push(node.blockd.attach(&disk_name(&name, index), &disk.layers).await?);
+        }
         steps.done("disk")?;
 
         let (memory, view, start) = match mode.memory_of(snapshot).cloned() {
@@ -67,7 +70,6 @@ impl Parts {
                 (memory, Some(view), Start::Restore { state, memory: path, delta })
             }
             None => {
-                manifest.machine = Machine::new(manifest.machine.cpus, manifest.machine.memory_mib);
                 let runtime = node.host.runtime.clone();
                 (Memory { chain: Chain::default(), mapped: 0, runtime }, None, node.host.boot())
             }
@@ -81,12 +83,17 @@ impl Parts {
             machine: manifest.machine,
             confinement: Confinement::Jail { node: node.data_dir.identity.clone() },
             network: network.namespace.clone(),
-            disk: disk.path().to_owned(),
+            disks: disks.iter().map(|disk| disk.path().to_owned()).collect(),
             start,
         };
         manifest.memory = Some(memory);
-        Ok(Self { launch, disk, view, network, manifest })
+        Ok(Self { launch, disks, view, network, manifest })
     }
+}
+
+/// What the block daemon knows a VM's disk by. The root disk is number 0.
+pub(crate) fn disk_name(vm: &str, index: usize) -> String {
+    if index == 0 { vm.to_owned() } else { format!("{vm}-{index}") }
 }
 
 /// Decides how many of the layers are mapped as a view, and returns the stack of the others.

@@ -7,6 +7,7 @@ use coppice_protocol::control::Init;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::manifest::{Manifest, Version};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +23,13 @@ pub struct Record {
     /// The variables given at create. They win over the manifest's.
     pub env: StringMap,
     pub policy: Policy,
+    #[serde(default)]
+    pub egress: Egress,
+    #[serde(default)]
+    pub ingress: Ingress,
+    #[serde(default)]
+    pub volumes: Vec<Mounted>,
+    pub idempotency: Option<Idempotency>,
     pub started_at: Timestamp,
     pub end_at: Timestamp,
     pub phase: Phase,
@@ -54,7 +62,64 @@ pub struct Policy {
     pub retention_seconds: Option<u64>,
 }
 
+/// What a sandbox may reach, as it was asked for.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Egress {
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+    pub dns_servers: Vec<String>,
+    pub internet: Option<bool>,
+}
+
+impl Egress {
+    pub fn policy(&self) -> Result<coppice_net::Policy> {
+        let mut deny = self.deny.clone();
+        deny.extend((self.internet == Some(false)).then(|| "0.0.0.0/0".to_owned()));
+        coppice_net::Policy::parse(&self.allow, &deny, &self.dns_servers).map_err(Error::Invalid)
+    }
+}
+
+/// How the proxy treats ports other than envd's.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Ingress {
+    /// Requests need it, if there is one.
+    pub traffic_token: Option<String>,
+    pub mask_host: Option<String>,
+    pub hides_loopback: bool,
+    pub https_ports: Vec<u16>,
+}
+
+impl Ingress {
+    pub(crate) fn with_new_token(&self) -> Self {
+        Self {
+            traffic_token: self.traffic_token.as_ref().map(|_| crate::ids::token()),
+            ..self.clone()
+        }
+    }
+}
+
+/// The volume that one of the manifest's drives came from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mounted {
+    pub id: String,
+    pub name: String,
+    pub drive: usize,
+    /// Changes go back to the volume.
+    pub writes: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Idempotency {
+    pub key: String,
+    /// A digest of the request.
+    pub request: String,
+}
+
 impl Record {
+    pub(crate) fn written_volumes(&self) -> impl Iterator<Item = &Mounted> {
+        self.volumes.iter().filter(|volume| volume.writes)
+    }
+
     pub fn is_paused(&self) -> bool {
         matches!(self.phase, Phase::Paused { .. })
     }
@@ -84,4 +149,28 @@ pub(crate) fn now() -> Timestamp {
 
 pub(crate) fn after(seconds: u32) -> Timestamp {
     now().checked_add(Duration::from_secs(seconds.into())).unwrap_or(Timestamp::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORED: &str = include_str!("../../../tests/formats/record-1.json");
+
+    #[test]
+    fn a_stored_record_with_memory_is_read() {
+        let record: Record = serde_json::from_str(STORED).unwrap();
+        assert_eq!((record.is_paused(), record.manifest.layers().len()), (true, 7));
+        assert_eq!(record.egress.allow, ["a.test"]);
+        let memory = record.manifest.memory.unwrap();
+        assert_eq!((memory.mapped, &*memory.runtime.engine_version), (1, "7.2.22"));
+    }
+
+    #[test]
+    fn a_later_format_is_refused() {
+        let later = STORED.replace(r#""version": 1"#, r#""version": 2"#);
+        assert!(
+            serde_json::from_str::<Record>(&later).unwrap_err().to_string().contains("upgrade")
+        );
+    }
 }

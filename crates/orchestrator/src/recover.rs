@@ -11,13 +11,15 @@ use std::sync::Arc;
 use coppice_blockd::{Disk, View};
 use coppice_net::Namespace;
 use coppice_protocol::error_chain;
+use coppice_protocol::records::{EndReason, Event};
 use coppice_vmm::Vm;
 
 use crate::error::{Context, Error, Result};
 use crate::instance::Instance;
 use crate::node::Node;
+use crate::parts::disk_name;
 use crate::record::{Phase, Record};
-use crate::sandbox::{Sandbox, State};
+use crate::sandbox::{Claims, Sandbox, State};
 
 impl Node {
     pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
@@ -41,13 +43,24 @@ impl Node {
                     Ok(State::Paused(self.store.snapshot(record.manifest.clone(), state.into())))
                 }
                 Phase::Running { vm } => {
-                    self.adopt(&record, vms.remove(vm), disks.remove(vm), views.remove(vm)).await
+                    let own =
+                        (0..=record.manifest.drives.len()).map(|n| disks.remove(&disk_name(vm, n)));
+                    self.adopt(&record, vms.remove(vm), own.collect(), views.remove(vm)).await
                 }
             };
             match state {
-                Ok(state) => Sandbox::spawn(self, Arc::new(record), state),
+                Ok(state) => {
+                    let slot = (!record.is_paused()).then(|| self.keys.force_slot(&record.owner));
+                    let holds =
+                        record.written_volumes().map(|v| self.writers.hold(&v.id, &record.id));
+                    let claims = Claims { slot, holds: holds.collect() };
+                    Sandbox::spawn(self, Arc::new(record), state, claims);
+                }
                 Err(error) => {
-                    self.table.note_lost(&record, &error_chain(&error));
+                    let why = error_chain(&error);
+                    self.table.note_lost(&record, &why);
+                    self.history
+                        .mark(&record, Event::Ended { reason: EndReason::Lost, detail: Some(why) });
                     // If this fails, the next start tries again.
                     let _ = self.store.catalog.remove_sandbox(&record.id).await;
                 }
@@ -66,23 +79,39 @@ impl Node {
         &self,
         record: &Record,
         vm: Option<Vm>,
-        disk: Option<Disk>,
+        disks: Option<Vec<Disk>>,
         view: Option<View>,
     ) -> Result<State> {
         let gone =
             |what: &str| Error::NotFound(format!("its {what} ended while the node was down"));
-        let vm = vm.ok_or_else(|| gone("VM"))?;
-        let disk = disk.ok_or_else(|| gone("block daemon"))?;
+        let Some(vm) = vm else {
+            self.salvage(record, disks).await?;
+            return Err(gone("VM"));
+        };
+        let disks = disks.ok_or_else(|| gone("block daemon"))?;
         if view.is_none() && record.manifest.memory.iter().any(|memory| memory.mapped > 0) {
             return Err(gone("memory view"));
         }
         let network = self.network.as_ref().ok_or("the node has no network").step("adopt it")?;
-        let network = network.attach(Namespace::from_fd(vm.network()?))?;
+        let network = network.attach(Namespace::from_fd(vm.network()?), record.egress.policy()?)?;
         // The node may have died while a capture had the VM stopped.
         vm.resume().await?;
         tracing::info!(sandbox = record.id, "adopted");
-        let instance = Instance::new(self, vm, disk, view, network, record.manifest.clone());
+        let instance = Instance::new(self, vm, disks, view, network, record.manifest.clone());
         Ok(State::Running(Box::new(instance)))
+    }
+
+    /// Keeps what a VM that is gone had flushed to its volumes.
+    async fn salvage(&self, record: &Record, disks: Option<Vec<Disk>>) -> Result<()> {
+        let Some(mut disks) = disks else { return Ok(()) };
+        for volume in record.written_volumes().collect::<Vec<_>>() {
+            let (disk, mut drive) =
+                (&mut disks[volume.drive + 1], record.manifest.drives[volume.drive].clone());
+            disk.seal().await?;
+            drive.chain.layers = disk.layers();
+            self.commit_volume(&volume.id, &drive).await?;
+        }
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use parking_lot::RwLock;
 
 use crate::error::{Error, Result};
+use crate::history::Watch;
 use crate::link::Link;
 use crate::record::Record;
 use crate::sandbox::Queue;
@@ -24,6 +25,7 @@ pub struct Status {
     /// Absent while it is paused or changing state.
     pub link: Option<Arc<Link>>,
     pub(crate) queue: Queue,
+    pub(crate) watch: Arc<Watch>,
 }
 
 #[derive(Default)]

@@ -5,27 +5,34 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::templates::Credentials;
+
 pub const API_KEY_HEADER: &str = "x-api-key";
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
+pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
 pub type StringMap = BTreeMap<String, String>;
 
 /// The body of every error.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     pub code: u16,
     pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<String>,
 }
 
-/// `POST /v2/sandboxes` and `POST /sandboxes`; 201 with a [`Sandbox`].
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// `POST /v2/sandboxes`, `/sandboxes` and `/sandboxes-cold`; 201 with a [`Sandbox`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NewSandbox {
-    #[serde(rename = "templateID")]
+    #[serde(rename = "templateID", default)]
     pub template_id: String,
     pub timeout: Option<u32>,
     pub metadata: Option<StringMap>,
@@ -39,19 +46,95 @@ pub struct NewSandbox {
     pub paused_retention_seconds: Option<u64>,
     /// Coppice's own: false boots from the template's disk instead of restoring its memory.
     pub memory: Option<bool>,
+    #[serde(rename = "allow_internet_access")]
+    pub allow_internet_access: Option<bool>,
+    pub network: Option<Network>,
+    pub volume_mounts: Option<Vec<VolumeMount>>,
+    /// Not E2B's, like the next three: an image to start in place of a template.
+    pub image: Option<String>,
+    pub credentials: Option<Credentials>,
+    /// Free space, on top of what the image holds.
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: Option<u64>,
+    pub attached_drives: Option<Vec<AttachedDrive>>,
     /// Every other field. The node refuses each that asks for something it does not do.
     #[serde(flatten)]
     pub other: BTreeMap<String, serde_json::Value>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AutoResume {
     pub enabled: bool,
 }
 
+/// Also the body of `PUT /sandboxes/{id}/network`, which replaces what may go out; 204.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Network {
+    /// Addresses, ranges, domains and `*.domain`. They win over `denyOut`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deny_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_servers: Option<Vec<String>>,
+    #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
+    pub allow_internet_access: Option<bool>,
+    /// Refused unless empty, like `egressProxy`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rules: Option<BTreeMap<String, serde_json::Value>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress_proxy: Option<serde_json::Value>,
+    /// From here on, only at create.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_public_traffic: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expose_localhost_ports: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask_request_host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub https_ports: Option<Vec<u16>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct VolumeMount {
+    pub name: String,
+    /// It may end in `:ro`, for clients that cannot send `readOnly`.
+    pub path: String,
+    /// Coppice's own.
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+/// An image's files, mounted in a sandbox. What is written there is the sandbox's own.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct AttachedDrive {
+    #[serde(rename = "driveID")]
+    pub drive_id: Option<String>,
+    /// The image is named here or in `source`.
+    pub image: Option<String>,
+    pub source: Option<DriveSource>,
+    /// `/mnt/<driveID>` if absent.
+    pub mount_path: Option<String>,
+    /// True if absent.
+    pub read_only: Option<bool>,
+    /// Free space, on top of what the image holds.
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: Option<u64>,
+    pub credentials: Option<Credentials>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DriveSource {
+    pub image: String,
+}
+
 /// What a client needs to talk to a sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sandbox {
     #[serde(rename = "sandboxID")]
@@ -65,12 +148,14 @@ pub struct Sandbox {
     pub client_id: String,
     pub envd_version: String,
     pub envd_access_token: String,
+    pub traffic_access_token: Option<String>,
+    pub domain: Option<String>,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Running,
@@ -78,7 +163,7 @@ pub enum State {
 }
 
 /// `GET /sandboxes/{id}`, and each entry of `GET /v2/sandboxes`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxInfo {
     #[serde(rename = "sandboxID")]
@@ -94,7 +179,9 @@ pub struct SandboxInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
     pub state: State,
+    #[schemars(with = "String")]
     pub started_at: Timestamp,
+    #[schemars(with = "String")]
     pub end_at: Timestamp,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
@@ -103,31 +190,36 @@ pub struct SandboxInfo {
     pub disk_size_mb: u64,
     pub metadata: StringMap,
     pub lifecycle: Lifecycle,
+    pub domain: Option<String>,
+    pub allow_internet_access: Option<bool>,
+    pub network: Network,
+    pub volume_mounts: Vec<VolumeMount>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_mode: Option<PauseMode>,
     pub paused_retention_seconds: Option<u64>,
     /// When a paused sandbox will be deleted.
+    #[schemars(with = "Option<String>")]
     pub expires_at: Option<Timestamp>,
     /// Coppice's own: the sandbox that this one was forked from.
     #[serde(rename = "parentSandboxID", skip_serializing_if = "Option::is_none")]
     pub parent_sandbox_id: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Lifecycle {
     pub on_timeout: OnTimeout,
     pub auto_resume: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnTimeout {
     Kill,
     Pause,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PauseMode {
     Full,
@@ -135,7 +227,7 @@ pub enum PauseMode {
 }
 
 /// `POST /v2/sandboxes/{id}/connect`; 200 with a [`Sandbox`], or 201 if it had to be resumed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Connect {
     pub timeout: Option<u32>,
@@ -148,14 +240,29 @@ pub struct Connect {
 }
 
 /// `POST /sandboxes/{id}/timeout`; 204.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetTimeout {
     pub timeout: u32,
 }
 
+/// `POST /sandboxes/{id}/refreshes`, which only lengthens a life; 204.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Refresh {
+    pub duration: Option<u32>,
+}
+
+/// The answer to Coppice's own `DELETE /sandboxes?metadata=`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Killed {
+    pub killed: Vec<String>,
+    /// Why each of the others is still there.
+    pub failed: StringMap,
+}
+
 /// `POST /sandboxes/{id}/pause`; 204, or 409 if it was paused already.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Pause {
     /// False keeps only the disk.
@@ -164,7 +271,7 @@ pub struct Pause {
 }
 
 /// `PUT /sandboxes/{id}/paused-retention`; 204.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct SetRetention {
     #[serde(deserialize_with = "Option::deserialize")]
@@ -172,14 +279,14 @@ pub struct SetRetention {
 }
 
 /// `POST /sandboxes/{id}/fork`; 201 with one [`Forked`] for each child.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Fork {
     pub count: Option<u32>,
     pub timeout: Option<u32>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Forked {
     Sandbox(Sandbox),
@@ -187,7 +294,7 @@ pub enum Forked {
 }
 
 /// `POST /sandboxes/{id}/snapshots`; 201 with a [`SnapshotInfo`].
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewSnapshot {
     pub name: Option<String>,
@@ -196,7 +303,7 @@ pub struct NewSnapshot {
 
 /// Also each entry of `GET /snapshots?sandboxID=&name=`. `DELETE /templates/{snapshotID}`
 /// removes one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotInfo {
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
@@ -204,7 +311,7 @@ pub struct SnapshotInfo {
 }
 
 /// Coppice's own `POST /sandboxes/{id}/rollback`; 200 with a [`Sandbox`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
     #[serde(rename = "snapshotID")]
@@ -215,7 +322,7 @@ pub struct Rollback {
 
 /// The answer to Coppice's own `POST /node/drain`, which pauses every sandbox and stops the node.
 /// If any fails to pause, the node stays up.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Drained {
     pub paused: Vec<String>,
     /// Why each of the others could not be paused.
@@ -223,11 +330,13 @@ pub struct Drained {
 }
 
 /// Coppice's own `GET /node`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct NodeInfo {
     pub version: String,
     /// `firecracker` or `qemu`.
     pub engine: String,
     /// `ublk` or `fuse`.
     pub block: String,
+    /// What sandboxes' host names end in, if the operator has set it.
+    pub domain: Option<String>,
 }

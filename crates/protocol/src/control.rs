@@ -25,8 +25,17 @@ pub const PREFIX_LEN: u8 = 30;
 pub const GUEST_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x02];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x01];
 
-/// `POST` an [`Init`]; 204. Sent after every boot and restore, before any client is let in.
+/// `POST` an [`Init`]; 200 with one [`Event`] a line, without end. Sent after every boot and
+/// restore, before any client is let in.
 pub const INIT_ROUTE: &str = "/v1/init";
+/// `GET`; that stream again, for a node that has restarted.
+pub const EVENTS_ROUTE: &str = "/v1/events";
+/// `<route>/<index of a mount>/<path|dir|file>`: E2B's volume content routes.
+pub const VOLUME_ROUTE: &str = "/v1/volume";
+/// Where builds put the tools that an image lacks. It ends `PATH` if it exists.
+pub const TOOLKIT: &str = "/usr/lib/coppice/bin";
+/// Where bash, BusyBox and its applets are in every guest.
+pub const TOOLS: &str = "/.coppice/bin";
 /// `POST`; 204 once everything written to the guest's file systems has been sent to the disk.
 pub const SYNC_ROUTE: &str = "/v1/sync";
 /// `GET <route>/<port>` with `Upgrade: tcp`; 101 and then a byte stream to that port on the
@@ -36,7 +45,7 @@ pub const DIAL_ROUTE: &str = "/v1/dial";
 /// A guest's identity. Taking one drops every connection made before it, since those belong to
 /// the VM that the snapshot was captured from.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct Init {
     /// Also the host name.
     pub sandbox_id: String,
@@ -52,4 +61,28 @@ pub struct Init {
     pub user: Option<String>,
     /// Where commands start. It is made if missing. The user's home if absent.
     pub workdir: Option<String>,
+    /// One for each spare drive that has a disk behind it, in their order.
+    pub mounts: Vec<Mount>,
+    /// Commands are steps of a build: when one ends, so does every other process.
+    pub building: bool,
+    /// Leaves out the account `user`, whose name or number a Dockerfile may want for itself.
+    pub adds_no_user: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mount {
+    pub path: String,
+    pub read_only: bool,
+}
+
+/// What envd reports. The guest's root can forge these, so they say nothing about the host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Event {
+    Started { pid: u32, command: String, user: String },
+    Ended { pid: u32, code: i32, status: String, millis: u64, late: bool },
+    OomKill { count: u32 },
+    DiskFull,
+    Metrics(crate::envd::Metrics),
 }

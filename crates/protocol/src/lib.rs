@@ -1,9 +1,21 @@
 //! Wire types and IDs, shared by host, guest and client.
 
+#[cfg(feature = "api")]
 pub mod api;
+#[cfg(feature = "api")]
+pub mod builds;
 pub mod control;
 pub mod envd;
+#[cfg(feature = "api")]
+pub mod keys;
+#[cfg(feature = "api")]
+pub mod ranges;
+#[cfg(feature = "api")]
+pub mod records;
+#[cfg(feature = "api")]
 pub mod templates;
+#[cfg(feature = "api")]
+pub mod volumes;
 
 use std::error::Error;
 

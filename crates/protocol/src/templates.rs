@@ -1,11 +1,12 @@
 //! The template routes of the control plane.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Each entry of `GET /v2/templates`, and the answer to `GET /v2/templates/{idOrName}`.
 /// `DELETE /templates/{idOrName}` removes one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Template {
     #[serde(rename = "templateID")]
@@ -16,9 +17,12 @@ pub struct Template {
     pub aliases: Vec<String>,
     pub public: bool,
     pub is_default: bool,
+    #[schemars(with = "String")]
     pub created_at: Timestamp,
+    #[schemars(with = "String")]
     pub updated_at: Timestamp,
     pub created_by: Option<serde_json::Value>,
+    #[schemars(with = "Option<String>")]
     pub last_spawned_at: Option<Timestamp>,
     pub spawn_count: u64,
     pub build_count: u64,
@@ -41,7 +45,7 @@ pub struct Template {
 ///   `coppice-image` exports. `image` is then only a label.
 ///
 /// Both answer 200 with one [`PullEvent`] a line. The last is `done` or `error`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Pull {
     pub image: String,
@@ -56,7 +60,7 @@ pub struct Pull {
     pub credentials: Option<Credentials>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
     pub username: String,
@@ -69,7 +73,7 @@ impl std::fmt::Debug for Credentials {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PullEvent {
     /// `done` of `total` bytes of `step`. A `total` of 0 means that it is not known.

@@ -20,6 +20,9 @@ use crate::vm::Launch;
 pub(crate) const KERNEL_ARGS: &str = "quiet loglevel=3 panic=-1 nowatchdog audit=0 \
     transparent_hugepage=madvise init_on_alloc=0 swiotlb=noforce cryptomgr.notests";
 
+/// Besides the root disk. Each takes one of a microVM's few interrupt lines.
+pub const MAX_DRIVES: u8 = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum EngineKind {
@@ -51,7 +54,7 @@ pub struct Machine {
     pub cpus: u32,
     pub memory_mib: u32,
     pub balloon: bool,
-    /// Empty drives, whose files can be exchanged after a restore.
+    /// Drives that are empty unless a launch puts a disk behind them.
     pub spare_drives: u8,
 }
 
@@ -95,6 +98,9 @@ pub trait Engine: Send + Sync {
 
     /// Takes a new process to a running guest.
     async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()>;
+
+    /// Tells a restored guest that a spare drive is no longer empty.
+    async fn announce(&self, process: &Process, drive: &str, bytes: u64) -> io::Result<()>;
 
     /// Stops the vCPUs.
     async fn pause(&self, process: &Process) -> io::Result<()>;

@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 use rustix::process::PidfdGetfdFlags;
 use serde_json::{Value, json};
 
-use crate::engine::{Engine, KERNEL_ARGS, Machine, Start};
+use crate::engine::{Engine, KERNEL_ARGS, MAX_DRIVES, Machine, Start};
 use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
@@ -55,7 +55,13 @@ impl Engine for Firecracker {
                 }
             }
         }
-        bypass_page_cache(process)
+        bypass_page_cache(process, 1)
+    }
+
+    async fn announce(&self, process: &Process, drive: &str, _: u64) -> io::Result<()> {
+        let body = json!({"drive_id": drive, "path_on_host": drive});
+        call(process, Method::PATCH, &format!("/drives/{drive}"), body).await?;
+        bypass_page_cache(process, 1 + usize::from(MAX_DRIVES))
     }
 
     async fn pause(&self, process: &Process) -> io::Result<()> {
@@ -109,7 +115,7 @@ async fn snapshot(process: &Process, kind: &str, memory: &str) -> io::Result<()>
 /// Firecracker opens drives buffered, so every ublk device would cache the shared layers once
 /// more, and a failed write would not reach the guest. It has no option for that, but the flag
 /// belongs to the open file, which we can borrow.
-fn bypass_page_cache(process: &Process) -> io::Result<()> {
+fn bypass_page_cache(process: &Process, mut drives: usize) -> io::Result<()> {
     // Drives are among the first files that it opens.
     for number in 3..64 {
         let Ok(fd) =
@@ -120,7 +126,11 @@ fn bypass_page_cache(process: &Process) -> io::Result<()> {
         let file = std::fs::File::from(fd);
         if file.metadata()?.file_type().is_block_device() {
             let flags = rustix::fs::fcntl_getfl(&file)? | OFlags::DIRECT;
-            return Ok(rustix::fs::fcntl_setfl(&file, flags)?);
+            rustix::fs::fcntl_setfl(&file, flags)?;
+            drives -= 1;
+            if drives == 0 {
+                break;
+            }
         }
     }
     Ok(())

@@ -43,7 +43,7 @@ pub struct Needs {
 
 /// A file of the host that the VMM gets under a fixed name.
 pub(crate) struct Entry {
-    pub(crate) name: &'static str,
+    pub(crate) name: String,
     pub(crate) source: PathBuf,
     pub(crate) writable: bool,
 }
@@ -87,7 +87,7 @@ pub(crate) fn jailed(
     }
     let mut command = Command::new(inside);
     for entry in entries {
-        binds.extend(place(root, &entry.source, Path::new(entry.name), entry.writable)?);
+        binds.extend(place(root, &entry.source, Path::new(&entry.name), entry.writable)?);
         if needs.memory_on_stdin && entry.name == MEMORY {
             command.stdin(File::open(&entry.source)?);
         }
@@ -115,7 +115,7 @@ pub(crate) fn bare(
     network: OwnedFd,
 ) -> io::Result<Command> {
     for entry in entries {
-        std::os::unix::fs::symlink(&entry.source, dir.join(entry.name))?;
+        std::os::unix::fs::symlink(&entry.source, dir.join(&entry.name))?;
     }
     let mut command = Command::new(program);
     // SAFETY: between fork and exec the closure only makes system calls.

@@ -16,7 +16,7 @@ mod root;
 mod seccomp;
 mod vm;
 
-pub use engine::{Engine, EngineKind, Machine, Start};
+pub use engine::{Engine, EngineKind, MAX_DRIVES, Machine, Start};
 pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
 pub use memory::Dirty;
 pub use vm::{Confinement, Launch, Vm};

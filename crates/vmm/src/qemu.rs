@@ -46,9 +46,10 @@ impl Engine for Qemu {
              -device virtio-net-device,netdev=net,mac={mac},guest_announce=off"
         );
         // A ublk device would otherwise cache the shared layers once more.
-        let is_device = launch.disk.metadata()?.file_type().is_block_device();
+        let mut disks = launch.disks.iter().map(|disk| disk.metadata());
         for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {
-            let direct = if name == DISK && is_device { "on" } else { "off" };
+            let kind = disks.next().transpose()?.map(|disk| disk.file_type());
+            let direct = if kind.is_some_and(|kind| kind.is_block_device()) { "on" } else { "off" };
             line += &format!(
                 " -drive id={name},file={name},format=raw,if=none,cache.direct={direct},\
                  file.locking=off,werror=report -device virtio-blk-device,drive={name}"
@@ -90,6 +91,11 @@ impl Engine for Qemu {
         drop(incoming);
         while qmp.next().await?["event"] != "RESUME" {}
         Ok(())
+    }
+
+    async fn announce(&self, process: &Process, drive: &str, bytes: u64) -> io::Result<()> {
+        let arguments = json!({"device": drive, "size": bytes});
+        Qmp::open(process).await?.run("block_resize", arguments).await.map(drop)
     }
 
     async fn pause(&self, process: &Process) -> io::Result<()> {

@@ -38,8 +38,8 @@ pub struct Launch {
     pub machine: Machine,
     pub confinement: Confinement,
     pub network: Arc<Namespace>,
-    /// A block device or a regular file.
-    pub disk: PathBuf,
+    /// Block devices or regular files: the root disk, then those of the first spare drives.
+    pub disks: Vec<PathBuf>,
     pub start: Start,
 }
 
@@ -74,12 +74,15 @@ impl Vm {
 
     fn spawn(launch: Launch) -> io::Result<Self> {
         let needs = launch.engine.engine().needs(&launch)?;
-        let Launch { id, engine, program, machine, confinement, network, disk, start } = launch;
+        let Launch { id, engine, program, machine, confinement, network, disks, start } = launch;
         let label = Label { version: 1, id, engine, machine };
         let network = network.as_fd().try_clone_to_owned()?;
 
-        let read_only =
-            |name, source: &Path| Entry { name, source: source.into(), writable: false };
+        let read_only = |name: &str, source: &Path| Entry {
+            name: name.into(),
+            source: source.into(),
+            writable: false,
+        };
         let mut entries = match &start {
             Start::Boot { kernel, initramfs } => vec![
                 read_only(KERNEL, kernel),
@@ -88,7 +91,9 @@ impl Vm {
             ],
             Start::Restore { memory, .. } => vec![read_only(MEMORY, memory)],
         };
-        entries.push(Entry { name: DISK, source: disk, writable: true });
+        let mut drives = std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names());
+        let disks = disks.into_iter().zip(&mut drives);
+        entries.extend(disks.map(|(source, name)| Entry { name, source, writable: true }));
 
         let (mut command, root) = match confinement {
             Confinement::Jail { node } => {
@@ -102,7 +107,7 @@ impl Vm {
                 (jail::bare(&program, &dir, &entries, network)?, Root::open(&dir)?)
             }
         };
-        for name in machine.spare_drive_names() {
+        for name in drives {
             root.write(&name, &[], 0o666)?;
         }
         root.mknod(Path::new(CONSOLE), FileType::Fifo, 0)?;
@@ -139,6 +144,26 @@ impl Vm {
     pub fn network(&self) -> Result<OwnedFd, Error> {
         let file = File::open(self.process.proc_path("ns/net"));
         Ok(file.map_err(Error::at("open the VM's network namespace"))?.into())
+    }
+
+    /// Tells the guest the size of the disks behind its first spare drives.
+    pub async fn announce(&self, sizes: impl Iterator<Item = u64>) -> Result<(), Error> {
+        let Label { engine, machine, .. } = &self.label;
+        for (name, bytes) in machine.spare_drive_names().zip(sizes) {
+            let announce = engine.engine().announce(&self.process, &name, bytes);
+            self.watch("attach a drive", announce).await?;
+        }
+        Ok(())
+    }
+
+    /// How long the VMM's most hindered thread has waited for one of the host's CPUs.
+    pub fn stalled(&self) -> Duration {
+        let threads = std::fs::read_dir(self.process.proc_path("task")).into_iter().flatten();
+        let waited = |thread: std::fs::DirEntry| {
+            let times = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            times.split(' ').nth(1)?.parse().ok()
+        };
+        Duration::from_nanos(threads.flatten().filter_map(waited).max().unwrap_or(0))
     }
 
     pub async fn pause(&self) -> Result<(), Error> {

@@ -150,7 +150,11 @@ impl Server {
                 };
                 self.reply_with(unique, &entry);
             }
-            abi::GETATTR => {
+            // QEMU tells a guest a disk's size only by setting it, to what it is.
+            abi::SETATTR if body.get(16..24) != Some(&file()?.size().to_ne_bytes()) => {
+                return Err(Errno::PERM);
+            }
+            abi::GETATTR | abi::SETATTR => {
                 let attr = self.attributes(header.node)?;
                 self.reply_with(
                     unique,
@@ -179,7 +183,6 @@ impl Server {
                 self.reply_with(unique, &());
             }
             abi::FORGET | abi::BATCH_FORGET => {}
-            abi::SETATTR => return Err(Errno::PERM),
             // The kernel remembers this answer, and stops asking for flushes and attributes.
             _ => return Err(Errno::NOSYS),
         }

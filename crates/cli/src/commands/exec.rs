@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{enter, images};
 use crate::signals::Signals;
+use crate::variables::Variables;
 use crate::{exit, session, terminal, values};
 
 /// The seconds that the sandbox of a `run` outlives a client that was killed outright.
@@ -30,9 +31,8 @@ struct Setting {
     /// Where it starts
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<String>,
-    /// A variable to set
-    #[arg(short, long, value_name = "KEY[=VALUE]", value_parser = values::variable)]
-    env: Vec<(String, String)>,
+    #[command(flatten)]
+    variables: Variables,
 }
 
 impl Setting {
@@ -46,7 +46,7 @@ impl Setting {
             command.env.insert("TERM".into(), "xterm-256color".into());
             command.env.insert("LANG".into(), "C.UTF-8".into());
         }
-        command.env.extend(self.env.iter().cloned());
+        command.env.extend(self.variables.all());
         command
     }
 }

@@ -25,17 +25,30 @@ pub struct Pull {
     /// The template's name [default: derived from the image]
     #[arg(long)]
     name: Option<String>,
-    /// The vCPUs of its sandboxes
-    #[arg(long, value_name = "N")]
-    cpus: Option<u32>,
-    /// Their memory
-    #[arg(long, value_name = "MiB")]
-    memory: Option<u32>,
-    /// Their free disk space, on top of what the image holds
-    #[arg(long, value_name = "MiB")]
-    disk: Option<u64>,
+    #[command(flatten)]
+    size: Size,
     #[command(flatten)]
     format: Format,
+}
+
+#[derive(Args)]
+pub struct Size {
+    /// The number of vCPUs
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// The memory
+    #[arg(long, value_name = "MiB")]
+    pub memory: Option<u32>,
+    /// The free disk space, on top of what the image holds
+    #[arg(long, value_name = "MiB")]
+    pub disk: Option<u64>,
+}
+
+/// What the client's Docker configuration has for an image's registry.
+pub fn login(image: &str) -> Result<Option<templates::Credentials>> {
+    let found = coppice_image::docker_credentials(image)?;
+    Ok(found
+        .map(|found| templates::Credentials { username: found.username, password: found.password }))
 }
 
 impl Action for Pull {
@@ -44,9 +57,9 @@ impl Action for Pull {
         let request = templates::Pull {
             name: self.name.unwrap_or_else(|| derived_name(&self.image, local.as_ref())),
             image: self.image,
-            cpu_count: self.cpus,
-            memory_mb: self.memory,
-            disk_size_mb: self.disk,
+            cpu_count: self.size.cpus,
+            memory_mb: self.size.memory,
+            disk_size_mb: self.size.disk,
             credentials: None,
         };
         self.format.one(&pull(client, request, local).await?).await
@@ -81,9 +94,7 @@ async fn pull(
     let bar = Bar::new();
     let failed = format!("cannot pull {}", request.image);
     let Some(local) = local else {
-        request.credentials = coppice_image::docker_credentials(&request.image)?.map(|found| {
-            templates::Credentials { username: found.username, password: found.password }
-        });
+        request.credentials = login(&request.image)?;
         let pulled = client.pull(&request, |step, done, total| bar.progress(step, done, total));
         return pulled.await.context(failed);
     };

@@ -1,13 +1,18 @@
 //! The commands that talk to a node over its API.
 
 mod access;
+mod build;
 mod download;
 mod exec;
+mod forward;
 mod images;
+mod keys;
+mod records;
 mod sandboxes;
 mod snapshots;
 mod tools;
 mod upload;
+mod volumes;
 
 use std::process::ExitCode;
 
@@ -24,6 +29,8 @@ use crate::{exit, output};
 pub enum Command {
     /// Make a template from an OCI image
     Pull(On<images::Pull>),
+    /// Make a template from a Dockerfile
+    Build(On<build::Build>),
     /// Run a command in a new sandbox, then remove the sandbox
     Run(On<exec::Run>),
     /// Start a sandbox
@@ -36,6 +43,12 @@ pub enum Command {
     Upload(On<upload::Upload>),
     /// Copy a file or folder out of a sandbox
     Download(On<download::Download>),
+    /// Carry TCP from local ports to a sandbox's
+    PortForward(On<forward::Forward>),
+    /// Show what happened in sandboxes, event by event
+    Logs(On<records::Logs>),
+    /// Sum up what happened in a sandbox, or list those that are remembered
+    Inspect(On<records::Inspect>),
     /// List sandboxes
     Ls(On<sandboxes::List>),
     /// Set the time that a sandbox has left
@@ -56,6 +69,12 @@ pub enum Command {
     /// List and remove templates
     #[command(subcommand)]
     Template(Template),
+    /// Create, list and remove volumes
+    #[command(subcommand)]
+    Volume(Volume),
+    /// Create, list and revoke API keys
+    #[command(subcommand)]
+    Key(Key),
     /// Pause every sandbox and stop the node
     Drain(On<sandboxes::Drain>),
     /// Check and store a node's URL and API key
@@ -82,6 +101,26 @@ pub enum Template {
     Ls(On<images::List>),
     /// Remove templates
     Rm(On<images::Remove>),
+}
+
+#[derive(Subcommand)]
+pub enum Volume {
+    /// Make an empty volume
+    Create(On<volumes::Create>),
+    /// List volumes
+    Ls(On<volumes::List>),
+    /// Remove a volume
+    Rm(On<volumes::Remove>),
+}
+
+#[derive(Subcommand)]
+pub enum Key {
+    /// Make a key with sandboxes, templates and volumes of its own
+    Create(On<keys::Create>),
+    /// List keys
+    Ls(On<keys::List>),
+    /// Stop a key from working. What it made stays, for a new key of its name
+    Revoke(On<keys::Revoke>),
 }
 
 // A command's own arguments, and the node to run it on.
@@ -124,7 +163,17 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Run(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Exec(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Connect(on) => on.args.run(&on.target.client()?, signals).await,
+        Command::Build(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Pull(on) => act(on, signals).await,
+        Command::PortForward(on) => act(on, signals).await,
+        Command::Logs(on) => act(on, signals).await,
+        Command::Inspect(on) => act(on, signals).await,
+        Command::Volume(Volume::Create(on)) => act(on, signals).await,
+        Command::Volume(Volume::Ls(on)) => act(on, signals).await,
+        Command::Volume(Volume::Rm(on)) => act(on, signals).await,
+        Command::Key(Key::Create(on)) => act(on, signals).await,
+        Command::Key(Key::Ls(on)) => act(on, signals).await,
+        Command::Key(Key::Revoke(on)) => act(on, signals).await,
         Command::Start(on) => act(on, signals).await,
         Command::Upload(on) => act(on, signals).await,
         Command::Download(on) => act(on, signals).await,

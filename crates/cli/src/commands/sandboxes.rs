@@ -10,6 +10,7 @@ use futures_util::{StreamExt, stream};
 use super::{Action, fail_if_any, images};
 use crate::output::{Format, Row};
 use crate::values;
+use crate::variables::Variables;
 
 const PARALLEL_REMOVALS: usize = 16;
 
@@ -20,9 +21,22 @@ pub struct Start {
     /// How long it lives
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::seconds)]
     timeout: u32,
-    /// A variable for all its commands
-    #[arg(short, long, value_name = "KEY[=VALUE]", value_parser = values::variable)]
-    env: Vec<(String, String)>,
+    #[command(flatten)]
+    variables: Variables,
+    #[command(flatten)]
+    size: images::Size,
+    /// Mount a volume
+    #[arg(short, long, value_name = "NAME:PATH[:ro]", value_parser = volume)]
+    volume: Vec<api::VolumeMount>,
+    /// Close the network, DNS too, except for what --allow names
+    #[arg(long)]
+    no_internet: bool,
+    /// Addresses, ranges, domains or *.domain that it may reach whatever is denied
+    #[arg(long, value_name = "TARGET", value_delimiter = ',')]
+    allow: Vec<String>,
+    /// Addresses or ranges that it may not reach
+    #[arg(long, value_name = "RANGE", value_delimiter = ',')]
+    deny: Vec<String>,
     /// A label to find it by
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
     metadata: Vec<(String, String)>,
@@ -39,6 +53,11 @@ pub struct Start {
     format: Format,
 }
 
+fn volume(text: &str) -> Result<api::VolumeMount, &'static str> {
+    let (name, path) = text.split_once(':').ok_or("expected NAME:PATH")?;
+    Ok(api::VolumeMount { name: name.into(), path: path.into(), read_only: false })
+}
+
 impl Action for Start {
     async fn run(self, client: &Client) -> Result<()> {
         let template_id = match &self.image {
@@ -48,7 +67,17 @@ impl Action for Start {
         let new = NewSandbox {
             template_id,
             timeout: Some(self.timeout),
-            env_vars: Some(self.env.into_iter().collect()),
+            env_vars: Some(self.variables.all()),
+            cpu_count: self.size.cpus,
+            memory_mb: self.size.memory,
+            disk_size_mb: self.size.disk,
+            volume_mounts: Some(self.volume),
+            allow_internet_access: self.no_internet.then_some(false),
+            network: Some(api::Network {
+                allow_out: Some(self.allow),
+                deny_out: Some(self.deny),
+                ..Default::default()
+            }),
             metadata: Some(self.metadata.into_iter().collect()),
             auto_pause: self.auto_pause.then_some(true),
             auto_resume: self.auto_resume.then_some(AutoResume { enabled: true }),
@@ -105,12 +134,21 @@ impl Action for Timeout {
 #[derive(Args)]
 pub struct Remove {
     /// The sandboxes
-    #[arg(required = true, value_name = "ID")]
+    #[arg(required_unless_present = "metadata", conflicts_with = "metadata", value_name = "ID")]
     ids: Vec<String>,
+    /// Every sandbox with this label instead
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
 }
 
 impl Action for Remove {
     async fn run(self, client: &Client) -> Result<()> {
+        if !self.metadata.is_empty() {
+            let failed = client.kill_matching(self.metadata.into_iter().collect()).await?.failed;
+            return fail_if_any(
+                failed.iter().map(|(id, why)| anyhow!("cannot remove {id}: {why}")).collect(),
+            );
+        }
         let remove =
             async |id| client.kill(id).await.with_context(|| format!("cannot remove {id}"));
         let removals = stream::iter(&self.ids).map(|id| remove(id.as_str()));

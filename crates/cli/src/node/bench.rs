@@ -7,11 +7,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use coppice_api::Api;
 use coppice_assets::Progress;
-use coppice_orchestrator::{DataDir, Node};
+use coppice_orchestrator::{Config, DataDir, Node, OPERATOR, new_secret};
 use tokio_util::sync::CancellationToken;
 
 use super::settings::Settings;
-use super::{serve, setup};
+use super::{front, serve, setup};
 use crate::exit::Stopped;
 use crate::output::print;
 use crate::progress::Bar;
@@ -38,16 +38,19 @@ impl Bench {
         std::os::unix::fs::symlink(DataDir::assets(&home), DataDir::assets(data_dir.path()))?;
 
         let (bar, interrupt) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
-        let listener = serve::listen((Ipv4Addr::LOCALHOST, 0).into())?;
-        let (url, key) = (serve::local_url(listener.local_addr()?), serve::new_key());
-        let node = Node::open(data_dir, config).await?;
-        let api =
-            Api { node: node.clone(), key: key.as_str().into(), stop: CancellationToken::new() };
+        let listener = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
+        let (url, key) = (front::local_url(listener.local_addr()?), new_secret());
+        let node = Node::open(data_dir, Config { webhooks: Default::default(), ..config }).await?;
+        let api = Api {
+            node: node.clone(),
+            key: key.as_str().into(),
+            options: Arc::default(),
+            stop: CancellationToken::new(),
+        };
         let _stop = api.stop.clone().drop_guard();
-        tokio::spawn(coppice_api::serve(listener, api));
+        tokio::spawn(coppice_api::serve(vec![(listener, None)], api));
 
-        let target =
-            coppice_bench::Target { node: &node, owner: coppice_api::OWNER, url: &url, key: &key };
+        let target = coppice_bench::Target { node: &node, owner: OPERATOR, url: &url, key: &key };
         let measure = async {
             setup::ensure_base(&node, &settings, &rootfs, &bar).await?;
             let progress = |step: &str| bar.progress(step, 0, 0);

@@ -3,7 +3,9 @@
 mod bench;
 mod choice;
 mod doctor;
+mod front;
 mod serve;
+mod setting_values;
 mod settings;
 mod setup;
 

@@ -1,20 +1,16 @@
 //! `coppice serve`.
 
 use std::io::Write;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_api::Api;
-use coppice_orchestrator::{Config, DataDir, Node};
-use tokio::net::TcpSocket;
+use coppice_orchestrator::{Config, DataDir, Node, new_secret};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use super::front::{listen, listen_with_tls, local_url};
 use super::settings::Settings;
-
-/// Creates arrive in bursts of thousands.
-const BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -40,11 +36,17 @@ impl Serve {
         let listener = listen(settings.listen())?;
         let url = local_url(listener.local_addr()?);
         write_line(data_dir.path(), "url", &url)?;
+        let listeners = [(listener, None)]
+            .into_iter()
+            .chain(listen_with_tls(&settings, data_dir.path())?)
+            .collect();
 
         let stop = stop_on_signal()?;
         let node = Node::open(data_dir, config).await?;
         tracing::info!("listening on {url}");
-        coppice_api::serve(listener, Api { node: node.clone(), key: key.into(), stop }).await;
+        let options = settings.api_options().into();
+        coppice_api::serve(listeners, Api { node: node.clone(), key: key.into(), options, stop })
+            .await;
         tracing::info!("stopping; sandboxes that run will go on until the node is back");
         Ok(node.close().await?)
     }
@@ -63,32 +65,6 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
     Ok(stop)
 }
 
-pub fn listen(address: SocketAddr) -> Result<tokio::net::TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    bind().with_context(|| format!("cannot listen on {address}"))
-}
-
-pub fn local_url(mut address: SocketAddr) -> String {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
-    }
-    format!("http://{address}")
-}
-
-/// In the form that older SDKs insist on.
-pub fn new_key() -> String {
-    format!("e2b_{}", hex::encode(coppice_orchestrator::random_bytes::<20>()))
-}
-
 /// `COPPICE_API_KEY`, or else the folder's key, which is made if there is none.
 pub fn api_key(data_dir: &Path) -> Result<String> {
     const FILE: &str = "api-key";
@@ -96,7 +72,7 @@ pub fn api_key(data_dir: &Path) -> Result<String> {
         Ok(key) => key,
         Err(_) => {
             if !data_dir.join(FILE).exists() {
-                write_line(data_dir, FILE, &new_key())?;
+                write_line(data_dir, FILE, &new_secret())?;
             }
             std::fs::read_to_string(data_dir.join(FILE)).context("cannot read the API key")?
         }
@@ -112,7 +88,7 @@ pub fn api_key(data_dir: &Path) -> Result<String> {
 
 /// Replaces a file atomically and durably, with mode 0600. A node must start on a full disk, so
 /// a file that holds the line already is left alone.
-fn write_line(dir: &Path, name: &str, line: &str) -> Result<()> {
+pub fn write_line(dir: &Path, name: &str, line: &str) -> Result<()> {
     let path = dir.join(name);
     if std::fs::read_to_string(&path).is_ok_and(|old| old.trim_end() == line) {
         return Ok(());

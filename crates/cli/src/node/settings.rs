@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_assets::Assets;
-use coppice_net::Subnet;
-use coppice_orchestrator::{Config, DataDir, Size};
-use serde::{Deserialize, Deserializer};
+use coppice_net::{Opening, Subnet};
+use coppice_orchestrator::{Config, DataDir, Size, Webhooks};
+use serde::Deserialize;
 
 use super::choice::{self, Block, Engine};
+use super::setting_values::{Resolver, Seconds, SizeClass, list, one};
 use crate::DEFAULT_DATA_DIR;
 
+const DAY: u32 = 86_400;
 const DEFAULT_LISTEN: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8000);
 
@@ -45,13 +47,72 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_DISK", value_name = "MIB")]
     disk: Option<u64>,
     /// Name servers for guests' queries [default: those of /etc/resolv.conf]
-    #[arg(long, env = "COPPICE_DNS", value_name = "IP[:PORT]", value_delimiter = ',', value_parser = coppice_net::parse_resolver)]
-    #[serde(deserialize_with = "resolvers")]
-    dns: Vec<SocketAddr>,
+    #[arg(long, env = "COPPICE_DNS", value_name = "IP[:PORT]", value_delimiter = ',')]
+    #[serde(deserialize_with = "list")]
+    dns: Vec<Resolver>,
     /// A private range that this host does not use, for links to sandboxes [default: 10.213.0.0/16]
     #[arg(long, env = "COPPICE_SUBNET", value_name = "CIDR")]
-    #[serde(deserialize_with = "subnet")]
+    #[serde(deserialize_with = "one")]
     subnet: Option<Subnet>,
+    /// Private ranges or HOST:PORTs that sandboxes may reach if their own policy allows it
+    #[arg(long, env = "COPPICE_OPEN", value_name = "TARGET", value_delimiter = ',')]
+    #[serde(deserialize_with = "list")]
+    open: Vec<Opening>,
+    /// Those that they may reach under any policy, "no internet" too
+    #[arg(long, env = "COPPICE_ALWAYS_OPEN", value_name = "TARGET", value_delimiter = ',')]
+    #[serde(alias = "always-open", deserialize_with = "list")]
+    always_open: Vec<Opening>,
+    /// What sandboxes' host names end in [default with TLS: coppice.localhost]
+    #[arg(long, env = "COPPICE_DOMAIN", value_name = "NAME[:PORT]")]
+    domain: Option<String>,
+    /// An address that serves the same with TLS and HTTP/2
+    #[arg(long, env = "COPPICE_TLS_LISTEN", value_name = "IP:PORT")]
+    #[serde(alias = "tls-listen")]
+    pub tls_listen: Option<SocketAddr>,
+    /// Its certificate chain, in PEM [default: from a CA that the node makes]
+    #[arg(long, env = "COPPICE_TLS_CERT", value_name = "FILE")]
+    #[serde(alias = "tls-cert")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, env = "COPPICE_TLS_KEY", value_name = "FILE")]
+    #[serde(alias = "tls-key")]
+    pub tls_key: Option<PathBuf>,
+    /// Registries on private addresses that requests may name
+    #[arg(long, env = "COPPICE_ALLOW_REGISTRY", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    #[serde(alias = "allow-registry", deserialize_with = "list")]
+    allow_registry: Vec<String>,
+    /// A registry to ask in place of Docker Hub
+    #[arg(long, env = "COPPICE_REGISTRY_MIRROR", value_name = "HOST[:PORT]")]
+    #[serde(alias = "registry-mirror")]
+    registry_mirror: Option<String>,
+    /// The metadata key that names an image to start; empty for none [default: image]
+    #[arg(long, env = "COPPICE_IMAGE_KEY", value_name = "KEY")]
+    #[serde(alias = "image-key")]
+    image_key: Option<String>,
+    /// Sizes that the metadata key `size` may name, in MiB
+    #[arg(
+        long,
+        env = "COPPICE_SIZE_CLASS",
+        value_name = "NAME=CPUS:MEMORY[:DISK]",
+        value_delimiter = ','
+    )]
+    #[serde(alias = "size-class", deserialize_with = "list")]
+    size_class: Vec<SizeClass>,
+    /// How many builds of one key run at once [default: one for each core]
+    #[arg(long, env = "COPPICE_BUILDS", value_name = "N")]
+    builds: Option<std::num::NonZeroU16>,
+    /// How long unused build steps, booted images and uploads are kept [default: 7d]
+    #[arg(long, env = "COPPICE_CACHE_TIME", value_name = "DURATION")]
+    #[serde(alias = "cache-time", deserialize_with = "one")]
+    cache_time: Option<Seconds>,
+    /// How long a sandbox's record is kept after its end [default: 3d]
+    #[arg(long, env = "COPPICE_RECORD_TIME", value_name = "DURATION")]
+    #[serde(alias = "record-time", deserialize_with = "one")]
+    record_time: Option<Seconds>,
+    /// URLs that are told of each step in a sandbox's life. COPPICE_WEBHOOK_SECRET signs the notices
+    #[arg(long, env = "COPPICE_WEBHOOK", value_name = "URL", value_delimiter = ',')]
+    #[serde(deserialize_with = "list")]
+    webhook: Vec<String>,
 }
 
 impl Settings {
@@ -69,8 +130,22 @@ impl Settings {
             cpus: self.cpus.or(file.cpus),
             memory: self.memory.or(file.memory),
             disk: self.disk.or(file.disk),
-            dns: if self.dns.is_empty() { file.dns } else { self.dns },
+            dns: either(self.dns, file.dns),
             subnet: self.subnet.or(file.subnet),
+            open: either(self.open, file.open),
+            always_open: either(self.always_open, file.always_open),
+            allow_registry: either(self.allow_registry, file.allow_registry),
+            size_class: either(self.size_class, file.size_class),
+            webhook: either(self.webhook, file.webhook),
+            domain: self.domain.or(file.domain),
+            tls_listen: self.tls_listen.or(file.tls_listen),
+            registry_mirror: self.registry_mirror.or(file.registry_mirror),
+            image_key: self.image_key.or(file.image_key),
+            cache_time: self.cache_time.or(file.cache_time),
+            record_time: self.record_time.or(file.record_time),
+            tls_cert: self.tls_cert.or(file.tls_cert.map(beside_file)),
+            tls_key: self.tls_key.or(file.tls_key.map(beside_file)),
+            builds: self.builds.or(file.builds),
             config: None,
         })
     }
@@ -81,6 +156,29 @@ impl Settings {
 
     pub fn listen(&self) -> SocketAddr {
         self.listen.unwrap_or(DEFAULT_LISTEN)
+    }
+
+    /// The SDKs use it only with `https://`, so it has the TLS port unless it names another.
+    pub fn domain(&self) -> Option<String> {
+        let domain = self.domain.as_deref().or(self.tls_listen.map(|_| "coppice.localhost"))?;
+        let port = self
+            .tls_listen
+            .map(|address| address.port())
+            .filter(|&port| port != 443 && !domain.contains(':'));
+        Some(port.map_or_else(|| domain.to_owned(), |port| format!("{domain}:{port}")))
+    }
+
+    pub fn api_options(&self) -> coppice_api::Options {
+        coppice_api::Options {
+            domain: self.domain(),
+            image_key: Some(self.image_key.clone().unwrap_or("image".into()))
+                .filter(|key| !key.is_empty()),
+            sizes: self
+                .size_class
+                .iter()
+                .map(|SizeClass(name, size)| (name.clone(), *size))
+                .collect(),
+        }
     }
 
     /// The size of new templates. What is not set comes from `default`.
@@ -108,44 +206,46 @@ impl Settings {
         tracing::info!("engine: {engine}, because {why}");
         let (block, why) = choice::block(self.block)?;
         tracing::info!("disks: {block}, because {why}");
-        let resolvers =
-            if self.dns.is_empty() { coppice_net::host_resolvers() } else { self.dns.clone() };
-        let network =
-            coppice_net::Config { subnet: self.subnet.unwrap_or(Subnet::DEFAULT), resolvers };
+        let resolvers = if self.dns.is_empty() {
+            coppice_net::host_resolvers()
+        } else {
+            self.dns.iter().map(|it| it.0).collect()
+        };
+        let network = coppice_net::Config {
+            subnet: self.subnet.unwrap_or(Subnet::DEFAULT),
+            resolvers,
+            open: self.open.clone(),
+            always_open: self.always_open.clone(),
+        };
         Ok(Config {
             program: std::env::current_exe().context("cannot find this program's file")?,
             engine,
             block,
             network: Some(network),
             size: self.size(Size::DEFAULT),
+            registries: coppice_image::Access {
+                allowed: self.allow_registry.clone(),
+                mirror: self.registry_mirror.clone(),
+                ..Default::default()
+            },
+            builds: self.builds,
+            cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
+            record_seconds: self.record_time.map_or(3 * DAY, |time| time.0),
+            webhooks: Webhooks {
+                urls: self.webhook.clone(),
+                secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
+            },
             fault_file: None,
         })
     }
 }
 
 fn parse(bytes: &[u8]) -> Result<Settings> {
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.context("it is not UTF-8, as TOML must be: save it as UTF-8")?;
-    Ok(toml::from_str(text.trim_start_matches('\u{feff}'))?)
+    Ok(toml::from_str(&coppice_recipe::decode(bytes)?)?)
 }
 
-fn subnet<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Subnet>, D::Error> {
-    String::deserialize(from)?.parse().map(Some).map_err(serde::de::Error::custom)
-}
-
-fn resolvers<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<SocketAddr>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "an address, or a list of addresses")]
-    enum OneOrMany {
-        One(String),
-        Many(Vec<String>),
-    }
-    let list = match OneOrMany::deserialize(from)? {
-        OneOrMany::One(list) => list,
-        OneOrMany::Many(items) => items.join(","),
-    };
-    let parsed = list.split_terminator(',').map(|item| coppice_net::parse_resolver(item.trim()));
-    parsed.collect::<Result<_, _>>().map_err(serde::de::Error::custom)
+fn either<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
+    if first.is_empty() { second } else { first }
 }
 
 #[cfg(test)]
@@ -157,7 +257,7 @@ mod tests {
         let text = "\u{feff}data-dir = '/srv'\r\ncpus = 4\r\ndns = ['10.0.0.1', '10.0.0.2:54']\r\n";
         let settings = parse(text.as_bytes()).unwrap();
         assert_eq!((settings.data_dir(), settings.cpus), (Path::new("/srv"), Some(4)));
-        assert_eq!(settings.dns.iter().map(SocketAddr::port).collect::<Vec<_>>(), [53, 54]);
+        assert_eq!(settings.dns.iter().map(|it| it.0.port()).collect::<Vec<_>>(), [53, 54]);
     }
 
     #[test]

@@ -4,10 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coppice_api::OWNER;
 use coppice_assets::{Progress, SetupOptions};
 use coppice_image::LocalImage;
-use coppice_orchestrator::{Config, DataDir, Error, Node, Size, Source};
+use coppice_orchestrator::{Config, DataDir, Error, Node, OPERATOR, Size, Source};
 
 use super::serve;
 use super::settings::Settings;
@@ -70,7 +69,7 @@ pub async fn ensure_base(
     const LABEL: &str = "coppice-base@";
     let label = format!("{LABEL}{:.12}", rootfs.file_name().unwrap_or_default().to_string_lossy());
     let mut size = settings.size(Size::DEFAULT);
-    match node.template(OWNER, BASE).await {
+    match node.template(OPERATOR, BASE).await {
         Ok((template, _)) => {
             let Some(image) = template.record.image.as_ref().filter(|i| i.label.starts_with(LABEL))
             else {
@@ -80,7 +79,7 @@ pub async fn ensure_base(
             size = settings.size(image.size);
             if image.label == label && image.size == size {
                 bar.progress("base: bring up to date", 0, 0);
-                return node.renew(OWNER, BASE).await.context("cannot boot the template `base`");
+                return node.renew(OPERATOR, BASE).await.context("cannot boot the template `base`");
             }
         }
         Err(Error::NotFound(_)) => {}
@@ -95,6 +94,6 @@ pub async fn ensure_base(
     let progress = Arc::new(move |step: &str, done, total| {
         bar.progress(&format!("base: {step}"), done, total)
     });
-    let build = node.build(OWNER, BASE, size, label, source, progress).await?;
+    let build = node.pull(OPERATOR, BASE, size, label, source, progress).await?;
     build.await.map(drop).context("cannot build the template `base`")
 }

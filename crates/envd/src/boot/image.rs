@@ -27,7 +27,6 @@ pub fn complete() {
     warn(make_tmp().step("make /tmp"));
     warn(link_shells().step("supply /bin/sh and /bin/bash"));
     warn(add_root().step("add the account root"));
-    warn(add_user().step("add the default account"));
     warn(keep_environment().step(format_args!("write {PROFILE_PATH}")));
     let resolver = format!("nameserver {GATEWAY}\n");
     warn(put("/etc/resolv.conf", &resolver).step("write /etc/resolv.conf"));
@@ -80,7 +79,7 @@ fn add_root() -> io::Result<()> {
     Ok(())
 }
 
-fn add_user() -> io::Result<()> {
+pub fn add_user() -> io::Result<()> {
     let accounts = Accounts::load();
     if accounts.has_user(DEFAULT_USER) {
         return Ok(());

@@ -7,13 +7,12 @@ mod root;
 
 use std::fs::File;
 
+pub use coppice_protocol::control::TOOLS;
 use rustix::fs::Mode;
 
+pub use self::image::add_user;
 use crate::hosts::Hosts;
 use crate::{Result, warn};
-
-/// Where bash, BusyBox and its applets appear.
-pub const TOOLS: &str = "/.coppice/bin";
 
 /// What the daemon needs to know of the booted system.
 pub struct Guest {
@@ -21,6 +20,8 @@ pub struct Guest {
     pub hosts: Option<Hosts>,
     /// Whether the image lacks a userland, so that [`TOOLS`] belongs on `PATH`.
     pub needs_tools: bool,
+    /// No identity has been taken since the boot.
+    pub is_new: std::cell::Cell<bool>,
     /// The `cgroup.procs` that commands join, if the kernel has the controllers.
     pub cgroup: Option<File>,
 }
@@ -33,6 +34,7 @@ pub fn boot() -> Result<Guest> {
     warn(reserve::prefer_this_thread());
     Ok(Guest {
         hosts: optional(Hosts::mount()),
+        is_new: true.into(),
         needs_tools: image::lacks_userland(),
         cgroup: optional(reserve::make_cgroup()),
     })

@@ -57,8 +57,16 @@ fn mount_disk() -> Result<()> {
     mount::unmount("/dev", UnmountFlags::DETACH).step("unmount the first /dev")
 }
 
-fn open_tools() -> io::Result<[(&'static str, File); 2]> {
-    Ok([("bash", File::open("/tools/bin/bash")?), ("busybox", File::open("/tools/bin/busybox")?)])
+/// Each with the path that it is to have.
+fn open_tools() -> io::Result<Vec<(PathBuf, File)>> {
+    let entries = ["/tools/bin", "/tools/modules"].into_iter().flat_map(fs::read_dir).flatten();
+    let open = |path: PathBuf| {
+        Ok((
+            Path::new("/.coppice").join(path.iter().skip(2).collect::<PathBuf>()),
+            File::open(path)?,
+        ))
+    };
+    entries.map(|entry| open(entry?.path())).collect()
 }
 
 fn switch_root() -> io::Result<()> {
@@ -111,13 +119,16 @@ fn find_directories(parent: &Path, depth: u8, found: &mut Vec<(PathBuf, fs::Meta
     }
 }
 
-fn install_tools(tools: [(&str, File); 2]) -> Result<()> {
+fn install_tools(tools: Vec<(PathBuf, File)>) -> Result<()> {
     mount_at("/.coppice", "tmpfs", NO_DEVICES, c"mode=755")?;
     let install = || {
         let directory = Path::new(TOOLS);
         fs::create_dir(directory)?;
-        for (name, mut source) in tools {
-            let mut copy = File::create(directory.join(name))?;
+        fs::create_dir("/.coppice/modules")?;
+        // A kernel without modules has no such setting.
+        let _ = fs::write("/proc/sys/kernel/modprobe", "/.coppice/modules/load");
+        for (path, mut source) in tools {
+            let mut copy = File::create(path)?;
             io::copy(&mut source, &mut copy)?;
             copy.set_permissions(Permissions::from_mode(0o755))?;
         }

@@ -15,7 +15,7 @@ use super::{BLOCK, blocking, lookup_failed, open_regular};
 use crate::server::http::{self, Failure, Response};
 
 /// The answer, as far as one visit to the file can tell it.
-struct Opened {
+pub struct Opened {
     status: u16,
     headers: Vec<(HeaderName, String)>,
     first: Bytes,
@@ -25,7 +25,10 @@ struct Opened {
 pub async fn download(path: PathBuf, request: &HeaderMap) -> Result<Response, Failure> {
     let request = request.clone();
     let open = move || open(&path, &request).map_err(|error| lookup_failed("read", &path, error));
-    let Opened { status, headers, first, rest } = blocking(open).await??;
+    Ok(respond(blocking(open).await??))
+}
+
+pub fn respond(Opened { status, headers, first, rest }: Opened) -> Response {
     let mut response = match rest {
         None => http::whole(status, first),
         Some(rest) => {
@@ -39,10 +42,10 @@ pub async fn download(path: PathBuf, request: &HeaderMap) -> Result<Response, Fa
     };
     let headers = headers.into_iter().filter_map(|(name, value)| Some((name, value.parse().ok()?)));
     response.headers_mut().extend(headers.collect::<HeaderMap>());
-    Ok(response)
+    response
 }
 
-fn open(path: &Path, request: &HeaderMap) -> io::Result<Opened> {
+pub fn open(path: &Path, request: &HeaderMap) -> io::Result<Opened> {
     let (mut file, metadata) = open_regular(path, File::options().read(true))?;
     let size = metadata.len();
     let mut headers = vec![

@@ -5,6 +5,7 @@ mod entry;
 mod multipart;
 pub mod service;
 pub mod upload;
+pub mod volume;
 pub mod watch;
 
 use std::fs;

@@ -40,6 +40,7 @@ pub struct Command {
     /// Emptied when the command ends.
     pub config: RefCell<Config>,
     pub has_terminal: bool,
+    pub started: Instant,
     pub backlog: RefCell<Backlog>,
     pub cursors: RefCell<Vec<Weak<Cursor>>>,
     /// Of the latest stream.
@@ -83,6 +84,7 @@ impl Command {
             tag,
             config: config.into(),
             has_terminal,
+            started: Instant::now(),
             backlog: RefCell::default(),
             cursors: RefCell::default(),
             receipt: RefCell::default(),

@@ -15,6 +15,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use coppice_protocol::control::Event;
 use coppice_protocol::envd::connect::{Code, Error};
 use coppice_protocol::envd::process::Selector;
 use rustix::process::{WaitOptions, wait};
@@ -23,6 +24,7 @@ use tokio::io::unix::AsyncFd;
 
 use self::backlog::Source;
 use self::command::Command;
+use crate::journal::Journal;
 
 /// The output kept of one command.
 const BACKLOG: u64 = 1 << 20;
@@ -33,7 +35,10 @@ const RETENTION: Duration = Duration::from_secs(600);
 const MAX_ENDED: usize = 10_000;
 
 pub struct Commands {
+    /// See [`coppice_protocol::control::Init::building`].
+    pub building: Cell<bool>,
     cgroup: Option<File>,
+    journal: Rc<Journal>,
     live: RefCell<BTreeMap<u32, Rc<Command>>>,
     /// Oldest first.
     ended: RefCell<VecDeque<Rc<Command>>>,
@@ -43,10 +48,10 @@ pub struct Commands {
 
 impl Commands {
     /// Must be called while the process has one thread, for later ones to inherit its signal mask.
-    pub fn new(cgroup: Option<File>) -> io::Result<Rc<Self>> {
+    pub fn new(cgroup: Option<File>, journal: Rc<Journal>) -> io::Result<Rc<Self>> {
         let signals = crate::poll::register(child_signals()?, Interest::READABLE)?;
-        let (live, ended, kept) = Default::default();
-        let commands = Rc::new(Self { cgroup, live, ended, kept });
+        let (building, live, ended, kept) = Default::default();
+        let commands = Rc::new(Self { building, cgroup, journal, live, ended, kept });
         tokio::task::spawn_local(commands.clone().reap(signals));
         Ok(commands)
     }
@@ -59,6 +64,10 @@ impl Commands {
             while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
                 if let Some(command) = self.live.borrow().get(&pid.as_raw_pid().unsigned_abs()) {
                     let _ = command.status.set(status);
+                    if self.building.get() {
+                        // SAFETY: this only sends a signal, to every process but envd.
+                        unsafe { libc::kill(-1, libc::SIGKILL) };
+                    }
                     command.changed.notify_waiters();
                 }
             }
@@ -115,6 +124,12 @@ impl Commands {
     }
 
     fn retire(&self, command: &Rc<Command>) {
+        self.journal.check_disk();
+        if let Some(end) = command.end() {
+            let millis = command.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+            let (pid, code, late) = (command.id(), end.exit_code, command.timed_out.get());
+            self.journal.note(&Event::Ended { pid, code, status: end.status, millis, late });
+        }
         // By identity: if its pipes outlasted it, its PID may be another command's by now.
         self.live.borrow_mut().retain(|_, other| !Rc::ptr_eq(other, command));
         self.ended.borrow_mut().push_back(command.clone());

@@ -5,11 +5,12 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
+use coppice_protocol::control::Event;
 use coppice_protocol::envd::Empty;
 use coppice_protocol::envd::connect::{Code, Error, encode, encode_end};
 use coppice_protocol::envd::process::{
-    Info, ListResponse, SelectRequest, SendInputRequest, SendSignalRequest, Signal, StartRequest,
-    StreamInputRequest, UpdateRequest,
+    Config, Info, ListResponse, SelectRequest, SendInputRequest, SendSignalRequest, Signal,
+    StartRequest, StreamInputRequest, UpdateRequest,
 };
 use futures_util::stream::{self, StreamExt};
 use hyper::body::Incoming;
@@ -136,11 +137,19 @@ impl Commands {
             .and_then(|streams| spawn(&config, &env, &cwd, user, streams, cgroup))
             .map_err(failed)?;
         let remark = failure.map(|errno| format!("{}: {errno}\n", config.cmd));
+        let text = describe(&config);
         let (command, outputs) = Command::new(pid, ends, config, tag).map_err(|error| {
             let _ = process::kill_process_group(pid, process::Signal::KILL);
             failed(error)
         })?;
         self.live.borrow_mut().insert(command.id(), command.clone());
+        self.journal.note(&Event::Started {
+            pid: command.id(),
+            command: text,
+            user: user.name.clone(),
+        });
+        let all = self.clone();
+        self.journal.sample_while(move || !all.live.borrow().is_empty());
         if let Some(remark) = remark {
             self.record(&command, command.remarks(), remark.as_bytes());
         }
@@ -163,6 +172,14 @@ impl Commands {
             }
         }
         Ok(())
+    }
+}
+
+/// The start of a command's text, without the shell that the SDKs put around it.
+fn describe(Config { cmd, args, .. }: &Config) -> String {
+    match &args[..] {
+        [login, command, text] if login == "-l" && command == "-c" => format!("{text:.2000}"),
+        _ => format!("{:.2000}", [std::slice::from_ref(cmd), args].concat().join(" ")),
     }
 }
 

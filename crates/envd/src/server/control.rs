@@ -6,7 +6,9 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 
-use coppice_protocol::control::{DIAL_ROUTE, INIT_ROUTE, Init, SYNC_ROUTE};
+use coppice_protocol::control::{
+    DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, SYNC_ROUTE, VOLUME_ROUTE,
+};
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
 use hyper::Method;
@@ -19,7 +21,7 @@ use tokio::net::TcpStream;
 use super::Daemon;
 use super::http::{self, Failure, Request, Response};
 use super::link::{Link, Socket};
-use crate::files::blocking;
+use crate::files::{blocking, volume};
 use crate::identity::Identity;
 
 const TUNNEL_BUFFER: usize = 32 << 10;
@@ -54,10 +56,18 @@ pub(super) async fn serve(daemon: Rc<Daemon>, socket: Socket) {
 
 impl Connection {
     async fn route(self: Rc<Self>, request: Request) -> Result<Response, Failure> {
+        let uri = request.uri().clone();
+        if let Some(rest) = uri.path().strip_prefix(VOLUME_ROUTE)
+            && let ["", index, kind] = rest.split('/').collect::<Vec<_>>()[..]
+            && let Some(root) = index.parse().ok().and_then(|index| self.daemon.drives.path(index))
+        {
+            return Ok(volume::serve(root, kind, request).await);
+        }
         let (head, body) = request.into_parts();
         let port = |path: &str| path.strip_prefix(DIAL_ROUTE)?.strip_prefix('/')?.parse().ok();
         match (head.method, head.uri.path(), port(head.uri.path())) {
             (Method::POST, INIT_ROUTE, _) => self.init(http::read_json(body).await?).await,
+            (Method::GET, EVENTS_ROUTE, _) => Ok(http::streamed(200, self.daemon.journal.follow())),
             (Method::POST, SYNC_ROUTE, _) => {
                 blocking(rustix::fs::sync).await?;
                 Ok(http::empty(204))
@@ -74,10 +84,13 @@ impl Connection {
         // First, so that a clone that fails here no longer honours its source's token.
         self.daemon.identity.take();
         self.daemon.drop_connections(&self.link).await;
-        let identity = Identity::take(init, &self.daemon.guest)
-            .map_err(|error| Failure::new(500, error_chain(&error)))?;
+        self.daemon.journal.clear();
+        self.daemon.commands.building.set(init.building);
+        let failed = |status| move |error| Failure::new(status, error_chain(&error));
+        self.daemon.drives.mount(&init.mounts).await.map_err(failed(400))?;
+        let identity = Identity::take(init, &self.daemon.guest).map_err(failed(500))?;
         self.daemon.identity.replace(Some(Rc::new(identity)));
-        Ok(http::empty(204))
+        Ok(http::streamed(200, self.daemon.journal.follow()))
     }
 
     async fn dial(&self, port: u16) -> Result<Response, Failure> {

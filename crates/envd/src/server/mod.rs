@@ -23,9 +23,10 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use self::link::{Link, Socket};
 use crate::boot::{Guest, network};
+use crate::drives::Drives;
 use crate::files::watch::Watchers;
 use crate::identity::Identity;
-use crate::metrics::Meter;
+use crate::journal::Journal;
 use crate::process::Commands;
 use crate::{Result, Step};
 
@@ -35,7 +36,8 @@ struct Daemon {
     identity: RefCell<Option<Rc<Identity>>>,
     commands: Rc<Commands>,
     watchers: Watchers,
-    meter: Meter,
+    journal: Rc<Journal>,
+    drives: Drives,
     public: TcpListener,
     connections: RefCell<BTreeMap<u64, (Rc<Link>, AbortHandle)>>,
     accepted: Cell<u64>,
@@ -43,12 +45,15 @@ struct Daemon {
 
 pub async fn serve(mut guest: Guest) -> Result<Infallible> {
     let control = listen(CONTROL_PORT).step("listen for the node")?;
+    let journal = Journal::new();
     let daemon = Rc::new(Daemon {
-        commands: Commands::new(guest.cgroup.take()).step("watch for ended processes")?,
+        commands: Commands::new(guest.cgroup.take(), journal.clone())
+            .step("watch for ended processes")?,
         guest,
         identity: RefCell::default(),
         watchers: Watchers::default(),
-        meter: Meter::default(),
+        journal,
+        drives: Drives::default(),
         public: listen(PORT).step("listen for clients")?,
         connections: RefCell::default(),
         accepted: Cell::default(),

@@ -58,7 +58,7 @@ async fn route(daemon: &Daemon, link: &Rc<Link>, request: Request) -> Result<Res
         (Method::GET, "/metrics") => {
             authorized()?;
             let failed = |error| Failure::new(500, format!("cannot read the metrics: {error}"));
-            Ok(http::json(200, &daemon.meter.read().map_err(failed)?))
+            Ok(http::json(200, &daemon.journal.meter.read().map_err(failed)?))
         }
         (Method::POST, COMPOSE_ROUTE) => {
             let identity = authorized()?;
@@ -72,7 +72,10 @@ async fn route(daemon: &Daemon, link: &Rc<Link>, request: Request) -> Result<Res
             check_file_access(request.headers(), &query, operation, &identity.token)?;
             let caller = identity.caller(&query.username);
             match operation {
-                Operation::Write => files::upload::upload(caller, query.path, request).await,
+                Operation::Write => {
+                    let written = files::upload::upload(caller, query.path, request).await;
+                    written.inspect_err(|_| daemon.journal.check_disk())
+                }
                 Operation::Read => {
                     files::download::download(caller?.resolve(&query.path)?, request.headers())
                         .await

@@ -94,7 +94,8 @@ impl Store {
     async fn pull(&self, reference: &str, password: Option<&str>) -> Result<Converted, Error> {
         let credentials =
             password.map(|it| Credentials { username: "alice".into(), password: it.into() });
-        coppice_image::pull(reference, credentials, &self.dir, self.log.clone()).await
+        let access = coppice_image::Access { credentials, is_operator: true, ..Default::default() };
+        coppice_image::pull(reference, access, &self.dir, self.log.clone()).await
     }
 }
 

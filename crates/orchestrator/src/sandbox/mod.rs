@@ -13,6 +13,7 @@
 //! transition takes effect when the catalog has its record: before that, a failure or a crash
 //! leaves the sandbox as it was.
 
+mod ending;
 mod transitions;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use coppice_catalog::SandboxRow;
 use coppice_protocol::error_chain;
+use coppice_protocol::records::{self, EndReason};
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
@@ -27,12 +29,15 @@ use tokio::task::JoinSet;
 
 use crate::capture::{Flush, Keep};
 use crate::error::Result;
+use crate::history::Watch;
 use crate::instance::Instance;
+use crate::keys::Slot;
 use crate::merge::Merged;
 use crate::node::Node;
 use crate::record::{self, Record};
 use crate::store::Snapshot;
 use crate::table::Status;
+use crate::volumes::Hold;
 
 /// How long to wait before trying again what failed at a deadline.
 const RETRY_SECONDS: u32 = 10;
@@ -46,10 +51,20 @@ pub(crate) enum State {
     Gone,
 }
 
+/// What a sandbox keeps from others.
+#[derive(Default)]
+pub(crate) struct Claims {
+    /// While it runs.
+    pub(crate) slot: Option<Slot>,
+    pub(crate) holds: Vec<Hold>,
+}
+
 pub(crate) struct Sandbox {
     node: Arc<Node>,
     record: Arc<Record>,
     state: State,
+    claims: Claims,
+    watch: Arc<Watch>,
     queue: Queue,
     /// At most one merge.
     merging: JoinSet<Result<Merged>>,
@@ -81,10 +96,15 @@ impl Status {
 
 impl Sandbox {
     /// Starts the task of a sandbox that the catalog has.
-    pub(crate) fn spawn(node: &Arc<Node>, record: Arc<Record>, state: State) {
+    pub(crate) fn spawn(node: &Arc<Node>, record: Arc<Record>, mut state: State, claims: Claims) {
+        let watch = Watch::new(&record.id, &node.history);
+        if let State::Running(instance) = &mut state {
+            instance.observe(&record, &watch);
+        }
         let (queue, jobs) = mpsc::unbounded_channel();
         let (merging, retry_at) = (JoinSet::new(), Timestamp::MIN);
-        let sandbox = Self { node: node.clone(), record, state, queue, merging, retry_at };
+        let sandbox =
+            Self { node: node.clone(), record, state, claims, watch, queue, merging, retry_at };
         sandbox.publish();
         node.tasks.spawn(sandbox.run(jobs));
     }
@@ -131,7 +151,7 @@ impl Sandbox {
             Event::Merged(merged) => ("merge", async { self.take_merged(merged?).await }.await),
             Event::Lost(reason) => {
                 self.node.table.note_lost(&self.record, &reason);
-                ("clean up", self.kill().await)
+                ("clean up", self.end(EndReason::Lost, Some(reason)).await)
             }
             Event::Deadline => {
                 let policy = self.record.policy;
@@ -139,7 +159,7 @@ impl Sandbox {
                     true => {
                         self.pause(Keep::memory_if(!policy.auto_pause_disk_only), Flush::Try).await
                     }
-                    false => self.kill().await,
+                    false => self.end(EndReason::Expired, None).await,
                 };
                 if result.is_err() {
                     self.retry_at = record::after(RETRY_SECONDS);
@@ -157,7 +177,12 @@ impl Sandbox {
             State::Running(instance) => Some(instance.link.clone()),
             _ => None,
         };
-        Status { record: self.record.clone(), link, queue: self.queue.clone() }
+        Status {
+            record: self.record.clone(),
+            link,
+            queue: self.queue.clone(),
+            watch: self.watch.clone(),
+        }
     }
 
     fn publish(&self) {
@@ -190,7 +215,13 @@ impl Sandbox {
     }
 
     /// Enters a state whose record the catalog has, and ends the VM of the one before.
-    async fn enter(&mut self, record: Record, state: State) {
+    async fn enter(&mut self, record: Record, mut state: State, event: records::Event) {
+        match &mut state {
+            State::Running(instance) => instance.observe(&record, &self.watch),
+            State::Paused(_) => self.claims.slot = None,
+            State::Gone => self.claims = Claims::default(),
+        }
+        self.note_stall(self.stalled_ms());
         let before = std::mem::replace(&mut self.state, state);
         self.replace_record(record);
         // Clients whose streams break ask at once whether the sandbox is still there.
@@ -200,6 +231,19 @@ impl Sandbox {
         }
         if let State::Running(instance) = before {
             instance.end(&self.node).await;
+        }
+        self.node.history.mark(&self.record, event);
+    }
+
+    /// How long its present VM has waited for the host's CPUs.
+    pub(crate) fn stalled_ms(&self) -> u64 {
+        let State::Running(instance) = &self.state else { return 0 };
+        instance.vm.stalled().as_millis().try_into().unwrap_or(u64::MAX)
+    }
+
+    fn note_stall(&self, ms: u64) {
+        if ms > 0 {
+            self.node.history.note(&self.record.id, records::Event::Stalled { ms });
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use coppice_protocol::error_chain;
+use coppice_protocol::records::Event;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Sandbox, State, save};
@@ -13,7 +14,7 @@ use crate::lifecycle::Resume;
 use crate::link::Link;
 use crate::merge::Merged;
 use crate::parts::Mode;
-use crate::record::{self, Phase, Record};
+use crate::record::{self, Egress, Phase, Record};
 use crate::store::Snapshot;
 use crate::{blocking, guest};
 
@@ -33,6 +34,22 @@ impl Sandbox {
         self.update(|record| record.end_at = record::after(seconds)).await
     }
 
+    pub(crate) async fn refresh(&mut self, seconds: u32) -> Result<()> {
+        self.running().map_err(|paused| Error::NotFound(paused.to_string()))?;
+        self.update(|record| record.end_at = record.end_at.max(record::after(seconds))).await
+    }
+
+    /// A paused sandbox gets it when it resumes.
+    pub(crate) async fn set_egress(&mut self, egress: Egress) -> Result<()> {
+        let (policy, before) = (egress.policy()?, self.record.egress.clone());
+        self.update(|record| record.egress = egress).await?;
+        let Ok(instance) = self.running() else { return Ok(self.node.store.catalog.sync().await?) };
+        if let Err(error) = instance.network.enforce(policy).await {
+            return self.update(|record| record.egress = before).await.and(Err(error.into()));
+        }
+        Ok(())
+    }
+
     pub(crate) async fn set_retention(&mut self, seconds: Option<u64>) -> Result<()> {
         self.update(|record| record.policy.retention_seconds = seconds).await?;
         Ok(self.node.store.catalog.sync().await?)
@@ -41,7 +58,13 @@ impl Sandbox {
     /// Resumes the sandbox, or lengthens its life. Says whether it was resumed.
     pub(crate) async fn connect(&mut self, resume: Resume) -> Result<(Arc<Record>, bool)> {
         let auto_pause = resume.auto_pause.unwrap_or(self.record.policy.auto_pause);
+        let machine = resume.size.machine(self.record.manifest.machine)?;
         let State::Paused(snapshot) = &self.state else {
+            if machine != self.record.manifest.machine {
+                return Err(Error::Invalid(
+                    "cpuCount and memoryMB cannot change while it runs".into(),
+                ));
+            }
             let end_at = self.record.end_at.max(record::after(resume.timeout));
             let wanted = (end_at, auto_pause);
             if wanted != (self.record.end_at, self.record.policy.auto_pause) {
@@ -49,17 +72,18 @@ impl Sandbox {
             }
             return Ok((self.record.clone(), false));
         };
-        let (snapshot, dir) = (snapshot.clone(), self.node.store.dir.clone());
+        let snapshot = self.node.resize_saved(snapshot.clone(), machine, resume.reboot)?;
+        let dir = self.node.store.dir.clone();
         let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
         // Damage that the guest met only later would cost it the pause that it could still boot.
         let memory = mode.memory_of(&snapshot).map(|memory| &memory.chain);
-        let chains = memory.into_iter().chain([&snapshot.manifest.disk]);
+        let chains = memory.into_iter().chain(snapshot.manifest.disks());
         let own: Vec<_> = chains.flat_map(|chain| &chain.layers[chain.base..]).copied().collect();
         blocking(move || own.into_iter().try_for_each(|layer| dir.verify_unless_known(layer)))
             .await?;
         let mut record = Record::clone(&self.record);
         record.policy.auto_pause = auto_pause;
-        self.restore(record, &snapshot, mode, Some(resume.timeout)).await?;
+        self.restore(record, &snapshot, mode, Some(resume.timeout), Event::Resumed).await?;
         Ok((self.record.clone(), true))
     }
 
@@ -67,8 +91,7 @@ impl Sandbox {
     pub(crate) async fn wake(&mut self) -> Result<Option<Arc<Link>>> {
         let record = &self.record;
         if record.is_paused() && record.policy.auto_resume && record.manifest.memory.is_some() {
-            self.connect(Resume { timeout: WOKEN_SECONDS, reboot: false, auto_pause: None })
-                .await?;
+            self.connect(Resume { timeout: WOKEN_SECONDS, ..Resume::default() }).await?;
         }
         Ok(self.status().link)
     }
@@ -80,7 +103,14 @@ impl Sandbox {
     ) -> Result<Arc<Record>> {
         let mode = if reboot { Mode::Boot } else { Mode::Shared };
         let timeout = self.record.is_paused().then_some(WOKEN_SECONDS);
-        self.restore(Record::clone(&self.record), &to, mode, timeout).await?;
+        if let Some(volume) = self.record.written_volumes().next() {
+            let name = &volume.name;
+            return Err(Error::Conflict(format!(
+                "it writes the volume `{name}`, which cannot go back"
+            )));
+        }
+        let record = Record { volumes: Vec::new(), ..Record::clone(&self.record) };
+        self.restore(record, &to, mode, timeout, Event::RolledBack).await?;
         Ok(self.record.clone())
     }
 
@@ -91,11 +121,15 @@ impl Sandbox {
         snapshot: &Snapshot,
         mode: Mode,
         timeout: Option<u32>,
+        event: Event,
     ) -> Result<()> {
         let node = self.node.clone();
         let _open = node.admit().await?;
+        let slot =
+            self.claims.slot.clone().map_or_else(|| node.keys.take_slot(&record.owner), Ok)?;
         let (record, instance) = node.start(record, snapshot, mode, timeout).await?;
-        self.enter(record, State::Running(Box::new(instance))).await;
+        self.claims.slot = Some(slot);
+        self.enter(record, State::Running(Box::new(instance)), event).await;
         Ok(())
     }
 
@@ -104,11 +138,17 @@ impl Sandbox {
         guest::check_health(&self.running()?.link).await.map_err(unhealthy)
     }
 
-    pub(crate) async fn pause(&mut self, keep: Keep, flush: Flush) -> Result<()> {
+    pub(crate) async fn pause(&mut self, keep: Keep, mut flush: Flush) -> Result<()> {
+        // Others will read its volumes without its memory.
+        if matches!(flush, Flush::No) && self.record.written_volumes().next().is_some() {
+            flush = Flush::Try;
+        }
         let _turn = self.prepare_capture(flush).await?;
         self.hold_requests();
         match self.suspend(keep).await {
-            Ok((record, snapshot)) => self.enter(record, State::Paused(snapshot)).await,
+            Ok((record, snapshot)) => {
+                self.enter(record, State::Paused(snapshot), Event::Paused).await
+            }
             Err(error) => {
                 self.publish();
                 return Err(error);
@@ -134,6 +174,7 @@ impl Sandbox {
         let mut steps = node.steps("pause");
         let commit = async {
             node.store.sync(&snapshot).await?;
+            self.commit_volumes(snapshot.manifest.clone()).await?;
             steps.done("data")?;
             save(&node, &record, &snapshot.state).await?;
             steps.done("record")?;
@@ -160,6 +201,9 @@ impl Sandbox {
         let _turn = self.prepare_capture(flush).await?;
         let node = self.node.clone();
         let snapshot = self.running()?.capture(&node, keep, Then::Run).await?;
+        let stopped = self.running()?.last_stop;
+        self.note_stall(stopped.as_millis().try_into().unwrap_or(u64::MAX));
+        node.history.mark(&self.record, Event::Captured);
         if keep == Keep::Everything {
             // A restarted node must build on this layer before the VM may forget its pages.
             self.update(|record| record.manifest = snapshot.manifest.clone()).await?;
@@ -172,31 +216,7 @@ impl Sandbox {
         Ok((self.record.clone(), snapshot))
     }
 
-    pub(crate) async fn kill(&mut self) -> Result<()> {
-        let catalog = &self.node.store.catalog;
-        // Synced, or a power cut could bring back an earlier pause.
-        let removed =
-            async { catalog.remove_sandbox(&self.record.id).await.and(catalog.sync().await) };
-        match removed.await {
-            Err(error) if self.record.is_paused() => return Err(error.into()),
-            // A full disk must not keep a VM alive. The next start finds the record without one.
-            Err(error) => tracing::warn!(error = error_chain(&error), "cannot remove a record"),
-            Ok(()) => {}
-        }
-        self.enter(Record::clone(&self.record), State::Gone).await;
-        Ok(())
-    }
-
-    /// Ends the task but not the sandbox, because the node is stopping. Says if a VM was left.
-    pub(crate) fn leave(&mut self) -> bool {
-        let State::Running(instance) = std::mem::replace(&mut self.state, State::Gone) else {
-            return false;
-        };
-        instance.leave();
-        true
-    }
-
-    fn manifest(&self) -> &crate::manifest::Manifest {
+    pub(super) fn manifest(&self) -> &crate::manifest::Manifest {
         match &self.state {
             State::Running(instance) => &instance.manifest,
             _ => &self.record.manifest,
@@ -212,7 +232,7 @@ impl Sandbox {
     }
 
     /// Waits for merges while a chain is too long to add to.
-    async fn shorten(&mut self) -> Result<()> {
+    pub(super) async fn shorten(&mut self) -> Result<()> {
         // Two rounds: the first may be a merge that began when the chain was shorter.
         for _ in 0..2 {
             if self.manifest().is_overlong() {
@@ -230,9 +250,7 @@ impl Sandbox {
         let mut manifest = self.manifest().clone();
         merged.apply(&mut manifest);
         if let State::Running(instance) = &mut self.state {
-            let restacked = instance.disk.restack(&manifest.disk.layers).await;
-            instance.rebase(&node, None);
-            restacked?;
+            instance.restack(&node, &manifest).await?;
         }
         node.steps("merge").done("restack")?;
         self.update(|record| record.manifest = manifest.clone()).await?;

@@ -1,27 +1,36 @@
 //! Templates: snapshots that the catalog keeps under an ID, and perhaps a name.
 
-mod build;
+mod boot;
+mod images;
 mod reference;
 mod size;
+mod tags;
 
-pub use build::{Progress, Source};
+pub(crate) use images::Shown;
+pub use images::{Progress, Source};
 pub use reference::Reference;
 pub use size::Size;
 
 use std::sync::Arc;
 
 use coppice_catalog::{Filter, TemplateKey, TemplateRow, Usage};
+use coppice_recipe::Startup;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::ids;
+use crate::keys::OPERATOR;
 use crate::manifest::{Manifest, Version};
 use crate::node::Node;
 use crate::record::{self, Record};
 use crate::store::Snapshot;
 
 pub type Template = TemplateRow<Build>;
+type Pinned = (Template, Arc<Snapshot>);
+
+/// The operator's templates that every key may use, since the SDKs name them by default.
+const SHARED: [&str; 2] = ["base", "code-interpreter-v1"];
 
 /// What the catalog keeps of one tag of a template.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,19 +50,94 @@ pub struct Image {
     pub label: String,
     pub size: Size,
     /// How many of the disk's layers were there before it was booted.
-    layers: usize,
+    pub(crate) layers: usize,
+    /// Steps have run on it.
+    #[serde(default)]
+    pub(crate) is_built: bool,
+    #[serde(default)]
+    pub(crate) startup: Startup,
+    /// The most that a create may ask for.
+    pub(crate) most_cpus: Option<u32>,
+    pub(crate) most_memory_mib: Option<u32>,
+}
+
+impl Image {
+    pub(crate) fn new(label: String, size: Size, disk: &Snapshot) -> Self {
+        let (is_built, startup, most_cpus, most_memory_mib) = Default::default();
+        Self {
+            label,
+            size,
+            layers: disk.manifest.disk.layers.len(),
+            is_built,
+            startup,
+            most_cpus,
+            most_memory_mib,
+        }
+    }
+}
+
+/// The cache key of a build that has lost its tag. Harbor goes on creating from it by its ID.
+fn replaced(template: &str, build: &str) -> String {
+    crate::cache::key(serde_json::json!(["replaced", template, build]))
+}
+
+/// Harbor takes the words "does not exist" for a build that is not ready.
+fn missing(reference: &str) -> Error {
+    let hint = match reference {
+        "code-interpreter-v1" => {
+            "; build it with `coppice build templates/code-interpreter --name code-interpreter-v1`"
+        }
+        _ => "",
+    };
+    Error::NotFound(format!(
+        "template '{reference:.300}' not found: it does not exist, or is not built yet{hint}"
+    ))
 }
 
 impl Node {
-    pub async fn template(
-        &self,
-        owner: &str,
-        reference: &str,
-    ) -> Result<(Template, Arc<Snapshot>)> {
-        let missing = || Error::NotFound(format!("template '{reference}' not found"));
-        let Reference { name, tag } = Reference::parse(owner, reference).ok_or_else(missing)?;
+    /// A build's ID can stand for its tag.
+    pub async fn template(&self, owner: &str, reference: &str) -> Result<Pinned> {
+        let Reference { name, tag } =
+            Reference::parse(owner, reference).ok_or_else(|| missing(reference))?;
         let tag = tag.as_deref().unwrap_or(Reference::DEFAULT_TAG);
-        self.load(owner, &name, Some(tag)).await?.pop().ok_or_else(missing)
+        if let Some(found) = self.load(owner, &name, Some(tag)).await?.pop() {
+            return Ok(found);
+        }
+        let (mut rows, _) = self.visible(owner, reference).await?;
+        if let Some(index) =
+            rows.iter().position(|(row, _)| row.key.tag == tag || row.record.id == tag)
+        {
+            return Ok(rows.swap_remove(index));
+        }
+        let (mut row, _) = rows.swap_remove(0);
+        let snapshot = self.recall(&row.key.owner, &replaced(&row.key.id, tag)).await?;
+        let snapshot = snapshot.ok_or_else(|| missing(reference))?;
+        (row.record.id, row.record.image) = (tag.to_owned(), None);
+        row.record.manifest = snapshot.manifest.clone();
+        Ok((row, snapshot))
+    }
+
+    /// Like [`Self::template`], but a reference with no tag is content with any.
+    pub async fn look_up(&self, owner: &str, reference: &str) -> Result<Template> {
+        let (mut rows, tag) = self.visible(owner, reference).await?;
+        if tag.is_some() || rows.iter().any(|(row, _)| row.key.tag == Reference::DEFAULT_TAG) {
+            return Ok(self.template(owner, reference).await?.0);
+        }
+        Ok(rows.swap_remove(0).0)
+    }
+
+    /// At least one row, and the tag that the reference has.
+    async fn visible(&self, owner: &str, reference: &str) -> Result<(Vec<Pinned>, Option<String>)> {
+        let Reference { name, tag } =
+            Reference::parse(owner, reference).ok_or_else(|| missing(reference))?;
+        let mut rows = self.load(owner, &name, None).await?;
+        if rows.is_empty() && owner != OPERATOR {
+            rows = self.load(OPERATOR, &name, None).await?;
+            rows.retain(|(row, _)| {
+                row.key.name.as_deref().is_some_and(|name| SHARED.contains(&name))
+            });
+        }
+        if rows.is_empty() { Err(missing(reference)) } else { Ok((rows, tag)) }
     }
 
     pub async fn templates(&self, owner: &str, filter: &Filter) -> Result<Vec<Template>> {
@@ -62,7 +146,7 @@ impl Node {
 
     /// Removes one tag of a template, or all if it names none. Its sandboxes are not affected.
     pub async fn remove_template(self: &Arc<Self>, owner: &str, reference: &str) -> Result<()> {
-        let missing = Error::NotFound(format!("template '{reference}' not found"));
+        let missing = missing(reference);
         let Some(Reference { name, tag }) = Reference::parse(owner, reference) else {
             return Err(missing);
         };
@@ -84,7 +168,7 @@ impl Node {
         name: Option<Reference>,
         snapshot: &Snapshot,
     ) -> Result<Template> {
-        self.keep(&source.owner, name, Origin::Sandbox(source.id.clone()), snapshot, None).await
+        self.keep(&source.owner, name, Origin::Sandbox(source.id.clone()), snapshot).await
     }
 
     async fn load(
@@ -102,15 +186,13 @@ impl Node {
         Ok(rows.into_iter().map(pinned).collect())
     }
 
-    /// Records a snapshot durably, in place of an earlier build with its name and tag. With
-    /// `replacing`, only in place of that very build.
-    async fn keep(
+    /// Records a snapshot durably, in place of an earlier build with its name and tag.
+    pub(crate) async fn keep(
         &self,
         owner: &str,
         name: Option<Reference>,
         origin: Origin,
         snapshot: &Snapshot,
-        replacing: Option<&str>,
     ) -> Result<Template> {
         let mut steps = self.steps("keep");
         self.store.sync(snapshot).await?;
@@ -120,18 +202,26 @@ impl Node {
         let tag = tag.unwrap_or_else(|| Reference::DEFAULT_TAG.to_owned());
         let naming = self.naming.lock().await;
         let existing = match &name {
-            Some(name) => self.claim(owner, name, matches!(origin, Origin::Image(_))).await?,
+            Some(name) => self.claim(owner, name, matches!(origin, Origin::Image { .. })).await?,
             None => Vec::new(),
         };
         let earlier = existing.iter().map(|(row, _)| row).find(|row| row.key.tag == tag);
-        if replacing.is_some_and(|build| earlier.is_none_or(|row| row.record.id != build)) {
+        if let Origin::Image { id, is_again: true, .. } = &origin
+            && earlier.is_none_or(|row| row.record.id != *id)
+        {
             return Err(Error::Unavailable("the template changed meanwhile; try again".to_owned()));
         }
-        let (source, image) = match origin {
-            Origin::Sandbox(id) => (Some(id), None),
-            Origin::Image(image) => (None, Some(image)),
+        if let Some((row, snapshot)) = existing.iter().find(|(row, _)| row.key.tag == tag)
+            && row.record.image.as_ref().is_some_and(|image| image.is_built)
+        {
+            self.remember(owner, &replaced(&row.key.id, &row.record.id), snapshot).await?;
+        }
+        let (source, image, build) = match origin {
+            Origin::Sandbox(id) => (Some(id), None, ids::uuid()),
+            Origin::Image { image, id, .. } => (None, Some(image), id),
         };
-        let id = existing.first().map_or_else(ids::id, |(row, _)| row.key.id.clone());
+        let new_id = || name.as_ref().map_or_else(ids::id, |name| ids::id_of(owner, name));
+        let id = existing.first().map_or_else(new_id, |(row, _)| row.key.id.clone());
         let template = Template {
             key: TemplateKey { id, tag, owner: owner.to_owned(), name },
             source,
@@ -139,7 +229,7 @@ impl Node {
             usage: earlier.map_or(Usage::default(), |row| row.usage),
             record: Build {
                 version: Version,
-                id: ids::uuid(),
+                id: build,
                 count: earlier.map_or(1, |row| row.record.count + 1),
                 built_at: record::now(),
                 image,
@@ -156,7 +246,7 @@ impl Node {
 
     /// The builds that have a name, if one of this kind may take it. A snapshot must not replace
     /// a template such as `base` by accident, nor an image someone's saved work.
-    async fn claim(
+    pub(crate) async fn claim(
         &self,
         owner: &str,
         name: &str,
@@ -176,7 +266,12 @@ impl Node {
     }
 }
 
-enum Origin {
+pub(crate) enum Origin {
     Sandbox(String),
-    Image(Image),
+    /// `id` is the build's. With `is_again` it only takes the place of that very build.
+    Image {
+        image: Image,
+        id: String,
+        is_again: bool,
+    },
 }

@@ -32,7 +32,7 @@ impl Reference {
     pub(crate) fn for_new(owner: &str, text: &str) -> Result<Self> {
         Self::parse(owner, text).ok_or_else(|| {
             Error::Invalid(format!(
-                "`{text}` is not a valid name: use up to {MAX_LEN} letters, digits, `_` and `-`, \
+                "`{text:.200}` is not a valid name: use up to {MAX_LEN} letters, digits, `_` and `-`, \
                  and optionally a `:tag`"
             ))
         })

@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::manifest::Manifest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
@@ -29,23 +28,5 @@ impl Size {
         within("the CPU count (cpuCount)", self.cpus.into(), 1..=32, "")?;
         within("memory (memoryMB)", self.memory_mib.into(), 128..=host_mib, " MiB on this host")?;
         within("free disk space (diskSizeMB)", self.disk_mib, 64..=1 << 20, " MiB")
-    }
-}
-
-impl Manifest {
-    /// Refuses a request for a size other than the one that the snapshot froze.
-    pub fn check_size(&self, cpus: Option<u32>, memory_mib: Option<u32>) -> Result<()> {
-        let machine = self.machine;
-        let fields =
-            [("cpuCount", cpus, machine.cpus), ("memoryMB", memory_mib, machine.memory_mib)];
-        for (field, asked, has) in fields {
-            if let Some(asked) = asked.filter(|&asked| asked != has) {
-                return Err(Error::Invalid(format!(
-                    "{field} is {asked}, but the template has {has} and sizes cannot be \
-                     overridden: make a template of that size with `coppice pull`"
-                )));
-            }
-        }
-        Ok(())
     }
 }

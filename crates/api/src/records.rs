@@ -1,0 +1,190 @@
+//! The routes for what has happened in sandboxes: records, logs and metrics.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::response::Response;
+use coppice_protocol::records::{EndReason, Event, LogEntry, Logs, Metric, Report, Summary};
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::auth::Caller;
+use crate::error::{ApiError, Result};
+use crate::extract::{Id, Query};
+use crate::listing;
+
+const MAX_IDS: usize = 100;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct ListQuery {
+    metadata: Option<String>,
+    limit: Option<u16>,
+    next_token: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LogQuery {
+    /// Where to begin, in Unix milliseconds.
+    cursor: Option<i64>,
+    /// The older name of `cursor`.
+    start: Option<i64>,
+    /// 1000 if absent.
+    limit: Option<usize>,
+    direction: Option<Direction>,
+    /// The least.
+    level: Option<Level>,
+    search: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Direction {
+    Forward,
+    Backward,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, PartialOrd)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+/// In Unix seconds.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Span {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Ids {
+    sandbox_ids: String,
+}
+
+pub(crate) async fn list(
+    Caller { node, owner, .. }: Caller,
+    Query(query): Query<ListQuery>,
+) -> Result<Response> {
+    let (limit, after) =
+        (listing::page_size(query.limit)?, listing::position(query.next_token.as_deref())?);
+    let metadata =
+        listing::metadata(query.metadata.as_deref().unwrap_or_default()).into_iter().collect();
+    let found = node.summaries(&owner, &metadata, after, u32::from(limit) + 1).await?;
+    Ok(listing::page(
+        found,
+        limit,
+        |it: &Summary| (it.started_at, it.sandbox_id.clone()),
+        Clone::clone,
+    ))
+}
+
+pub(crate) async fn report(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<Json<Report>> {
+    Ok(Json(node.report(&owner, &id).await?))
+}
+
+pub(crate) async fn logs(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+    Query(query): Query<LogQuery>,
+) -> Result<Json<Logs>> {
+    let (_, mut events) = node.events(&owner, &id).await?;
+    let is_backward = query.direction == Some(Direction::Backward);
+    if is_backward {
+        events.reverse();
+    }
+    let wanted = |(at, event): (Timestamp, Event)| {
+        let ((level, message), now) = (describe(&event), at.as_millisecond());
+        let is_in_range = query
+            .cursor
+            .or(query.start)
+            .is_none_or(|from| if is_backward { now <= from } else { now >= from });
+        let matches = query.search.as_ref().is_none_or(|text| message.contains(text));
+        (is_in_range && matches && query.level.is_none_or(|least| level >= least)).then(|| {
+            let fields: BTreeMap<String, Value> =
+                serde_json::from_value(json!(event)).unwrap_or_default();
+            let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+            let fields = fields.into_iter().map(|(name, value)| (name, text(value))).collect();
+            LogEntry { timestamp: at, message, level: format!("{level:?}").to_lowercase(), fields }
+        })
+    };
+    Ok(Json(Logs {
+        logs: events.into_iter().filter_map(wanted).take(query.limit.unwrap_or(1000)).collect(),
+    }))
+}
+
+pub(crate) async fn old_logs(
+    caller: Caller,
+    id: Id,
+    query: Query<LogQuery>,
+) -> Result<Json<Value>> {
+    let entries = logs(caller, id, query).await?.0.logs;
+    let lines =
+        entries.iter().map(|entry| json!({"timestamp": entry.timestamp, "line": entry.message}));
+    Ok(Json(json!({"logs": lines.collect::<Value>(), "logEntries": entries})))
+}
+
+fn describe(event: &Event) -> (Level, String) {
+    match event {
+        Event::Created => (Level::Info, "created".into()),
+        Event::Paused => (Level::Info, "paused".into()),
+        Event::Resumed => (Level::Info, "resumed".into()),
+        Event::Captured => (Level::Info, "captured, for a snapshot or a fork".into()),
+        Event::RolledBack => (Level::Info, "rolled back".into()),
+        Event::Ended { reason: EndReason::Killed, .. } => (Level::Info, "killed".into()),
+        Event::Ended { reason: EndReason::Expired, .. } => (Level::Warn, "expired".into()),
+        Event::Ended { detail, .. } => {
+            (Level::Error, format!("lost: {}", detail.as_deref().unwrap_or_default()))
+        }
+        Event::CommandStarted { pid, command, user } => {
+            (Level::Info, format!("[{pid}] {user}$ {command}"))
+        }
+        Event::CommandEnded { pid, status, duration_ms, timed_out, .. } => {
+            let late = if *timed_out { ", at its time limit" } else { "" };
+            (Level::Info, format!("[{pid}] {status} after {duration_ms} ms{late}"))
+        }
+        Event::OomKill { count } => {
+            (Level::Warn, format!("the guest ran out of memory; processes killed: {count}"))
+        }
+        Event::DiskFull => (Level::Warn, "the guest's disk is full".into()),
+        Event::Refused { target } => (Level::Warn, format!("refused {target}")),
+        Event::Stalled { ms } => (Level::Debug, format!("the host kept it waiting for {ms} ms")),
+        Event::Truncated => (Level::Warn, "there are too many commands or refusals to keep".into()),
+    }
+}
+
+pub(crate) async fn metrics(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+    Query(span): Query<Span>,
+) -> Result<Json<Vec<Metric>>> {
+    let mut samples = node.metrics(&owner, &id).await?;
+    let span = span.start.unwrap_or(i64::MIN)..=span.end.unwrap_or(i64::MAX);
+    samples.retain(|sample| span.contains(&sample.timestamp_unix));
+    Ok(Json(samples))
+}
+
+pub(crate) async fn latest_metrics(
+    Caller { node, owner, .. }: Caller,
+    Query(ids): Query<Ids>,
+) -> Result<Json<Value>> {
+    let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
+    if ids.len() > MAX_IDS {
+        return Err(ApiError::invalid(format!("sandbox_ids may have {MAX_IDS} entries")));
+    }
+    let all: Vec<_> = ids.iter().map(|id| node.metrics(&owner, id)).collect();
+    let latest = ids
+        .iter()
+        .zip(join_all(all).await)
+        .filter_map(|(id, samples)| Some((id, samples.ok()?.pop()?)));
+    Ok(Json(json!({"sandboxes": latest.collect::<BTreeMap<_, _>>()})))
+}

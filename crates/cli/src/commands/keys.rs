@@ -1,0 +1,71 @@
+//! `key create`, `key ls` and `key revoke`.
+
+use anyhow::Result;
+use clap::Args;
+use coppice_client::Client;
+use coppice_protocol::keys::{Key, NewKey};
+
+use super::Action;
+use crate::output::{Format, Row, relative};
+
+#[derive(Args)]
+pub struct Create {
+    /// Whose key it is
+    name: String,
+    /// How many of its sandboxes may run at once [default: any number]
+    #[arg(long, value_name = "N")]
+    max_sandboxes: Option<u32>,
+    #[command(flatten)]
+    format: Format,
+}
+
+struct Secret<'a>(&'a Key);
+
+impl Action for Create {
+    async fn run(self, client: &Client) -> Result<()> {
+        let key = client
+            .create_key(&NewKey { name: self.name, max_sandboxes: self.max_sandboxes })
+            .await?;
+        self.format.show(&key, &[Secret(&key)]).await
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for List {
+    async fn run(self, client: &Client) -> Result<()> {
+        self.format.many(&client.keys().await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Revoke {
+    name: String,
+}
+
+impl Action for Revoke {
+    async fn run(self, client: &Client) -> Result<()> {
+        Ok(client.revoke_key(&self.name).await?)
+    }
+}
+
+impl Row for Secret<'_> {
+    const HEADINGS: &'static [&'static str] = &["KEY (SHOWN ONLY ONCE)", "NAME"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.0.key.clone().unwrap_or_default(), self.0.name.clone()]
+    }
+}
+
+impl Row for Key {
+    const HEADINGS: &[&str] = &["NAME", "MAX SANDBOXES", "CREATED"];
+
+    fn cells(&self) -> Vec<String> {
+        let most = self.max_sandboxes.map_or_else(|| "any".into(), |most| most.to_string());
+        vec![self.name.clone(), most, relative(self.created_at)]
+    }
+}

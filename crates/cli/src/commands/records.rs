@@ -1,0 +1,125 @@
+//! `logs` and `inspect`.
+
+use anyhow::Result;
+use clap::Args;
+use coppice_client::Client;
+use coppice_protocol::records::{Command, LogEntry, Summary};
+
+use super::Action;
+use crate::output::{Format, Row, print, relative};
+use crate::values;
+
+#[derive(Args)]
+pub struct Logs {
+    /// The sandbox, which may have ended
+    #[arg(required_unless_present = "metadata", conflicts_with = "metadata")]
+    id: Option<String>,
+    /// Every sandbox with this label instead
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Logs {
+    async fn run(self, client: &Client) -> Result<()> {
+        let ids = match self.id {
+            Some(id) => vec![id],
+            None => client
+                .records(self.metadata.into_iter().collect())
+                .await?
+                .into_iter()
+                .rev()
+                .map(|it| it.sandbox_id)
+                .collect(),
+        };
+        let mut all = Vec::new();
+        for id in ids {
+            for mut entry in client.logs(&id).await?.logs {
+                entry.fields.insert("sandboxID".into(), id.clone());
+                all.push(entry);
+            }
+        }
+        self.format.many(&all).await
+    }
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    /// The sandbox, which may have ended [default: list all that are remembered]
+    #[arg(conflicts_with = "metadata")]
+    id: Option<String>,
+    /// List only those with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for Inspect {
+    async fn run(self, client: &Client) -> Result<()> {
+        let Some(id) = self.id else {
+            return self
+                .format
+                .many(&client.records(self.metadata.into_iter().collect()).await?)
+                .await;
+        };
+        let report = client.report(&id).await?;
+        self.format.show(&report, std::slice::from_ref(&report.summary)).await?;
+        if !self.format.is_table() {
+            return Ok(());
+        }
+        let refused = report.refused.iter().map(|(target, count)| format!("{target} ({count})"));
+        let lines = [
+            format!("OOM kills:       {}", report.oom_kills),
+            format!("Disk full:       {}", if report.disk_full { "yes" } else { "no" }),
+            format!("Stalled by host: {} ms", report.stalled_ms),
+            format!("Refused:         {}", refused.collect::<Vec<_>>().join(", ")),
+        ];
+        print(format!("\n{}\n\n", lines.map(|line| crate::output::harmless(&line)).join("\n")))
+            .await?;
+        self.format.many(&report.commands).await
+    }
+}
+
+impl Row for LogEntry {
+    const HEADINGS: &[&str] = &["SANDBOX", "TIME", "LEVEL", "MESSAGE"];
+
+    fn cells(&self) -> Vec<String> {
+        let id = self.fields.get("sandboxID").cloned().unwrap_or_default();
+        vec![id, format!("{:.3}", self.timestamp), self.level.clone(), self.message.clone()]
+    }
+}
+
+impl Row for Summary {
+    const HEADINGS: &[&str] = &["ID", "TEMPLATE", "STARTED", "ENDED", "METADATA", "WHY"];
+
+    fn cells(&self) -> Vec<String> {
+        let metadata = self.metadata.iter().map(|(key, value)| format!("{key}={value}"));
+        let why = self.end_reason.map(|reason| format!("{reason:?}").to_lowercase()).into_iter();
+        vec![
+            self.sandbox_id.clone(),
+            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
+            relative(self.started_at),
+            self.ended_at.map(relative).unwrap_or_default(),
+            metadata.collect::<Vec<_>>().join(","),
+            why.chain(self.end_detail.clone()).collect::<Vec<_>>().join(": "),
+        ]
+    }
+}
+
+impl Row for Command {
+    const HEADINGS: &[&str] = &["PID", "USER", "TIME", "RESULT", "COMMAND"];
+
+    fn cells(&self) -> Vec<String> {
+        let result = if self.timed_out { Some("timed out") } else { self.status.as_deref() };
+        let time = self.duration_ms.map(|ms| format!("{ms} ms")).unwrap_or_default();
+        vec![
+            self.pid.to_string(),
+            self.user.clone(),
+            time,
+            result.unwrap_or("not ended").into(),
+            format!("{:.100}", self.command),
+        ]
+    }
+}

@@ -1,0 +1,84 @@
+//! Values that are written the same way as a flag and in the file.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use coppice_orchestrator::{Size, Wanted};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+#[derive(Clone, Copy)]
+pub struct Resolver(pub SocketAddr);
+
+impl FromStr for Resolver {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        coppice_net::parse_resolver(text).map(Self)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Seconds(pub u32);
+
+impl FromStr for Seconds {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        crate::values::seconds(text).map(Self)
+    }
+}
+
+#[derive(Clone)]
+pub struct SizeClass(pub String, pub Wanted);
+
+impl FromStr for SizeClass {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, numbers) = text.split_once('=').unwrap_or_default();
+        let numbers: Result<Vec<u32>, _> = numbers.split(':').map(str::parse).collect();
+        let size = match numbers.as_deref() {
+            Ok([cpus, memory, disk @ ..]) if disk.len() < 2 => Wanted {
+                cpus: Some(*cpus),
+                memory_mib: Some(*memory),
+                disk_mib: disk.first().map(|&mib| mib.into()),
+            },
+            _ => return Err(format!("`{text}` is not NAME=CPUS:MEMORY[:DISK]")),
+        };
+        size.or(Size::DEFAULT).check().map_err(|error| error.to_string())?;
+        Ok(Self(name.to_owned(), size))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "text, a number, or a list of texts")]
+enum Written {
+    Text(String),
+    Number(u64),
+    List(Vec<String>),
+}
+
+fn text<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    Ok(match Written::deserialize(from)? {
+        Written::Text(text) => text,
+        Written::Number(number) => number.to_string(),
+        Written::List(items) => items.join(","),
+    })
+}
+
+pub fn one<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    text(from)?.trim().parse().map(Some).map_err(Error::custom)
+}
+
+pub fn list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
+    text(from)?
+        .split_terminator(',')
+        .map(|item| item.trim().parse().map_err(Error::custom))
+        .collect()
+}

@@ -1,0 +1,43 @@
+//! The routes that build templates.
+
+use coppice_protocol::builds::{BuildStatus, NewBuild, Reserved, StartBuild, UploadLink};
+use reqwest::{Body, Method, RequestBuilder};
+
+use crate::{Client, Result};
+
+impl Client {
+    pub async fn reserve_build(&self, new: &NewBuild) -> Result<Reserved> {
+        self.node.call(self.post(&["v3", "templates"], new)).await
+    }
+
+    pub async fn upload_link(&self, build: &Reserved, hash: &str) -> Result<UploadLink> {
+        self.node.call(self.get(&["templates", &build.template_id, "files", hash])).await
+    }
+
+    pub async fn upload(&self, link: &UploadLink, tar: Body) -> Result<()> {
+        let ticket = link.url.rsplit('/').next().unwrap_or_default();
+        self.node
+            .send_duplex(self.node.request(Method::PUT, &["uploads", ticket]).body(tar))
+            .await
+            .map(drop)
+    }
+
+    pub async fn start_build(&self, build: &Reserved, start: &StartBuild) -> Result<()> {
+        self.send(self.on_build(Method::POST, build).json(start)).await
+    }
+
+    pub async fn cancel_build(&self, build: &Reserved) -> Result<()> {
+        self.send(self.on_build(Method::DELETE, build)).await
+    }
+
+    /// With the log entries from `offset` on.
+    pub async fn build_status(&self, build: &Reserved, offset: usize) -> Result<BuildStatus> {
+        let path = ["templates", &build.template_id, "builds", &build.build_id, "status"];
+        self.node.call(self.get(&path).query(&[("logsOffset", offset)])).await
+    }
+
+    fn on_build(&self, method: Method, build: &Reserved) -> RequestBuilder {
+        self.node
+            .request(method, &["v2", "templates", &build.template_id, "builds", &build.build_id])
+    }
+}

@@ -1,0 +1,42 @@
+//! Mounts the disks that the node has put behind the spare drives.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use coppice_protocol::control::Mount;
+use rustix::mount::MountFlags;
+
+use crate::accounts::read_text;
+use crate::{Result, Step};
+
+/// Where each drive is mounted. A clone inherits its source's.
+#[derive(Default)]
+pub struct Drives(RefCell<Vec<PathBuf>>);
+
+impl Drives {
+    pub async fn mount(&self, mounts: &[Mount]) -> Result<()> {
+        let mounted = self.0.borrow().len();
+        for (Mount { path, read_only }, letter) in mounts.iter().zip('b'..='z').skip(mounted) {
+            // The driver learns a drive's new size in the background.
+            for _ in 0..2000 {
+                if read_text(format!("/sys/block/vd{letter}/size")).trim() != "0" {
+                    break;
+                }
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+            let mut flags = MountFlags::NOATIME;
+            flags.set(MountFlags::RDONLY, *read_only);
+            let device = format!("/dev/vd{letter}");
+            std::fs::create_dir_all(path).step(format_args!("make the mount point {path}"))?;
+            rustix::mount::mount(device, path, "ext4", flags, c"noinit_itable")
+                .step(format_args!("mount a drive at {path}"))?;
+            self.0.borrow_mut().push(path.into());
+        }
+        Ok(())
+    }
+
+    pub fn path(&self, index: usize) -> Option<PathBuf> {
+        self.0.borrow().get(index).cloned()
+    }
+}

@@ -1,0 +1,155 @@
+//! The rules inside a sandbox's namespace, sent over netlink so that no create waits for `nft`.
+//!
+//! ```text
+//! divert (prerouting)   TCP that only a domain could allow goes to the gate
+//! egress (forward)      opened always > private and not opened > allowed > denied
+//! refuse                log, then reset or reject
+//! out (postrouting)     masquerade
+//! ```
+//!
+//! No rule looks at the state of a connection, so a new policy ends those that it forbids.
+
+use std::io;
+
+use coppice_protocol::control::GATEWAY;
+use coppice_protocol::ranges::PRIVATE;
+use ipnet::Ipv4Net;
+
+use crate::gate;
+use crate::namespace::TAP;
+use crate::netlink::{ACKED, INET, Netlink, REQUEST, attr, message, nest, text};
+use crate::policy::{Policy, Site};
+
+const SUBSYSTEM: u8 = 10;
+const TABLE: &str = "coppice";
+/// `NLM_F_CREATE | NLM_F_APPEND`
+const ADD: u16 = 0xc00;
+const TCP: u8 = 6;
+/// The group that refusals are logged to.
+pub(crate) const LOG_GROUP: u16 = 0;
+
+/// Expressions, encoded. All use register 1.
+type Rule = Vec<u8>;
+
+fn number(kind: u16, value: i32) -> Vec<u8> {
+    attr(kind, &value.to_be_bytes())
+}
+
+fn expression(name: &str, data: &[Vec<u8>]) -> Rule {
+    nest(1, &[text(1, name), nest(2, data)])
+}
+
+#[derive(Clone, Copy)]
+enum Is {
+    Equal = 0,
+    Not = 1,
+    AtMost = 3,
+    AtLeast = 5,
+}
+
+fn compare(operator: Is, value: &[u8]) -> Rule {
+    expression("cmp", &[number(1, 1), number(2, operator as i32), nest(3, &[attr(1, value)])])
+}
+
+fn meta(key: i32, operator: Is, value: &[u8]) -> Rule {
+    [expression("meta", &[number(1, 1), number(2, key)]), compare(operator, value)].concat()
+}
+
+/// The destination is in `net`, and has `port` if one is given.
+fn to(net: Ipv4Net, port: Option<u16>) -> Rule {
+    let load = |header, offset, len| {
+        expression("payload", &[number(1, 1), number(2, header), number(3, offset), number(4, len)])
+    };
+    let address = [
+        load(1 /* network */, 16, 4),
+        compare(Is::AtLeast, &net.network().octets()),
+        compare(Is::AtMost, &net.broadcast().octets()),
+    ];
+    let port =
+        port.map(|port| [load(2 /* transport */, 2, 2), compare(Is::Equal, &port.to_be_bytes())]);
+    address.into_iter().chain(port.into_iter().flatten()).flatten().collect()
+}
+
+fn verdict(parts: &[Vec<u8>]) -> Rule {
+    expression("immediate", &[number(1, 0), nest(2, &[nest(2, parts)])])
+}
+
+fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
+    let accept = verdict(&[number(1, 1)]);
+    let goto = |chain| verdict(&[number(1, -4), text(2, chain)]);
+    let then = |test: Rule, action: &Rule| [test, action.clone()].concat();
+    let is_tcp = meta(16 /* l4proto */, Is::Equal, &[TCP]);
+    let inwards = meta(6 /* iifname */, Is::Not, format!("{TAP}\0").as_bytes());
+    let opened = |always| {
+        let open = site.open.iter().filter(move |open| open.always == always);
+        open.map(|open| to(open.net, open.port))
+    };
+    let passed = || std::iter::once(inwards.clone()).chain(opened(true));
+    let allowed = || {
+        let servers = policy.name_servers.iter().filter(|_| !policy.domains.is_empty());
+        let servers = servers.map(|&server| to(server.into(), Some(53)));
+        policy.allow.iter().map(|&net| to(net, None)).chain(servers)
+    };
+    let denied = || policy.deny.iter().map(|&net| to(net, None));
+
+    let log = [attr(1, &LOG_GROUP.to_be_bytes()), number(3, 64), attr(4, &1u16.to_be_bytes())];
+    let mut rules = vec![
+        ("out", expression("masq", &[])),
+        ("refuse", expression("log", &log)),
+        ("refuse", then(is_tcp.clone(), &expression("reject", &[number(1, 1 /* reset */)]))),
+        ("refuse", expression("reject", &[number(1, 0), attr(2, &[13 /* prohibited */])])),
+    ];
+    let mut add = |chain, tests: &mut dyn Iterator<Item = Rule>, action: Rule| {
+        rules.extend(tests.map(|test| (chain, then(test, &action))));
+    };
+    add("egress", &mut passed(), accept.clone());
+    add("egress", &mut opened(false), goto("policy"));
+    add("egress", &mut PRIVATE.iter().map(|&net| to(net, None)), goto("refuse"));
+    add("egress", &mut std::iter::once(Rule::new()), goto("policy"));
+    add("policy", &mut allowed(), accept.clone());
+    add("policy", &mut denied(), goto("refuse"));
+    if !policy.domains.is_empty() {
+        let port = [number(1, 1), nest(2, &[attr(1, &gate::PORT.to_be_bytes())])];
+        let divert = [is_tcp, expression("immediate", &port), expression("redir", &[number(1, 1)])];
+        add("divert", &mut passed().chain(allowed()).chain([to(GATEWAY.into(), None)]), accept);
+        add("divert", &mut denied(), divert.concat());
+    }
+    rules
+}
+
+/// Replaces the rules of the socket's namespace, in one transaction.
+pub(crate) fn apply(socket: &Netlink, site: &Site, policy: &Policy) -> io::Result<()> {
+    let request = |kind: u8, flags, parts: &[Vec<u8>]| {
+        let parts = [vec![INET, 0, 0, 0], text(1, TABLE), parts.concat()];
+        message(u16::from_be_bytes([SUBSYSTEM, kind]), REQUEST | flags, &parts)
+    };
+    let hook = |kind, hook, priority| {
+        [nest(4, &[number(1, hook), number(2, priority)]), text(7, kind)].concat()
+    };
+    let chains = [
+        ("divert", hook("nat", 0, -100)),
+        ("egress", hook("filter", 2, 0)),
+        ("out", hook("nat", 4, 100)),
+        ("policy", Vec::new()),
+        ("refuse", Vec::new()),
+    ];
+    let edge = |kind| message(kind, REQUEST, &[vec![0, 0, 0, SUBSYSTEM]]);
+    let table = |flags| request(0 /* new table */, 0x400 | flags, &[]);
+    let mut batch = vec![edge(0x10), table(0), request(8 /* delete rules */, 0, &[])];
+    batch.extend(chains.map(|(name, hook)| request(3 /* chain */, 0x400, &[text(3, name), hook])));
+    let rule = |(chain, rule)| request(6 /* rule */, ADD, &[text(2, chain), nest(4, &[rule])]);
+    batch.extend(rules(site, policy).into_iter().map(rule));
+    // Errors come before the one acknowledgement that is asked for.
+    batch.extend([table(ACKED), edge(0x11)]);
+    socket.send(&batch.concat())
+}
+
+/// Whether nftables has `table inet <name>` in the calling thread's namespace.
+pub(crate) fn has_inet_table(name: &str) -> io::Result<bool> {
+    let parts = [vec![1, 0, 0, 0], text(1, name)];
+    let get = message(u16::from_be_bytes([SUBSYSTEM, 1]), REQUEST, &parts);
+    match Netlink::filter()?.send(&get) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        answer => answer.map(|()| true),
+    }
+}

@@ -1,0 +1,322 @@
+//! Carries out a recipe: stage by stage, step by step, and then boots the result.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_protocol::envd::process::Output;
+use coppice_recipe::{Archive, Base, Config, Copy, Mount, Mounted, Run, Startup, State, Work};
+use coppice_vmm::Machine;
+use serde_json::json;
+
+use super::copy::{self, Files};
+use super::stage::Stage;
+use super::{Job, Order};
+use crate::cache;
+use crate::error::{Context, Error, Result};
+use crate::exec::{Command, Shell};
+use crate::manifest::{Defaults, Manifest};
+use crate::node::Node;
+use crate::templates::{Image, Origin, Progress, Reference, Size, Source};
+
+const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
+const PROVISION: &str = include_str!("scripts/provision.sh");
+const LACKS_TOOLS: &str = include_str!("scripts/lacks.sh");
+const MOUNT: &str = include_str!("scripts/mount.sh");
+const TIDY: &str = include_str!("scripts/tidy.sh");
+
+pub(super) struct Build<'a> {
+    pub(super) node: &'a Arc<Node>,
+    pub(super) job: &'a Arc<Job>,
+    pub(super) order: &'a Order,
+    /// The finished ones, by index.
+    pub(super) stages: HashMap<usize, Stage>,
+    /// The upload that was read last.
+    pub(super) upload: Option<(String, Arc<Archive>)>,
+}
+
+pub(super) async fn build(node: &Arc<Node>, job: &Arc<Job>, order: &Order) -> Result<()> {
+    job.say("Waiting for a turn".into());
+    // A second build of a name waits for the first, and then finds its steps in the cache.
+    let _alone = node.locks.lock(format!("build {} {}", job.owner, job.name)).await;
+    let most = node.config.builds.map_or(node.cores.max(2), |most| most.get().into());
+    let _turn = node.locks.turn(format!("builds of {}", job.owner), most).await;
+    let build = Build { node, job, order, stages: HashMap::new(), upload: None };
+    let late = |_| Error::Invalid("the build took more than six hours".into());
+    tokio::time::timeout(TIME_LIMIT, Box::pin(build.run())).await.map_err(late)?
+}
+
+impl Build<'_> {
+    fn size(&self) -> Size {
+        let (wanted, default) = (self.job.wanted, self.node.config.size);
+        // An SDK asks for what is to be free after the steps, so they get the usual on top.
+        let extra = wanted.disk_mib.filter(|_| self.order.recipe.is_sdk());
+        let size = wanted.or(default);
+        Size {
+            disk_mib: extra.map_or(size.disk_mib, |mib| (mib + default.disk_mib).min(1 << 20)),
+            ..size
+        }
+    }
+
+    async fn run(mut self) -> Result<()> {
+        let recipe = &self.order.recipe;
+        for (index, _) in
+            recipe.needed().into_iter().enumerate().filter(|&(_, is_needed)| is_needed)
+        {
+            let mut stage = self.begin(&recipe.stages[index].base).await?;
+            if recipe.is_sdk() {
+                self.provision(&mut stage).await?;
+            }
+            for step in &recipe.stages[index].steps {
+                let place = if recipe.is_sdk() { "step" } else { "line" };
+                if step.number > 0 {
+                    self.job.enter(step.number, format!("[{place} {}] {}", step.number, step.text));
+                }
+                stage.is_forced |= step.force;
+                let done = async {
+                    let Some(work) = stage.state.apply(recipe, step)? else { return Ok(()) };
+                    self.step(&mut stage, work).await
+                };
+                done.await.step(format!("build {place} {}", step.number))?;
+            }
+            // Keeping it would save a boot for a later `COPY --from`, and cost its memory till then.
+            if recipe.stages.len() - index > 2 {
+                stage.stop(self.node).await;
+            }
+            self.stages.insert(index, stage);
+        }
+        let last = self.stages.remove(&(recipe.stages.len() - 1));
+        let mut last = last.ok_or("it has no stage").step("finish the build")?;
+        for stage in self.stages.values_mut().chain([&mut last]) {
+            stage.stop(self.node).await;
+        }
+        self.finish(last).await
+    }
+
+    async fn begin(&self, base: &Base) -> Result<Stage> {
+        let (node, owner, recipe, size) =
+            (self.node, &self.job.owner, &self.order.recipe, self.size());
+        let template = match base {
+            Base::Template(name) => Some(node.template(owner, name).await?),
+            Base::Named(name) => match node.template(owner, name).await {
+                Err(Error::NotFound(_)) if name != "base" => None,
+                found => Some(found?),
+            },
+            _ => None,
+        };
+        let label = match base {
+            Base::Image(name) | Base::Template(name) | Base::Named(name) => name.clone(),
+            Base::Scratch => "scratch".into(),
+            Base::Stage(index) => {
+                let Stage { disk, state, label, disk_mib, is_forced, .. } = &self.stages[index];
+                let (disk, state, label) = (disk.clone(), state.for_next_stage(), label.clone());
+                return Ok(Stage {
+                    disk,
+                    state,
+                    label,
+                    disk_mib: *disk_mib,
+                    is_forced: *is_forced,
+                    vm: None,
+                });
+            }
+        };
+        self.job.enter("base", format!("FROM {label}"));
+
+        // The disk is cached so that its top layer, which the steps' keys hold, stays the same.
+        let (mut disk_mib, mut startup) = (size.disk_mib, Startup::default());
+        let (disk, config) = if let Some((template, pins)) = template {
+            let Defaults { env, user, workdir } = template.record.manifest.defaults.clone();
+            let mut asked = self.job.wanted.disk_mib.map(|_| size.disk_mib);
+            if recipe.is_sdk() && template.record.image.as_ref().is_none_or(|image| image.is_built)
+            {
+                asked.take().inspect(|_| self.job.say("That template's disk cannot grow".into()));
+            }
+            if let Some(image) = &template.record.image {
+                disk_mib = asked.filter(|_| !image.is_built).unwrap_or(image.size.disk_mib);
+                startup = image.startup.clone();
+            }
+            let (key, this) =
+                (cache::key(json!(["template", template.record.id, asked])), node.clone());
+            let make = async move {
+                let (disk, _pins) = (this.unbooted(&template, asked).await?, pins);
+                Ok(this.store.snapshot(
+                    Manifest { drives: Vec::new(), ..disk.manifest.clone() },
+                    Arc::default(),
+                ))
+            };
+            (
+                node.cached(owner, key, make).await?,
+                Config { env, user, workdir, ..Config::default() },
+            )
+        } else {
+            let source = match base {
+                Base::Scratch => Source::Empty(0o755),
+                _ => Source::Registry(self.order.logins.get(&label).cloned()),
+            };
+            let job = self.job.clone();
+            let progress: Progress = Arc::new(move |step, done, total| {
+                if done == 0 {
+                    job.say(format!("Pulling {step}: {} MiB", total.div_ceil(1 << 20)));
+                }
+            });
+            let (image, pins) = node.convert(owner, &label, source, Some(progress)).await?;
+            let (key, this) = (cache::key(json!(["grow", image.layers, disk_mib])), node.clone());
+            let make =
+                async move { (this.grow(image.layers, size, Defaults::default()).await, pins).0 };
+            let coppice_image::Config { env, user, workdir, entrypoint, cmd } = image.config;
+            (node.cached(owner, key, make).await?, Config { env, user, workdir, entrypoint, cmd })
+        };
+        let disk = node.sized(&disk, Machine::new(size.cpus, size.memory_mib));
+        let state = State::new(recipe, config, startup);
+        Ok(Stage { disk, state, label, disk_mib, is_forced: self.order.force, vm: None })
+    }
+
+    async fn provision(&self, stage: &mut Stage) -> Result<()> {
+        let (node, owner) = (self.node, &self.job.owner);
+        let toolkit = node.host.toolkit()?;
+        let key =
+            stage.key(json!([PROVISION, toolkit.file_name().map(|name| name.to_string_lossy())]));
+        // It depends on nothing outside, so there is no reason to force it. Builds from one
+        // image wait here for the first.
+        let _alone = node.locks.lock(format!("provision {owner} {key}")).await;
+        let is_forced = std::mem::take(&mut stage.is_forced);
+        if !stage.recall(node, owner, &key).await? {
+            self.job.say("Adding the account `user`, and the tools that the image lacks".into());
+            let shell = stage.shell(node).await?;
+            let work = async {
+                if !shell.output(Command::script(LACKS_TOOLS, &[])).await?.is_empty() {
+                    let input = Some(File::open(toolkit)?);
+                    shell.output(Command { input, ..Command::script("tar -x", &[]) }).await?;
+                }
+                shell.output(Command::script(PROVISION, &[])).await
+            };
+            stage.watch(async { work.await.step("add the tools") }).await?;
+            stage.save(node, owner, &key).await?;
+        }
+        stage.is_forced = is_forced;
+        Ok(())
+    }
+
+    async fn step(&mut self, stage: &mut Stage, work: Work) -> Result<()> {
+        let (node, job) = (self.node, self.job);
+        let copies: Vec<&Copy> = match &work {
+            Work::Copy(copy) => vec![copy],
+            Work::Run(run) => run.mounts.iter().filter_map(|mount| mount.what.files()).collect(),
+            Work::Folder { .. } => Vec::new(),
+        };
+        let mut files = Vec::new();
+        for copy in copies {
+            files.push(self.find(copy).await?);
+        }
+        let key =
+            stage.key(json!([work, files.iter().map(|files| &files.digest).collect::<Vec<_>>()]));
+        if stage.recall(node, &job.owner, &key).await? {
+            job.say("CACHED".into());
+            return Ok(());
+        }
+        for files in &mut files {
+            self.fetch(files).await?;
+        }
+        let shell = stage.shell(node).await?;
+        let done = async {
+            match work {
+                Work::Folder { path, owner } => copy::make_folder(&shell, &path, &owner).await,
+                Work::Copy(_) => copy::place(node, &shell, files.remove(0)).await,
+                Work::Run(run) => self.run_command(&shell, run, files).await,
+            }
+        };
+        stage.watch(done).await?;
+        stage.save(node, &job.owner, &key).await
+    }
+
+    async fn run_command(&self, shell: &Shell, run: Run, mut files: Vec<Files>) -> Result<()> {
+        let Run { argv, mut env, user, cwd, mounts } = run;
+        for (index, Mount { target, what }) in mounts.iter().enumerate() {
+            let mut source = format!("/.coppice-mounts/{index}");
+            match what {
+                Mounted::Scratch => {}
+                Mounted::Memory => source = format!("/run/coppice-secret-{index}"),
+                Mounted::Files(_) => {
+                    copy::place(self.node, shell, files.remove(0).to(&source)).await?
+                }
+                Mounted::Secret { id, variable, is_required, access: [mode, uid, gid] } => {
+                    let Some(secret) = self.order.secrets.get(id) else {
+                        if *is_required {
+                            return Err(Error::Invalid(format!("the secret `{id}` was not given")));
+                        }
+                        continue;
+                    };
+                    env.extend(
+                        variable.clone().map(|name| (name, String::from_utf8_lossy(secret).into())),
+                    );
+                    // That is in memory, and only the disk is kept.
+                    source = format!("/run/coppice-secret-{index}");
+                    let input = Some(copy::in_memory(secret).step("pass a secret")?);
+                    let write = Command {
+                        input,
+                        ..Command::script(
+                            r#"cat >"$1"; chown "$3:$4" "$1"; chmod "$2" "$1""#,
+                            &[&source, mode, uid, gid],
+                        )
+                    };
+                    shell.output(write).await.step("pass a secret")?;
+                }
+            }
+            if !target.is_empty() {
+                shell
+                    .output(Command::script(MOUNT, &[&source, target]))
+                    .await
+                    .step(format!("mount {target}"))?;
+            }
+        }
+
+        let text = argv
+            .last()
+            .filter(|_| argv.iter().any(|arg| arg == "-c"))
+            .cloned()
+            .unwrap_or_else(|| argv.join(" "));
+        let show = |(Output::Stdout(bytes) | Output::Stderr(bytes) | Output::Pty(bytes))| {
+            self.job.output(&bytes);
+            Ok(())
+        };
+        let failure = match shell.run(Command { argv, env, user, cwd, input: None }, show).await {
+            Ok(end) => (end.exit_code != 0).then_some(end.status),
+            Err(error) => Some(error.to_string()),
+        };
+        if let Some(why) = failure {
+            // E2B's words, which its clients' tests match.
+            return Err(Error::Invalid(format!(
+                "failed to run command '{text:.300}': command failed: {why:.400}"
+            )));
+        }
+        shell.output(Command::script(TIDY, &[])).await.step("tidy up after the command").map(drop)
+    }
+
+    async fn finish(&self, stage: Stage) -> Result<()> {
+        let (node, job) = (self.node, self.job);
+        job.enter("finalize", "Booting the template".into());
+        let (Config { env, user, workdir, .. }, startup) = stage.state.finish();
+        let manifest =
+            Manifest { defaults: Defaults { env, user, workdir }, ..stage.disk.manifest.clone() };
+        let disk = node.store.snapshot(manifest, Arc::default());
+        let booted = node.boot(&disk, &startup, &|bytes| job.output(bytes)).await?;
+        let image =
+            Image::new(stage.label, Size { disk_mib: stage.disk_mib, ..self.size() }, &disk);
+        let image = Image {
+            startup,
+            is_built: true,
+            most_cpus: job.most.0,
+            most_memory_mib: job.most.1,
+            ..image
+        };
+        for tag in &job.tags {
+            let name = Reference { name: job.name.clone(), tag: Some(tag.clone()) };
+            let origin =
+                Origin::Image { image: image.clone(), id: job.id.clone(), is_again: false };
+            node.keep(&job.owner, Some(name), origin, &booted).await?;
+        }
+        job.say(format!("{} is ready", job.name));
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! What has happened to each sandbox, so that a bad policy can be told from a bad machine.
+//!
+//! Events are written in batches, and not synced: a crash may lose the last moment's.
+
+mod report;
+mod watch;
+mod webhooks;
+
+pub(crate) use watch::Watch;
+pub use webhooks::Webhooks;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_catalog::{EventRow, HistoryRow};
+use coppice_protocol::error_chain;
+use coppice_protocol::records::{Event, Notice, Summary};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+
+use crate::error::Result;
+use crate::record::{self, Record};
+use crate::store::Store;
+
+/// Longer than a node's start-up work for a sandbox, so that writing stays off that path.
+const BATCH: Duration = Duration::from_millis(500);
+
+type Batch = (Vec<HistoryRow<Summary>>, Vec<EventRow<Event>>);
+
+pub(crate) struct History {
+    store: Arc<Store>,
+    pending: Mutex<Batch>,
+    added: Notify,
+    /// Keeps batches in their order.
+    writing: tokio::sync::Mutex<()>,
+    hooks: Vec<mpsc::Sender<Notice>>,
+}
+
+impl History {
+    pub(crate) fn start(
+        store: Arc<Store>,
+        webhooks: &Webhooks,
+        chores: &mut JoinSet<()>,
+    ) -> Result<Arc<Self>> {
+        let (pending, added, writing) = Default::default();
+        let history =
+            Arc::new(Self { store, pending, added, writing, hooks: webhooks.start(chores)? });
+        let this = history.clone();
+        chores.spawn(async move {
+            loop {
+                this.added.notified().await;
+                tokio::time::sleep(BATCH).await;
+                this.flush().await;
+            }
+        });
+        Ok(history)
+    }
+
+    pub(crate) fn note(&self, sandbox: &str, event: Event) {
+        let at = record::now().as_microsecond();
+        self.pending.lock().1.push(EventRow { sandbox: sandbox.to_owned(), at, event });
+        self.added.notify_one();
+    }
+
+    /// Notes a step in a sandbox's life, and tells the webhooks.
+    pub(crate) fn mark(&self, record: &Record, event: Event) {
+        let (mut summary, now) = (record.summary(), record::now());
+        if let Event::Ended { reason, detail } = &event {
+            (summary.ended_at, summary.end_reason) = (Some(now), Some(*reason));
+            summary.end_detail.clone_from(detail);
+        }
+        let (id, owner) = (record.id.clone(), record.owner.clone());
+        for hook in &self.hooks {
+            let (event, owner, sandbox) = (event.clone(), owner.clone(), summary.clone());
+            if hook
+                .try_send(Notice { id: crate::ids::uuid(), timestamp: now, event, owner, sandbox })
+                .is_err()
+            {
+                tracing::warn!(sandbox = id, "a webhook is too far behind; dropped a notice");
+            }
+        }
+        let (started_at, ended_at) =
+            (record.started_at.as_microsecond(), summary.ended_at.map(|at| at.as_microsecond()));
+        self.pending.lock().0.push(HistoryRow { id, owner, started_at, ended_at, summary });
+        self.note(&record.id, event);
+    }
+
+    pub(crate) async fn flush(&self) {
+        let _in_order = self.writing.lock().await;
+        let (histories, events) = std::mem::take(&mut *self.pending.lock());
+        if let Err(error) = self.store.catalog.add_history(&histories, &events).await {
+            tracing::warn!(error = error_chain(&error), "cannot record what sandboxes did");
+        }
+    }
+}
+
+impl Record {
+    fn summary(&self) -> Summary {
+        Summary {
+            sandbox_id: self.id.clone(),
+            template_id: self.template_id.clone(),
+            alias: self.template_name.clone(),
+            parent_sandbox_id: self.parent.clone(),
+            metadata: self.metadata.clone(),
+            started_at: self.started_at,
+            ended_at: None,
+            end_reason: None,
+            end_detail: None,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! API keys beside the node's own, and how many sandboxes each may run.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use coppice_catalog::KeyRow;
+use coppice_protocol::keys::{Key, NewKey};
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock};
+
+use crate::error::{Error, Result};
+use crate::ids;
+use crate::node::Node;
+use crate::templates::Reference;
+
+/// Owns what the node's own key makes.
+pub const OPERATOR: &str = "default";
+
+#[derive(Default)]
+pub(crate) struct Keys {
+    by_hash: RwLock<HashMap<String, KeyRow>>,
+    /// Each running sandbox holds a clone of its owner's.
+    running: Mutex<HashMap<String, Slot>>,
+}
+
+/// A place in an owner's quota.
+#[derive(Clone, Default)]
+pub(crate) struct Slot(Arc<()>);
+
+impl Keys {
+    pub(crate) fn load(&self, rows: Vec<KeyRow>) {
+        *self.by_hash.write() = rows.into_iter().map(|row| (row.hash.clone(), row)).collect();
+    }
+
+    pub(crate) fn take_slot(&self, owner: &str) -> Result<Slot> {
+        let most = self
+            .by_hash
+            .read()
+            .values()
+            .find(|key| key.name == owner)
+            .and_then(|key| key.max_sandboxes);
+        let mut running = self.running.lock();
+        let slot = running.entry(owner.to_owned()).or_default();
+        match most {
+            // Harbor waits for a slot when it sees these words.
+            Some(most) if Arc::strong_count(&slot.0) > most as usize => Err(Error::Limited(
+                format!("this key has reached its maximum number of concurrent sandboxes, {most}"),
+            )),
+            _ => Ok(slot.clone()),
+        }
+    }
+
+    /// For a sandbox that is running already.
+    pub(crate) fn force_slot(&self, owner: &str) -> Slot {
+        self.running.lock().entry(owner.to_owned()).or_default().clone()
+    }
+}
+
+/// In the form that older SDKs insist on.
+pub fn new_secret() -> String {
+    format!("e2b_{}", hex::encode(ids::random_bytes::<20>()))
+}
+
+fn view(row: &KeyRow) -> Key {
+    let created_at = Timestamp::from_second(row.created_at).unwrap_or_default();
+    Key { name: row.name.clone(), max_sandboxes: row.max_sandboxes, created_at, key: None }
+}
+
+impl Node {
+    pub fn owner_of(&self, secret: &[u8]) -> Option<String> {
+        self.keys.by_hash.read().get(&ids::digest(secret)).map(|key| key.name.clone())
+    }
+
+    /// False once an owner's key is revoked.
+    pub fn has_key(&self, owner: &str) -> bool {
+        owner == OPERATOR || self.keys.by_hash.read().values().any(|key| key.name == owner)
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        let mut keys: Vec<_> = self.keys.by_hash.read().values().map(view).collect();
+        keys.sort_by(|a, b| a.name.cmp(&b.name));
+        keys
+    }
+
+    /// A key with the name of a revoked one gets what that one made.
+    pub async fn create_key(
+        self: &Arc<Self>,
+        NewKey { name, max_sandboxes }: NewKey,
+    ) -> Result<Key> {
+        let plain = Reference::parse("", &name).filter(|parsed| parsed.name == name);
+        if plain.is_none() || name == OPERATOR {
+            return Err(Error::Invalid(format!(
+                "a key's name has up to 128 of a-z, 0-9, `_` and `-`, and is not `{OPERATOR}`"
+            )));
+        }
+        let secret = new_secret();
+        let (hash, created_at) = (ids::digest(&secret), Timestamp::now().as_second());
+        let row = KeyRow { name, hash, max_sandboxes, created_at };
+        self.detached(|node| async move {
+            if !node.store.catalog.add_key(&row).await? {
+                return Err(Error::Conflict(format!("there is a key `{}` already", row.name)));
+            }
+            node.reload_keys().await.map(|()| Key { key: Some(secret), ..view(&row) })
+        })
+        .await
+    }
+
+    /// What it made stays.
+    pub async fn revoke_key(self: &Arc<Self>, name: String) -> Result<()> {
+        self.detached(|node| async move {
+            if !node.store.catalog.remove_key(&name).await? {
+                return Err(Error::NotFound(format!("there is no key `{name:.128}`")));
+            }
+            node.reload_keys().await
+        })
+        .await
+    }
+
+    async fn reload_keys(&self) -> Result<()> {
+        let _alone = self.locks.lock("keys".into()).await;
+        self.keys.load(self.store.catalog.keys().await?);
+        Ok(self.store.catalog.sync().await?)
+    }
+}

@@ -1,0 +1,70 @@
+//! How a sandbox, or only its task, comes to an end.
+
+use coppice_protocol::error_chain;
+use coppice_protocol::records::{EndReason, Event};
+
+use super::{Sandbox, State};
+use crate::capture::Flush;
+use crate::error::Result;
+use crate::record::Record;
+
+impl Sandbox {
+    pub(crate) async fn end(
+        &mut self,
+        reason: EndReason,
+        mut detail: Option<String>,
+    ) -> Result<()> {
+        let is_lost = reason == EndReason::Lost;
+        if let Err(error) = self.save_volumes(if is_lost { Flush::No } else { Flush::Must }).await {
+            // A guest that cannot flush must still end. A host that cannot store its writes keeps it.
+            if !is_lost {
+                self.save_volumes(Flush::No).await?;
+            }
+            let note = format!("its volumes may lack its last writes: {}", error_chain(&error));
+            tracing::warn!(sandbox = self.record.id, "{note}");
+            detail = Some(detail.map_or(note.clone(), |why| format!("{why}; {note}")));
+        }
+        let catalog = &self.node.store.catalog;
+        // Synced, or a power cut could bring back an earlier pause.
+        let removed =
+            async { catalog.remove_sandbox(&self.record.id).await.and(catalog.sync().await) };
+        match removed.await {
+            Err(error) if self.record.is_paused() => return Err(error.into()),
+            // A full disk must not keep a VM alive. The next start finds the record without one.
+            Err(error) => tracing::warn!(error = error_chain(&error), "cannot remove a record"),
+            Ok(()) => {}
+        }
+        self.enter(Record::clone(&self.record), State::Gone, Event::Ended { reason, detail }).await;
+        Ok(())
+    }
+
+    /// Gives the volumes that it writes what it has written, durably.
+    pub(crate) async fn save_volumes(&mut self, flush: Flush) -> Result<()> {
+        // A pause has done this.
+        if self.record.is_paused() || self.record.written_volumes().next().is_none() {
+            return Ok(());
+        }
+        self.shorten().await?;
+        if let State::Running(instance) = &mut self.state {
+            instance.flush(flush).await?;
+            instance.seal(&self.node).await?;
+        }
+        self.commit_volumes(self.manifest().clone()).await
+    }
+
+    pub(super) async fn commit_volumes(&mut self, manifest: crate::Manifest) -> Result<()> {
+        for volume in self.record.written_volumes().collect::<Vec<_>>() {
+            self.node.commit_volume(&volume.id, &manifest.drives[volume.drive]).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the task but not the sandbox, because the node is stopping. Says if a VM was left.
+    pub(crate) fn leave(&mut self) -> bool {
+        let State::Running(instance) = std::mem::replace(&mut self.state, State::Gone) else {
+            return false;
+        };
+        instance.leave();
+        true
+    }
+}

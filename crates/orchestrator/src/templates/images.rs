@@ -1,0 +1,188 @@
+//! Turns images into disks, and into templates.
+
+use std::collections::HashSet;
+use std::io::Read;
+use std::sync::Arc;
+
+use coppice_image::{Access, Converted, Credentials, Observer};
+use coppice_layers::LayerId;
+use coppice_vmm::Machine;
+use parking_lot::Mutex;
+
+use super::{Image, Origin, Reference, Size, Template};
+use crate::error::{Error, Result};
+use crate::keys::OPERATOR;
+use crate::manifest::{Chain, Defaults, Manifest};
+use crate::node::Node;
+use crate::store::{Pins, Snapshot};
+use crate::{blocking, ids};
+
+const MAX_SHOWN: usize = 1 << 20;
+
+pub enum Source {
+    Registry(Option<Credentials>),
+    /// What [`coppice_image::LocalImage`] exports.
+    Stream(Box<dyn Read + Send>),
+    /// No files, under a root of this mode.
+    Empty(u32),
+}
+
+/// Told the step, the bytes done and the bytes in all, which are 0 if unknown.
+pub type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+/// The layers whose content each owner has supplied since the node started.
+#[derive(Default)]
+pub(crate) struct Shown(Mutex<HashSet<(String, LayerId)>>);
+
+/// Keeps an image's layers for as long as it lives.
+pub(crate) struct Conversion {
+    node: Arc<Node>,
+    owner: String,
+    pins: Mutex<Vec<Pins>>,
+    progress: Option<Progress>,
+}
+
+impl Observer for Conversion {
+    fn claim(&self, layer: LayerId) {
+        self.pins.lock().push(self.node.store.pin(&[layer]));
+    }
+
+    fn has_shown(&self, layer: LayerId) -> bool {
+        self.node.shown.0.lock().contains(&(self.owner.clone(), layer))
+    }
+
+    fn progress(&self, step: &str, done: u64, total: u64) {
+        self.progress.iter().for_each(|progress| progress(step, done, total));
+    }
+}
+
+impl Node {
+    /// Checks a request for a template, and returns the work, which goes on if it is dropped.
+    pub async fn pull(
+        self: &Arc<Self>,
+        owner: &str,
+        name: &str,
+        size: Size,
+        label: String,
+        source: Source,
+        progress: Progress,
+    ) -> Result<impl Future<Output = Result<Template>> + use<>> {
+        size.check()?;
+        let name = Reference::for_new(owner, name)?;
+        self.claim(owner, &name.name, true).await?;
+        let (node, owner) = (self.clone(), owner.to_owned());
+        let work = async move {
+            let disk =
+                node.image_disk(&owner, &label, source, size, Some(progress.clone())).await?;
+            progress("boot", 0, 0);
+            let image = Image::new(label, size, &disk);
+            let booted = node.boot(&disk, &image.startup, &|_| {}).await?;
+            let origin = Origin::Image { image, id: ids::uuid(), is_again: false };
+            node.keep(&owner, Some(name), origin, &booted).await
+        };
+        let node = self.clone();
+        let task = self.tasks.spawn(async move { node.until_closing(work).await });
+        Ok(async { task.await? })
+    }
+
+    pub(crate) fn access(&self, owner: &str, credentials: Option<Credentials>) -> Access {
+        Access { credentials, is_operator: owner == OPERATOR, ..self.config.registries.clone() }
+    }
+
+    /// An image as a disk of the right size.
+    pub(crate) async fn image_disk(
+        self: &Arc<Self>,
+        owner: &str,
+        label: &str,
+        source: Source,
+        size: Size,
+        progress: Option<Progress>,
+    ) -> Result<Arc<Snapshot>> {
+        let (image, _pins) = self.convert(owner, label, source, progress).await?;
+        let coppice_image::Config { env, user, workdir, .. } = image.config;
+        self.grow(image.layers, size, Defaults { env, user, workdir }).await
+    }
+
+    pub(crate) async fn convert(
+        self: &Arc<Self>,
+        owner: &str,
+        label: &str,
+        source: Source,
+        progress: Option<Progress>,
+    ) -> Result<(Converted, Arc<Conversion>)> {
+        let (node, pins) = (self.clone(), Mutex::default());
+        let conversion = Arc::new(Conversion { node, owner: owner.to_owned(), pins, progress });
+        let (dir, observer) = (self.store.dir.clone(), conversion.clone());
+        let image = match source {
+            Source::Registry(credentials) => {
+                // Whoever waits here finds the layers stored.
+                let _alone = self.locks.lock(format!("pull {owner} {label}")).await;
+                coppice_image::pull(label, self.access(owner, credentials), &dir, observer).await?
+            }
+            Source::Stream(stream) => {
+                blocking(move || coppice_image::import(stream, &dir, &*observer)).await?
+            }
+            Source::Empty(mode) => {
+                blocking(move || coppice_image::empty(mode, &dir, &*observer)).await?
+            }
+        };
+        let mut shown = self.shown.0.lock();
+        if shown.len() > MAX_SHOWN {
+            shown.clear();
+        }
+        shown.extend(image.layers.iter().map(|&layer| (owner.to_owned(), layer)));
+        Ok((image, conversion))
+    }
+
+    /// Adds the layer that gives a converted image its free space.
+    pub(crate) async fn grow(
+        &self,
+        image: Vec<LayerId>,
+        size: Size,
+        defaults: Defaults,
+    ) -> Result<Arc<Snapshot>> {
+        let (dir, below, top) = (self.store.dir.clone(), image.clone(), LayerId::random());
+        let pins = self.store.pin(&[top]);
+        let grow =
+            move || coppice_image::grow(&dir, &below, size.disk_mib << 20, top).map(|n| (n, pins));
+        let (disk_bytes, _pins) = blocking(grow).await?;
+        let layers = [image, vec![top]].concat();
+        let manifest = Manifest {
+            machine: Machine::new(size.cpus, size.memory_mib),
+            disk: Chain { base: layers.len(), layers },
+            disk_bytes,
+            drives: Vec::new(),
+            memory: None,
+            defaults,
+        };
+        Ok(self.store.snapshot(manifest, Arc::default()))
+    }
+
+    /// A template's disk as it was before its boot, with at least `disk_mib` free. The caller
+    /// keeps the template pinned.
+    pub(crate) async fn unbooted(
+        &self,
+        template: &Template,
+        disk_mib: Option<u64>,
+    ) -> Result<Arc<Snapshot>> {
+        let mut manifest = Manifest { memory: None, ..template.record.manifest.clone() };
+        let mut free_mib = manifest.disk_bytes >> 20;
+        if let Some(image) = &template.record.image {
+            manifest.disk.layers.truncate(image.layers);
+            (manifest.disk.base, free_mib) = (image.layers, image.size.disk_mib);
+            if let Some(disk_mib) = disk_mib.filter(|&asked| asked != free_mib && !image.is_built) {
+                manifest.disk.layers.pop();
+                return self
+                    .grow(manifest.disk.layers, Size { disk_mib, ..image.size }, manifest.defaults)
+                    .await;
+            }
+        }
+        if let Some(asked) = disk_mib.filter(|&asked| asked > free_mib) {
+            return Err(Error::Invalid(format!(
+                "{asked} MiB of disk were asked for, but the template was made with {free_mib}, \
+                 and a disk that has been used cannot grow: start from its image"
+            )));
+        }
+        Ok(self.store.snapshot(manifest, Arc::default()))
+    }
+}

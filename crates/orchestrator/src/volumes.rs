@@ -1,0 +1,293 @@
+//! Volumes: layered disks that outlive sandboxes.
+//!
+//! A sandbox mounts the layers that a volume has at that moment. Only the one writer's changes come
+//! back, when it pauses or ends. The host never reads the file system: the content routes go to the
+//! writer's envd, or to a VM that lives for one request.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_net::Attached;
+use coppice_protocol::control::VOLUME_ROUTE;
+use futures_util::{StreamExt, stream};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::{Method, Request, Response};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::capture::Flush;
+use crate::error::{Context, Error, Result};
+use crate::instance::Instance;
+use crate::keys::OPERATOR;
+use crate::link::Body;
+use crate::manifest::{Drive, Manifest, Version};
+use crate::merge::Merged;
+use crate::node::Node;
+use crate::parts::Mode;
+use crate::record::{Mounted, Record};
+use crate::sandbox::Claims;
+use crate::store::Snapshot;
+use crate::templates::{Size, Source};
+use crate::{guest, ids};
+
+/// How long a client may leave a transfer waiting, since it holds a VM.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Volume {
+    version: Version,
+    pub id: String,
+    pub owner: String,
+    pub name: String,
+    pub token: String,
+    /// Only its disk counts.
+    manifest: Manifest,
+}
+
+/// The sandbox that writes each volume. Sandboxes' records say the same, and restore it.
+#[derive(Clone, Default)]
+pub(crate) struct Writers(Arc<Mutex<HashMap<String, String>>>);
+
+/// Being a volume's writer.
+pub(crate) struct Hold(Writers, String);
+
+impl Writers {
+    pub(crate) fn hold(&self, volume: &str, sandbox: &str) -> Hold {
+        self.0.lock().insert(volume.to_owned(), sandbox.to_owned());
+        Hold(self.clone(), volume.to_owned())
+    }
+
+    fn of(&self, volume: &Volume) -> Option<String> {
+        self.0.lock().get(&volume.id).cloned()
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
+    }
+}
+
+fn until_stalled(body: Body) -> Body {
+    let frames = stream::unfold(body, async |mut body| {
+        let frame = tokio::time::timeout(STALL_LIMIT, body.frame()).await;
+        Some((frame.unwrap_or_else(|late| Some(Err(late.into())))?, body))
+    });
+    StreamBody::new(frames).boxed_unsync()
+}
+
+impl Node {
+    pub async fn create_volume(
+        self: &Arc<Self>,
+        owner: &str,
+        name: String,
+        size_mib: Option<u64>,
+    ) -> Result<Volume> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+        if !(1..=128).contains(&name.len()) || !name.bytes().all(is_allowed) {
+            return Err(Error::Invalid(
+                "a volume's name has up to 128 letters, digits, `_` and `-`".into(),
+            ));
+        }
+        let size =
+            Size { disk_mib: size_mib.unwrap_or(self.config.size.disk_mib), ..self.config.size };
+        size.check()?;
+        let owner = owner.to_owned();
+        self.detached(|node| async move {
+            let _alone = node.locks.lock(format!("volumes of {owner}")).await;
+            if !node.store.catalog.volumes::<Volume>(&owner, Some(&name)).await?.is_empty() {
+                return Err(Error::Conflict(format!("there is a volume `{name}` already")));
+            }
+            let disk = node.image_disk(&owner, "", Source::Empty(0o777), size, None).await?;
+            let (id, token, manifest) = (ids::id(), ids::token(), disk.manifest.clone());
+            let volume = Volume { version: Version, id, owner, name, token, manifest };
+            node.put_volume(&volume).await.map(|()| volume)
+        })
+        .await
+    }
+
+    pub async fn volumes(&self, owner: &str) -> Result<Vec<Volume>> {
+        Ok(self.store.catalog.volumes(owner, None).await?)
+    }
+
+    /// Any owner's if none is given, for the content routes, which go by tokens.
+    pub async fn volume(&self, owner: Option<&str>, id: &str) -> Result<Volume> {
+        let found = self.store.catalog.volume::<Volume>(id).await?;
+        let found = found.filter(|volume| owner.is_none_or(|owner| volume.owner == owner));
+        found.ok_or_else(|| Error::NotFound(format!("volume {id:.64} was not found")))
+    }
+
+    /// Those who read it keep what they have mounted.
+    pub async fn remove_volume(self: &Arc<Self>, owner: &str, id: &str) -> Result<()> {
+        let volume = self.volume(Some(owner), id).await?;
+        self.detached(|node| async move {
+            let _alone = node.lock_unwritten(&volume).await?;
+            let _freed = node.volume_disk(&volume.id).await?;
+            node.store.catalog.remove_volume(&volume.id).await?;
+            Ok(node.store.catalog.sync().await?)
+        })
+        .await
+    }
+
+    /// Notes a volume as the record's next drive, and returns its disk.
+    pub(crate) async fn mount_volume(
+        &self,
+        record: &mut Record,
+        claims: &mut Claims,
+        name: &str,
+        writes: bool,
+    ) -> Result<Arc<Snapshot>> {
+        let found = self.store.catalog.volumes::<Volume>(&record.owner, Some(name)).await?.pop();
+        let volume =
+            found.ok_or_else(|| Error::NotFound(format!("volume '{name:.128}' was not found")))?;
+        if writes {
+            let _alone = self.lock_unwritten(&volume).await?;
+            claims.holds.push(self.writers.hold(&volume.id, &record.id));
+        }
+        let disk = self.volume_disk(&volume.id).await?;
+        record.volumes.push(Mounted {
+            id: volume.id,
+            name: volume.name,
+            drive: record.manifest.drives.len(),
+            writes,
+        });
+        Ok(disk)
+    }
+
+    /// Makes the sealed layers of a writer's drive the volume's content, durably.
+    pub(crate) async fn commit_volume(&self, id: &str, drive: &Drive) -> Result<()> {
+        let mut volume = self.volume(None, id).await?;
+        let _freed = self.store.pin(&volume.manifest.layers());
+        volume.manifest.disk = drive.chain.clone();
+        self.put_volume(&volume).await
+    }
+
+    /// Answers one of E2B's content routes. `route` is `path`, `dir` or `file`, with its query.
+    pub async fn volume_content(
+        self: &Arc<Self>,
+        volume: Volume,
+        route: String,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>> {
+        let writes = request.method() != Method::GET;
+        let alone = match writes {
+            true => Some(self.locks.lock(format!("volume {}", volume.id)).await),
+            false => None,
+        };
+        let mut aim = |drive: usize| {
+            let uri = format!("{VOLUME_ROUTE}/{drive}/{route}").parse();
+            uri.map(|uri| *request.uri_mut() = uri).step("address the volume")
+        };
+        let writer =
+            self.writers.of(&volume).map(|id| self.table.get(&id).filter(|s| s.link.is_some()));
+        match writer {
+            Some(Some(status)) => {
+                drop(alone);
+                let mounted = status
+                    .record
+                    .volumes
+                    .iter()
+                    .find(|known| known.id == volume.id && known.writes);
+                aim(mounted.map_or(0, |mounted| mounted.drive))?;
+                let link =
+                    status.link.clone().ok_or("it is paused").step("reach the volume's writer")?;
+                let response = link.control(request).await.step("reach the volume's writer")?;
+                if writes {
+                    status.ask(self, |sandbox| Box::pin(sandbox.save_volumes(Flush::Must))).await?;
+                }
+                Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+            }
+            Some(None) if writes => Err(Error::Conflict(format!(
+                "the sandbox that writes `{}` is not running: resume or kill it",
+                volume.name
+            ))),
+            _ => {
+                aim(0)?;
+                let node = self.clone();
+                let serve = async move {
+                    let _alone = alone;
+                    node.until_closing(node.serve_by_helper(&volume, request, writes)).await
+                };
+                self.tasks.spawn(serve).await?
+            }
+        }
+    }
+
+    async fn serve_by_helper(
+        self: &Arc<Self>,
+        volume: &Volume,
+        request: Request<Body>,
+        writes: bool,
+    ) -> Result<Response<Body>> {
+        let turn = self.locks.turn(format!("helpers of {}", volume.owner), self.cores * 4).await;
+        let request =
+            if request.method() == Method::PUT { request.map(until_stalled) } else { request };
+        let ((_, base), disk) =
+            (self.runnable(OPERATOR, "base").await?, self.volume_disk(&volume.id).await?);
+        let Manifest { disk: chain, disk_bytes: bytes, .. } = disk.manifest.clone();
+        let drives = vec![Drive { chain, bytes, path: "/mnt".into(), read_only: !writes }];
+        let base =
+            self.store.snapshot(Manifest { drives, ..base.manifest.clone() }, base.state.clone());
+        let identity = guest::identity("volume", &ids::token(), &base.manifest);
+        let network = async { Ok(Attached::isolated().await?) };
+        let mut helper = Instance::start(self, &base, Mode::Shared, identity, network).await?;
+        let response = helper.link.control(request).await.step("reach the volume")?;
+        // A write that failed half way is dropped with the VM.
+        if writes && response.status().is_success() {
+            helper.flush(Flush::Must).await?;
+            helper.seal(self).await?;
+            let mut manifest = helper.manifest.clone();
+            let merged = match Merged::start(self, &manifest) {
+                Some(merge) => Some(merge.await?),
+                None => None,
+            };
+            merged.iter().for_each(|merged| merged.apply(&mut manifest));
+            self.commit_volume(&volume.id, &manifest.drives[0]).await?;
+        }
+        // The VM lives until the answer has been read, or its reader has stalled.
+        let (head, mut body) = response.into_parts();
+        let (sender, mut frames) = tokio::sync::mpsc::channel(4);
+        tokio::spawn(async move {
+            let _held = (helper, turn);
+            loop {
+                let frame = body.frame().await;
+                let is_last = !matches!(frame, Some(Ok(_)));
+                if sender.send_timeout(frame, STALL_LIMIT).await.is_err() || is_last {
+                    break;
+                }
+            }
+        });
+        let frames = stream::poll_fn(move |cx| {
+            frames.poll_recv(cx).map(|next| match next {
+                Some(frame) => frame.map(|frame| frame.map_err(Into::into)),
+                None => Some(Err("the reader stalled".into())),
+            })
+        });
+        Ok(Response::from_parts(head, StreamBody::new(frames.fuse()).boxed_unsync()))
+    }
+
+    async fn lock_unwritten(&self, volume: &Volume) -> Result<OwnedSemaphorePermit> {
+        let alone = self.locks.lock(format!("volume {}", volume.id)).await;
+        self.writers.of(volume).map_or(Ok(alone), |writer| {
+            Err(Error::Conflict(format!(
+                "sandbox {writer} writes the volume `{}`: until it ends, others can only mount it read-only",
+                volume.name
+            )))
+        })
+    }
+
+    async fn volume_disk(&self, id: &str) -> Result<Arc<Snapshot>> {
+        let _reading = self.store.reading.read().await;
+        Ok(self.store.snapshot(self.volume(None, id).await?.manifest, Arc::default()))
+    }
+
+    async fn put_volume(&self, volume: &Volume) -> Result<()> {
+        let disk = self.store.snapshot(volume.manifest.clone(), Arc::default());
+        self.store.sync(&disk).await?;
+        let Volume { id, owner, name, manifest, .. } = volume;
+        self.store.catalog.put_volume([id, owner, name], &manifest.layers(), volume).await?;
+        Ok(self.store.catalog.sync().await?)
+    }
+}

@@ -1,0 +1,155 @@
+//! What a node remembers of a sandbox. Metrics and logs are E2B's, and the rest is Coppice's own.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::api::StringMap;
+
+/// These are stored, so a variant or field may be added but not changed.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
+pub enum Event {
+    Created,
+    Paused,
+    Resumed,
+    /// For a snapshot or a fork.
+    Captured,
+    RolledBack,
+    Ended {
+        reason: EndReason,
+        detail: Option<String>,
+    },
+    CommandStarted {
+        pid: u32,
+        command: String,
+        user: String,
+    },
+    CommandEnded {
+        pid: u32,
+        exit_code: i32,
+        status: String,
+        duration_ms: u64,
+        timed_out: bool,
+    },
+    OomKill {
+        count: u32,
+    },
+    DiskFull,
+    Refused {
+        target: String,
+    },
+    Stalled {
+        ms: u64,
+    },
+    /// Later events of this kind were not kept.
+    Truncated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EndReason {
+    Killed,
+    Expired,
+    /// Its VM, its storage or its host failed, or its kernel panicked.
+    Lost,
+}
+
+/// Each entry of `GET /records`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    pub alias: Option<String>,
+    #[serde(rename = "parentSandboxID")]
+    pub parent_sandbox_id: Option<String>,
+    pub metadata: StringMap,
+    #[schemars(with = "String")]
+    pub started_at: Timestamp,
+    #[schemars(with = "Option<String>")]
+    pub ended_at: Option<Timestamp>,
+    pub end_reason: Option<EndReason>,
+    pub end_detail: Option<String>,
+}
+
+/// `GET /sandboxes/{id}/record`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub commands: Vec<Command>,
+    pub oom_kills: u64,
+    pub disk_full: bool,
+    /// How often each target was refused.
+    pub refused: BTreeMap<String, u64>,
+    /// How long it waited for one of the host's CPUs, or stood still for a capture.
+    pub stalled_ms: u64,
+    /// Whether there were more commands or refusals than are kept.
+    pub truncated: bool,
+}
+
+/// Its result is absent if it had not ended when the sandbox did.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Command {
+    pub pid: u32,
+    pub command: String,
+    pub user: String,
+    #[schemars(with = "String")]
+    pub started_at: Timestamp,
+    pub duration_ms: Option<u64>,
+    /// -1 after a signal.
+    pub exit_code: Option<i32>,
+    pub status: Option<String>,
+    pub timed_out: bool,
+}
+
+/// The body of a webhook.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Notice {
+    /// The same in each attempt.
+    pub id: String,
+    #[schemars(with = "String")]
+    pub timestamp: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+    pub owner: String,
+    pub sandbox: Summary,
+}
+
+/// `GET /v2/sandboxes/{id}/logs`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Logs {
+    pub logs: Vec<LogEntry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LogEntry {
+    #[schemars(with = "String")]
+    pub timestamp: Timestamp,
+    pub message: String,
+    pub level: String,
+    pub fields: StringMap,
+}
+
+/// Each entry of `GET /sandboxes/{id}/metrics`. Sizes are in bytes.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Metric {
+    #[schemars(with = "String")]
+    pub timestamp: Timestamp,
+    pub timestamp_unix: i64,
+    pub cpu_count: u32,
+    pub cpu_used_pct: f64,
+    pub mem_used: u64,
+    pub mem_total: u64,
+    pub mem_cache: u64,
+    pub disk_used: u64,
+    pub disk_total: u64,
+}

@@ -1,0 +1,177 @@
+//! What a build does, whether a Dockerfile or an SDK's steps describe it.
+//!
+//! A [`Recipe`] holds instructions as they were written, since their variables depend on the base
+//! image. A [`State`] takes them one by one, and turns some into [`Work`] for a VM. Nothing here
+//! runs a program.
+
+mod archive;
+mod context;
+mod dockerfile;
+mod lines;
+mod sdk;
+mod state;
+mod words;
+
+pub use archive::{Archive, Pick, Placement};
+pub use context::pack_context;
+pub use state::{Config, Copy, Mount, Mounted, Run, Source, Startup, State, Work};
+
+use coppice_protocol::api::StringMap;
+
+pub const MAX_STEPS: usize = 1000;
+const MAX_STAGES: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+type Result<T> = std::result::Result<T, Error>;
+
+fn refuse<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error(message.into()))
+}
+
+fn check_size(variables: &StringMap) -> Result<()> {
+    let is_large =
+        variables.len() > 4096 || variables.values().map(String::len).sum::<usize>() > 1 << 20;
+    if is_large { refuse("there are more than 4096 variables, or 1 MiB of them") } else { Ok(()) }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Dialect {
+    Sdk,
+    Docker { escape: char },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Recipe {
+    /// Each refers only to earlier ones, and the last is the result.
+    pub stages: Vec<Stage>,
+    dialect: Dialect,
+    /// What was given for `ARG`s.
+    args: StringMap,
+    /// The values of those before the first `FROM`.
+    globals: StringMap,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Stage {
+    pub base: Base,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Base {
+    Image(String),
+    Template(String),
+    /// The template of that name if there is one, and otherwise the image.
+    Named(String),
+    Stage(usize),
+    Scratch,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Step {
+    /// For logs and errors, which call it by `number` too.
+    pub text: String,
+    /// From 1: its line in a Dockerfile, or its place in a list. 0 for what comes after those.
+    pub number: usize,
+    /// Neither it nor a later one may come from the cache.
+    pub force: bool,
+    instruction: Instruction,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Line {
+    Exec(Vec<String>),
+    Shell(String),
+}
+
+/// The words in these are not yet expanded.
+#[derive(Debug, PartialEq)]
+enum Instruction {
+    Arg(Vec<(String, Option<String>)>),
+    Env(Vec<(String, String)>),
+    Workdir(String),
+    User(String),
+    Shell(Vec<String>),
+    Run {
+        line: Line,
+        user: Option<String>,
+        mounts: Vec<Mount>,
+    },
+    Copy(Copy),
+    Cmd(Line),
+    Entrypoint(Line),
+    Ready(Option<Line>),
+    /// It describes the image, and means nothing to a sandbox.
+    Note,
+}
+
+impl Step {
+    /// The stages that it takes files from.
+    fn sources(&self) -> Vec<usize> {
+        match &self.instruction {
+            Instruction::Copy(copy) => copy.stage.into_iter().collect(),
+            Instruction::Run { mounts, .. } => {
+                mounts.iter().filter_map(|mount| mount.what.files()?.stage).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Recipe {
+    /// Whether it comes from an SDK, whose builds get the account `user` and common tools.
+    pub fn is_sdk(&self) -> bool {
+        self.dialect == Dialect::Sdk
+    }
+
+    /// Drops the instructions that would start something in the template.
+    pub fn start_nothing(&mut self) {
+        for stage in &mut self.stages {
+            stage.steps.retain(|step| {
+                !matches!(
+                    step.instruction,
+                    Instruction::Cmd(_) | Instruction::Entrypoint(_) | Instruction::Ready(_)
+                )
+            });
+        }
+    }
+
+    /// Which stages the result depends on.
+    pub fn needed(&self) -> Vec<bool> {
+        let mut needed: Vec<_> = (1..=self.stages.len()).map(|n| n == self.stages.len()).collect();
+        for (index, stage) in self.stages.iter().enumerate().rev() {
+            if needed[index] {
+                stage.steps.iter().flat_map(Step::sources).for_each(|from| needed[from] = true);
+                if let Base::Stage(from) = stage.base {
+                    needed[from] = true;
+                }
+            }
+        }
+        needed
+    }
+}
+
+/// Text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark, any line ends.
+pub fn decode(bytes: &[u8]) -> std::io::Result<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks();
+        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        _ => str::from_utf8(bytes).ok().map(str::to_owned),
+    };
+    let text = text.filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| std::io::Error::other("it is not UTF-8: save it as UTF-8"))?;
+    Ok(tidy(&text))
+}
+
+fn tidy(text: &str) -> String {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    if text.contains('\n') { text } else { text.replace('\r', "\n") }
+}
