@@ -9,7 +9,10 @@ VENV := $(TARGET)/venv
 CARGO := env -u MAKEFLAGS -u MFLAGS cargo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 LAB := scripts/isolated env PYTHONPATH=$(CURDIR)/tests $(VENV)/bin/python
-SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh
+SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh $(wildcard tests/frameworks/task/*/*.sh)
+
+# With SDK_VERSION, test-sdk puts that release of `e2b` here, ahead of the installed one.
+SDK = $(TARGET)/e2b-$(SDK_VERSION)
 
 NEEDS ?= test
 ENGINE ?= qemu
@@ -17,7 +20,7 @@ ENGINE ?= qemu
 ARGS ?=
 
 .PHONY: demo test test-unit test-qemu test-firecracker test-firecracker-if-present test-long \
-	test-sdk bench bench-firecracker lint build seed deps clean
+	test-sdk test-frameworks bench bench-firecracker lint build seed deps clean
 
 demo: NEEDS = demo
 demo: seed
@@ -61,7 +64,13 @@ test-long:
 
 test-sdk: seed $(VENV)/installed
 	$(if $(SDK_TESTS),,$(error name the SDK's tests: make test-sdk SDK_TESTS=E2B/packages/python-sdk))
-	$(LAB) -m lab.sdk_suite $(ENGINE) '$(SDK_TESTS)' $(ARGS)
+	$(if $(SDK_VERSION),$(VENV)/bin/pip install --quiet --upgrade --target $(SDK) e2b==$(SDK_VERSION))
+	$(subst /tests ,/tests:$(SDK) ,$(LAB)) -m lab.sdk_suite $(ENGINE) '$(SDK_TESTS)' $(ARGS)
+
+test-frameworks: override ARGS += --frameworks -m frameworks
+test-frameworks: seed $(VENV)/installed
+	scripts/frameworks
+	$(call suite,$(ENGINE))
 
 bench: seed $(VENV)/installed
 	@$(LAB) -m lab.bench qemu $(ARGS)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 import pytest
 from e2b import Sandbox
 
-from lab import outside
+from lab import images, outside
 from lab.guest import create
 from lab.host import Host
 from lab.machine import machine
@@ -17,11 +17,14 @@ NODE = pytest.StashKey[Node]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--long", action="store_true", help="use the full counts and sizes")
+    parser.addoption("--frameworks", action="store_true", help="scripts/frameworks has been run")
     parser.addoption("--seed", type=int, default=1, help="for the tests that choose at random")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "testhost(why): needs the test host")
+    config.addinivalue_line("markers", "boots: in the test host, runs only with --long")
+    config.addinivalue_line("markers", "frameworks: runs only with --frameworks")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -29,6 +32,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         item.add_marker(pytest.mark.timeout(4 * 3600 if config.getoption("long") else 900))
         if (needs := item.get_closest_marker("testhost")) and config.getoption("engine") == "qemu":
             item.add_marker(pytest.mark.skip(f"runs only in the test host: {needs.args[0]}"))
+        is_slow = config.getoption("engine") == "firecracker" and not config.getoption("long")
+        if item.get_closest_marker("boots") and is_slow:
+            item.add_marker(pytest.mark.skip("the test host boots slowly: make test-long runs it"))
+        if item.get_closest_marker("frameworks") and not config.getoption("frameworks"):
+            item.add_marker(pytest.mark.skip("it needs large downloads: make test-frameworks"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -48,7 +56,7 @@ def pytest_runtest_makereport(
 @pytest.fixture(scope="session")
 def host(pytestconfig: pytest.Config) -> Iterator[Host]:
     with machine(pytestconfig.getoption("engine")) as host:
-        outside.serve()
+        outside.serve(host.scratch)
         yield host
 
 
@@ -74,6 +82,20 @@ def sandbox(node: Node) -> Iterator[Sandbox]:
     shared = create(envs={"FROM_CREATE": "yes"})
     yield shared
     shared.kill()
+
+
+@pytest.fixture(scope="module")
+def building(node: Node) -> Iterator[None]:
+    """For files that leave templates and cached steps behind."""
+    yield
+    node.forget_builds()
+
+
+@pytest.fixture(scope="module")
+def registry(host: Host) -> Iterator[None]:
+    """One that needs no credentials, on the host's loopback."""
+    with images.registry(host, is_private=False):
+        yield
 
 
 @pytest.fixture(scope="session")

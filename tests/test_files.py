@@ -1,11 +1,13 @@
 """Files, watches, tokens and signed URLs."""
 
+import hashlib
 import io
 import random
 
 import pytest
 from e2b import FileNotFoundException, FilesystemEventType, FileType, InvalidArgumentException
 
+from lab.census import status
 from lab.guest import MIB, create, route, sh
 
 
@@ -93,3 +95,15 @@ def test_signed_urls_need_no_headers(node, sandbox):
     assert node.http.post(download, files={"file": b"read only"}).status_code == 401
     expired = node.http.get(sandbox.download_url("signed", use_signature_expiration=-3600))
     assert expired.json() == {"code": 401, "message": "signature is already expired"}
+
+
+def test_large_files_stream_in_constant_memory(node, host, scale):
+    size, sandbox = scale(64, 1024), create()
+    node.restart()
+    before = int(status(host, node.pid)["VmHWM"].split()[0])
+    block, total = random.randbytes(MIB), hashlib.sha256()
+    sandbox.files.write("large", (block for _ in range(size)), request_timeout=3600)
+    for chunk in sandbox.files.read("large", format="stream", request_timeout=3600):
+        total.update(chunk)
+    assert total.digest() == hashlib.sha256(block * size).digest()
+    assert int(status(host, node.pid)["VmHWM"].split()[0]) - before < 32 * 1024

@@ -74,6 +74,7 @@ def test_a_busybox_image_from_a_registry(node, host, layout, common, tmp_path):
     assert "tiny" in [template["names"][0] for template in node.cli_json("template ls")]
 
 
+@pytest.mark.boots
 def test_local_images_keep_their_settings_and_share_their_base(node, host, layout, tmp_path):
     marker = random.randbytes(16).hex()
     base = busybox_layer({"marker": marker.encode(), "removed": b""})

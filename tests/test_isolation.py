@@ -110,7 +110,8 @@ def test_sandboxes_share_the_memory_of_their_template(host):
             start, end = (int(address, 16) for address in span.split("-"))
             if access == "rw-p" and inode != "0":
                 sizes[device, inode] = sizes.get((device, inode), 0) + end - start
-        return {file for file, size in sizes.items() if size >= 1000 * MIB}
+        # Firecracker unmaps the pages that a guest reports as free.
+        return {file for file, size in sizes.items() if size >= 200 * MIB}
 
     first, second = (vmm(host, create().sandbox_id) for _ in range(2))
     assert memory_files(first) == memory_files(second) != set()

@@ -149,10 +149,11 @@ def test_the_api_needs_its_key(node):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("network", {"denyOut": ["203.0.113.1/32"]}),
-        ("allow_internet_access", False),
-        ("volumeMounts", [{"name": "data", "path": "/data"}]),
-        ("cpuCount", 7),
+        ("network", {"egressProxy": {"address": "203.0.113.1:1080"}}),
+        ("network", {"rules": {"a.test": [{"transform": {"headers": {"A": "b"}}}]}}),
+        ("volumeMounts", [{"name": "data"}]),
+        ("iam", {"tokens": {"a": {}}}),
+        ("cpuCount", 0),
         ("memoryMB", 1_000_000_000),
         ("noSuchField", 1),
         ("timeout", -1),

@@ -1,5 +1,6 @@
 """Snapshots, forks and rollbacks."""
 
+import pytest
 from e2b import Sandbox
 
 from lab.guest import (
@@ -47,6 +48,7 @@ def test_a_snapshot_is_a_template_that_outlives_its_source(node):
     assert marks(create(second.snapshot_id)) == second_marks
 
 
+@pytest.mark.boots
 def test_a_disk_only_snapshot():
     source = create()
     written = mark(source)

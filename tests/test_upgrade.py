@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from e2b import Volume
 
 from lab.census import vmm
 from lab.guest import boot_id, connect, create, mark, marks, sh
@@ -12,6 +13,7 @@ from lab.node import Node
 FORMATS = sorted(Path(__file__).with_name("formats").glob("*.tar.gz"))
 
 
+@pytest.mark.boots
 @pytest.mark.parametrize("archive", FORMATS, ids=lambda path: path.name)
 def test_a_data_folder_of_each_released_format_opens(node, host, archive):
     """docs/storage.md says what these folders hold."""
@@ -28,6 +30,14 @@ def test_a_data_folder_of_each_released_format_opens(node, host, archive):
             assert old.snapshots() == {"default/kept:default"}
             if host.engine == "qemu":
                 assert sh(create("kept"), read) == "image\nsnapshot\n1 2"
+            if archive.name != "1.tar.gz":
+                assert [key["name"] for key in old.api("GET", "/keys")] == ["old"]
+                (volume,) = Volume.list()
+                if host.engine == "qemu":
+                    reader = create("kept", volume_mounts={"/data:ro": volume.name})
+                    assert sh(reader, "cat /data/note") == "volume"
+                report = old.api("GET", f"/sandboxes/{listed['sandboxID']}/record")
+                assert report["commands"][0]["exitCode"] == 0
             old.clear()
         finally:
             old.stop()
@@ -67,9 +77,8 @@ def test_memory_from_another_cpu_is_refused_and_its_disk_boots(node):
     assert marks(create(snapshot)) == written
 
 
-def test_a_template_from_an_image_is_booted_again_for_another_cpu(node, host, pytestconfig):
-    if host.engine == "firecracker" and not pytestconfig.getoption("long"):
-        pytest.skip("it takes two boots: make test-long runs it")
+@pytest.mark.boots
+def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
     first = create()
     before = boot_id(first)
     first.kill()

@@ -4,6 +4,7 @@
 /head    the request's head
 /chunks  echoes a chunked body, a chunk at a time
 /socket  echoes short WebSocket messages
+/events  server-sent events without end; /sent says how many, and whether the reader has gone
 """
 
 import _thread
@@ -39,6 +40,20 @@ def echo_messages(peer: socket.socket, stream: BufferedIOBase, head: list[bytes]
             return
 
 
+sent = [0, 0]
+
+
+def send_events(peer: socket.socket) -> None:
+    sent[:] = 0, 0
+    peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+    try:
+        while True:
+            peer.sendall(b"data: %s\n\n" % (b"x" * 65536))
+            sent[0] += 1
+    except OSError:
+        sent[1] = 1
+
+
 def answer(peer: socket.socket) -> None:
     with peer, peer.makefile("rb") as stream:
         head = list(iter(lambda: stream.readline().strip(), b""))
@@ -47,8 +62,11 @@ def answer(peer: socket.socket) -> None:
             echo_chunks(peer, stream)
         elif path == b"/socket":
             echo_messages(peer, stream, head)
+        elif path == b"/events":
+            send_events(peer)
         else:
-            body = socket.gethostname().encode() if path == b"/name" else b"\n".join(head)
+            known = {b"/name": socket.gethostname(), b"/sent": str(sent)}
+            body = known[path].encode() if path in known else b"\n".join(head)
             peer.sendall(
                 b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s"
                 % (len(body), body)

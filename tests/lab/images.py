@@ -6,13 +6,14 @@ import io
 import json
 import platform
 import tarfile
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .host import Host
-from .util import call, program, until
+from .util import asset, call, program, until
 
 MEDIA = "application/vnd.oci.image"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
@@ -72,10 +73,14 @@ class Layout:
         return self._blob("layer.v1.tar+gzip", gzip.compress(tar, 1, mtime=0))
 
     def image(
-        self, layers: list[bytes], architecture: str = ARCHITECTURE, **config: Any
+        self,
+        layers: list[bytes],
+        architecture: str = ARCHITECTURE,
+        diff_ids: list[str] | None = None,
+        **config: Any,
     ) -> dict[str, Any]:
         runs_on = {"architecture": architecture, "os": "linux"}
-        rootfs = {"type": "layers", "diff_ids": [digest(tar) for tar in layers]}
+        rootfs = {"type": "layers", "diff_ids": diff_ids or [digest(tar) for tar in layers]}
         document = json.dumps({**runs_on, "config": config, "rootfs": rootfs}).encode()
         manifest = self._document(
             "manifest.v1+json",
@@ -99,30 +104,46 @@ def skopeo_copy(*arguments: str) -> None:
     call("skopeo", "--insecure-policy", "copy", "--quiet", *arguments)
 
 
-def push(host: Host, source: str, name: str) -> str:
+def push(host: Host, source: str, name: str, port: int = REGISTRY_PORT) -> str:
     """Returns the reference by which a node on `host` can pull it."""
-    target = f"docker://{host.address}:{REGISTRY_PORT}/{name}"
+    target = f"docker://{host.address}:{port}/{name}"
     login = f"--dest-creds={USERNAME}:{PASSWORD}"
     skopeo_copy("--all", "--dest-tls-verify=false", login, source, target)
-    return f"{REGISTRY}/{name}"
+    return f"127.0.0.1:{port}/{name}"
 
 
 @contextmanager
-def registry(host: Host) -> Iterator[None]:
-    """Runs docker-registry on `host`. It asks for USERNAME and PASSWORD."""
-    folder = f"{host.home}/registry"
-    config = {
+def registry(host: Host, is_private: bool = True, port: int = REGISTRY_PORT) -> Iterator[None]:
+    """Runs docker-registry on `host`. A private one asks for USERNAME and PASSWORD."""
+    folder = f"{host.home}/registry-{port}"
+    config: dict[str, Any] = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": f"{folder}/storage"}},
-        "http": {"addr": f"0.0.0.0:{REGISTRY_PORT}"},
-        "auth": {"htpasswd": {"realm": "lab", "path": f"{folder}/htpasswd"}},
+        "http": {"addr": f"0.0.0.0:{port}"},
     }
+    if is_private:
+        config["auth"] = {"htpasswd": {"realm": "lab", "path": f"{folder}/htpasswd"}}
     host.put(f"{folder}/htpasswd", call("htpasswd", "-Bbn", USERNAME, PASSWORD))
     host.put(f"{folder}/config.yml", json.dumps(config).encode())
     serve = f"docker-registry serve {folder}/config.yml"
     pid = host.spawn(f"env OTEL_TRACES_EXPORTER=none {serve}", f"{folder}/log")
     try:
-        until("the registry", lambda: f":{REGISTRY_PORT} " in host.run("netstat -ltn"))
+        until("the registry", lambda: f":{port} " in host.run("netstat -ltn"))
         yield
     finally:
         host.run(f"kill {pid}")
+        until("the registry to end", lambda: not host.alive(pid))
+
+
+def publish(host: Host, name: str, *layers: bytes, port: int = REGISTRY_PORT, **config: Any) -> str:
+    """Pushes a new image to the registry on `host`, and returns its reference there."""
+    with tempfile.TemporaryDirectory(dir=host.scratch) as folder:
+        layout = Layout(Path(folder))
+        return push(host, layout.tag("only", layout.image(list(layers), **config)), name, port)
+
+
+def debian_layer() -> bytes:
+    """The root file system of `base`."""
+    path = asset("debian", "rootfs")
+    assert path
+    return path.read_bytes()

@@ -5,6 +5,7 @@ import os
 import shlex
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,8 @@ class Node:
         self.port = 8000
         self.pid: int | None = None
         self.key = ""
+        # More flags and variables for `serve`.
+        self.more = ("", "")
         self.flags = f"--data-dir {self.data} --engine {host.engine} --block {host.block}"
         # The test host has one CPU. Elsewhere the defaults are under test.
         self.size = "--cpus 1" if host.engine == "firecracker" else ""
@@ -53,7 +56,8 @@ class Node:
         """Starts the server, and points the SDK at it. `flags` replaces the usual ones."""
         if flags is None:
             flags = f"{self.flags} {self.size} --listen 0.0.0.0:{self.port} --dns {OUTSIDE}"
-            flags += f" --fault-file {self.fault_file}"
+            flags += f" --fault-file {self.fault_file} {self.more[0]}"
+        env += f" {self.more[1]}"
         pid = self.pid = self.host.spawn(f"env {env} {self.host.coppice} serve {flags}", self.log)
 
         def up() -> bool:
@@ -99,6 +103,24 @@ class Node:
             yield
         finally:
             self.restart()
+
+    @contextmanager
+    def configured(self, flags: str, env: str = "") -> Iterator[None]:
+        self.more = (flags, env)
+        try:
+            self.restart()
+            yield
+        finally:
+            self.more = ("", "")
+            self.restart()
+
+    def forget_builds(self) -> None:
+        """Removes every template but `base`, and empties the cache."""
+        self.clear()
+        for name in self.templates() - {"base"}:
+            self.api("DELETE", f"/templates/{name}", status=204)
+        with self.configured("--cache-time 0"):
+            time.sleep(3)
 
     def power_cut(self) -> None:
         """Cuts the host's power, then brings it and the node back."""

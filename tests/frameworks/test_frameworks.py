@@ -1,0 +1,144 @@
+"""Other people's programs, unmodified, against a node. scripts/frameworks installs them."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from e2b_code_interpreter import Sandbox as Interpreter
+
+from lab import images, outside
+from lab.guest import create, detach, proxied, sh
+from lab.host import OUTSIDE
+from lab.util import COPPICE, PATIENCE, REPO, TARGET, until
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.usefixtures("building")]
+HERE, INSTALLED = Path(__file__).parent, TARGET / "frameworks"
+
+
+def run(folder, program, *arguments, **variables):
+    env = {**os.environ, "HOME": str(folder), "PYTHONPATH": str(HERE), **variables}
+    done = subprocess.run(
+        [program, *arguments], cwd=folder, env=env, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def debian(host, registry):
+    return images.publish(host, "debian", images.debian_layer())
+
+
+@pytest.mark.usefixtures("debian")
+def test_harbor_rewards_the_right_solution_only(node, tmp_path):
+    for name in ("right", "wrong"):
+        shutil.copytree(HERE / "task", tmp_path / "tasks" / name)
+    (tmp_path / "tasks/wrong/solution/solve.sh").write_text('#!/bin/bash\necho 41 >"$ANSWER"\n')
+    arguments = [
+        "run",
+        "--path",
+        "tasks",
+        "--agent",
+        "oracle",
+        "--env",
+        "e2b",
+        "--jobs-dir",
+        "jobs",
+    ]
+    run(tmp_path, INSTALLED / "harbor/bin/harbor", *arguments, HARBOR_TELEMETRY="off")
+    trials = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
+    assert [trial["exception_info"] for trial in trials] == [None, None]
+    rewards = {
+        trial["task_name"]: trial["verifier_result"]["rewards"]["reward"] for trial in trials
+    }
+    assert rewards == {"right": 1, "wrong": 0}
+    assert not node.states()
+
+
+def test_verifiers_runs_a_rollout(node, debian, tmp_path):
+    printed = run(
+        tmp_path, INSTALLED / "verifiers/bin/python", HERE / "rollout.py", debian, OUTSIDE
+    )
+    assert json.loads(printed.splitlines()[-1]) == {
+        "reward": 1,
+        "heard": ["", "closed"],
+        "errors": [],
+    }
+    assert not node.states()
+
+
+def test_the_package_from_npm(node, tmp_path):
+    shutil.copy(HERE / "drive.mjs", tmp_path)
+    (tmp_path / "node_modules").symlink_to(INSTALLED / "node_modules")
+    run(tmp_path, "node", "drive.mjs")
+    assert "from-js" in node.templates()
+
+
+def test_schemathesis_finds_no_server_error(node, tmp_path):
+    """It also holds every answer against the document. A key of its own keeps it from draining."""
+    key = node.cli_json("key create fuzz --max-sandboxes 3")["key"]
+    checks = "not_a_server_error,response_schema_conformance,status_code_conformance"
+    options = [
+        "--checks",
+        checks,
+        "--max-examples",
+        "40",
+        "--seed",
+        "1",
+        "--request-timeout",
+        str(PATIENCE),
+    ]
+    program = INSTALLED / "schemathesis/bin/schemathesis"
+    printed = run(
+        tmp_path, program, "run", f"{node.url}/openapi.json", "-H", f"X-API-Key: {key}", *options
+    )
+    print(printed)
+    for entry in node.http.get(f"{node.url}/v2/sandboxes", headers={"X-API-Key": key}).json():
+        node.http.delete(f"{node.url}/sandboxes/{entry['sandboxID']}", headers={"X-API-Key": key})
+    node.cli("key revoke fuzz")
+
+
+@pytest.mark.usefixtures("registry")
+def test_docker_runs_in_a_sandbox(node, host):
+    image = images.publish(host, "docker", (INSTALLED / "docker.tar").read_bytes(), User="root")
+    node.cli(f"pull {image} --name docker")
+    sandbox = create("docker")
+    detach(sandbox, "dockerd >/var/log/dockerd 2>&1")
+    until(
+        "dockerd",
+        lambda: sh(sandbox, "docker info -f '{{.Driver}}' 2>/dev/null; :") == "overlay2",
+        600,
+    )
+    sandbox.files.write("/image.tar", images.busybox_layer({"www/index.html": b"contained"}))
+    script = f"""
+        docker import /image.tar small >/dev/null
+        docker run --rm --memory 64m small wget -qO- http://{outside.NAME}/; echo
+        docker run -d -p 8080:80 small httpd -f -h /www >/dev/null
+    """
+    assert sh(sandbox, "set -e\n" + script, timeout=600) == host.address
+    until(
+        "the container's port", lambda: proxied(node, sandbox.sandbox_id, "/").text == "contained"
+    )
+
+
+def test_the_code_interpreter_draws(node):
+    wheels = {
+        f"/wheels/{path.name}": path.read_bytes() for path in (INSTALLED / "wheels").iterdir()
+    }
+    outside.files.update(
+        wheels, **{"/wheels/": "".join(f'<a href="{path}"></a>' for path in wheels).encode()}
+    )
+    options = (
+        f"--no-index --no-compile --find-links http://{OUTSIDE}/wheels/ --trusted-host {OUTSIDE}"
+    )
+    arguments = ["--name", "code-interpreter-v1", "--build-arg", f"PIP_OPTIONS={options}"]
+    run(REPO, COPPICE, "build", "templates/code-interpreter", *arguments, **node.cli_env())
+    sandbox = Interpreter.create(timeout=3600, request_timeout=PATIENCE)
+    cell = "import matplotlib.pyplot as p, pandas; p.plot([1, 3]); p.show(); pandas.DataFrame([1])"
+    picture, table = sandbox.run_code(cell).results
+    assert base64.b64decode(picture.png).startswith(b"\x89PNG")
+    assert "<table" in table.html

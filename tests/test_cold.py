@@ -1,0 +1,102 @@
+"""Sandboxes straight from images, and in other sizes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from lab import images
+from lab.guest import boot_id, connect, create, fork, sh
+from lab.util import until
+
+pytestmark = [pytest.mark.boots, pytest.mark.usefixtures("building", "registry")]
+SMALL = {"cpuCount": 1, "memoryMB": 256}
+SIZE = "nproc; free -m | awk '/Mem/ { print int($2 / 128) + 1 }'"
+
+
+@pytest.fixture(scope="module")
+def image(host):
+    return images.publish(host, "cold", images.busybox_layer({}), Env=["KIND=cold"])
+
+
+def cold(node, **fields):
+    return connect(
+        node.api("POST", "/sandboxes-cold", {**SMALL, **fields}, status=201)["sandboxID"]
+    )
+
+
+def test_an_image_boots_once_even_if_its_client_gives_up(node, image):
+    request = {"image": image, "diskSizeMB": 300, **SMALL}
+    with suppress(httpx.ReadTimeout):
+        node.request("POST", "/sandboxes-cold", request, timeout=1)
+    with ThreadPoolExecutor() as pool:
+        sandboxes = list(pool.map(lambda _: cold(node, **request), range(3)))
+    sandboxes.append(cold(node, **request))
+    assert len({boot_id(each) for each in sandboxes}) == 1
+    until("only those that were waited for", lambda: len(node.states()) == 4)
+    free = "df -m / | awk 'END { print int($4 / 300) }'"
+    assert sh(sandboxes[0], f"echo $KIND; {SIZE}; {free}").split() == ["cold", "1", "2", "1"]
+
+
+def test_metadata_names_an_image_and_a_size(node, image):
+    with node.configured("--size-class small=1:384:512"):
+        sandbox = create(metadata={"image": image, "size": "small"})
+        assert sh(sandbox, f"echo $KIND; {SIZE}").split() == ["cold", "1", "3"]
+        request = {"templateID": "base", "metadata": {"size": "huge"}}
+        assert "small" in node.error(400, "POST", "/v2/sandboxes", request)
+
+
+def test_a_size_at_create_is_honoured(node):
+    first, second = (create(cpu_count=1, memory_mb=384) for _ in range(2))
+    assert (sh(first, SIZE).split(), first.get_info().memory_mb) == (["1", "3"], 384)
+    assert boot_id(first) == boot_id(second)
+    first.pause()
+    path = f"/v2/sandboxes/{first.sandbox_id}/connect"
+    assert "memory: false" in node.error(400, "POST", path, {"memoryMB": 256})
+    node.api("POST", path, {"memoryMB": 256, "memory": False}, status=201)
+    assert sh(first, SIZE).split() == ["1", "2"]
+
+
+def test_attached_drives(node, host, image):
+    drives = [
+        {
+            "driveID": name,
+            "source": {"image": images.publish(host, name, images.layer({"name": name.encode()}))},
+            "readOnly": name != "c",
+        }
+        for name in "abc"
+    ]
+    sandbox = cold(node, image=image, attachedDrives=drives)
+    script = """
+        cat /mnt/?/name; echo; touch /mnt/a/x 2>/dev/null || echo refused
+        echo $NEW >>/mnt/c/log; cat /mnt/c/log
+    """
+    assert sh(sandbox, script, user="root", envs={"NEW": "1"}).split() == ["abc", "refused", "1"]
+    (child,) = fork(sandbox, 1)
+    sandbox.pause(keep_memory=False)
+    for each, new in ((child, "2"), (connect(sandbox.sandbox_id), "3")):
+        assert sh(each, script, user="root", envs={"NEW": new}).split() == [
+            "abc",
+            "refused",
+            "1",
+            new,
+        ]
+
+
+def test_bad_images_and_drives(node, image):
+    drive = {"image": image, "mountPath": "/data"}
+    for status, fields, cause in (
+        (404, {"image": f"{images.REGISTRY}/absent"}, "absent"),
+        (424, {"image": "127.0.0.1:1/absent"}, "127.0.0.1:1"),
+        (400, {"image": "oci:/etc"}, "local"),
+        (400, {"image": image, "attachedDrives": [drive] * 9}, "8"),
+        (400, {"templateID": "base", "attachedDrives": [drive] * 2}, "two drives"),
+        (
+            400,
+            {"templateID": "base", "attachedDrives": [{**drive, "mountPath": "/etc/passwd"}]},
+            "/etc/passwd",
+        ),
+    ):
+        assert cause in node.error(status, "POST", "/sandboxes-cold", fields)
+    assert not node.states()
