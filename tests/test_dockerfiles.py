@@ -35,7 +35,7 @@ COPY absent /
 FROM --platform=linux/$TARGETARCH $BASE AS parent
 ARG INHERITED=1000
 FROM parent
-RUN adduser -D -u $INHERITED app && mkdir /run/app
+RUN echo app:x:$INHERITED:0::/:/bin/sh >>/etc/passwd && mkdir /run/app
 ENV A="one two" PATH=/tools:$PATH
 SHELL ["/bin/bash", "-c"]
 WORKDIR /app
