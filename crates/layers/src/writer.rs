@@ -8,7 +8,9 @@ use std::{
 use zerocopy::{IntoBytes, little_endian::U32};
 
 use crate::{
-    BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, check_range, check_size, crc, is_zero,
+    BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, check_range, check_size, crc,
+    dir::start_writeback,
+    is_zero,
     lsmt::{self, MAX_ENTRIES, MAX_ENTRY_BLOCKS, RECORD, Record, Segment},
     to_usize,
 };
@@ -118,6 +120,11 @@ impl LayerWriter {
         let written = part.file.flush().and_then(|()| part.file.get_ref().write_all_at(header, 0));
         self.broken |= written.is_err();
         written.map_err(|error| Error::io("write", part.id, error))
+    }
+
+    /// Starts sending what has been written to the disk, so that a later sync has less to wait for.
+    pub fn write_behind(&self) {
+        start_writeback(self.part.file.get_ref());
     }
 
     /// Whether nothing has been written or zeroed.

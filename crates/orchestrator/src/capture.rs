@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_layers::{LayerDir, LayerId};
 use coppice_protocol::error_chain;
-use coppice_vmm::{Dirty, PAGE};
+use coppice_vmm::Dirty;
 
 use crate::error::{Context, Result};
+use crate::fold::fold;
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::steps::Steps;
@@ -78,13 +78,13 @@ impl Instance {
         steps.done("begin")?;
 
         let stopped_at = Instant::now();
-        let saved = self.freeze(node, keep, &mut steps).await;
+        let saved = self.freeze(node, keep, then, &mut steps).await;
         if then == Then::Run {
             self.thaw().await;
         }
         self.last_stop = stopped_at.elapsed();
         node.stopped_for.send_replace(self.last_stop);
-        let snapshot = async { self.assemble(node, saved?, &mut steps).await }.await;
+        let snapshot = async { self.assemble(node, saved?, then, &mut steps).await }.await;
         if then == Then::StayStopped && snapshot.is_err() {
             self.thaw().await;
         }
@@ -104,13 +104,15 @@ impl Instance {
         &mut self,
         node: &Node,
         keep: Keep,
+        then: Then,
         steps: &mut Steps,
     ) -> Result<Option<Saved>> {
         self.vm.pause().await?;
         steps.done("stop")?;
-        let saved = match keep {
-            Keep::Everything => Some(self.vm.save().await?),
-            Keep::Disk => None,
+        let saved = match (keep, then) {
+            (Keep::Everything, Then::Run) => Some(self.vm.save().await?),
+            (Keep::Everything, Then::StayStopped) => Some(self.vm.save_in_place().await?),
+            (Keep::Disk, _) => None,
         };
         steps.done("save")?;
         self.seal(node).await?;
@@ -122,6 +124,7 @@ impl Instance {
         &self,
         node: &Node,
         saved: Option<Saved>,
+        then: Then,
         steps: &mut Steps,
     ) -> Result<Arc<Snapshot>> {
         // Firecracker only logs it when the flush in its snapshot fails.
@@ -135,7 +138,9 @@ impl Instance {
         };
         let (dir, below) = (node.store.dir.clone(), memory.chain.layers.clone());
         let size = manifest.machine.memory_bytes();
-        memory.chain.layers.extend(blocking(move || fold(&dir, &below, &dirty, size)).await?);
+        // A VM stays stopped for a pause, which syncs next.
+        let fold = move || fold(&dir, &below, &dirty, size, then == Then::StayStopped);
+        memory.chain.layers.extend(blocking(fold).await?);
         let snapshot = node.store.snapshot(manifest, state);
         steps.done("fold")?;
         Ok(snapshot)
@@ -143,26 +148,3 @@ impl Instance {
 }
 
 type Saved = (Arc<[u8]>, Dirty);
-
-/// Writes the dirty pages that differ from the layers below into a new layer.
-///
-/// Engines report more than has changed: QEMU all that was written since the restore, Firecracker
-/// also pages written with what they held.
-fn fold(dir: &LayerDir, below: &[LayerId], dirty: &Dirty, size: u64) -> Result<Vec<LayerId>> {
-    let stack = dir.stack(below)?;
-    let mut layer = dir.writer(LayerId::random(), size)?;
-    let mut old = Vec::new();
-    let written = dirty.for_each(|offset, pages| {
-        old.resize(pages.len(), 0);
-        if !below.is_empty() {
-            stack.read_at(&mut old, offset)?;
-        }
-        let pairs = pages.chunks(PAGE).zip(old.chunks(PAGE)).zip((offset..).step_by(PAGE));
-        for ((page, _), offset) in pairs.filter(|((new, old), _)| new != old) {
-            layer.write(offset, page)?;
-        }
-        Ok(())
-    });
-    written.step("store the guest's memory")?;
-    Ok(layer.finish()?)
-}

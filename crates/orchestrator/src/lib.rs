@@ -11,6 +11,7 @@ mod create;
 mod data_dir;
 mod error;
 mod exec;
+mod fold;
 pub mod guest;
 mod history;
 mod host;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::firecracker::Firecracker;
 use crate::jail::Needs;
+use crate::memory::Mapping;
 use crate::process::Process;
 use crate::qemu::Qemu;
 use crate::vm::Launch;
@@ -111,6 +112,16 @@ pub trait Engine: Send + Sync {
     /// Drains the disks of a paused VM and writes its device state, and its changed pages into
     /// the sparse dirty file, keeping the pages that this file holds already.
     async fn save(&self, process: &Process, machine: &Machine) -> io::Result<()>;
+
+    /// Like [`Self::save`]. An engine whose changed pages can be read where they are, and whose
+    /// next save would find them again, returns their place and does not copy them.
+    async fn save_in_place(
+        &self,
+        process: &Process,
+        machine: &Machine,
+    ) -> io::Result<Option<Mapping>> {
+        self.save(process, machine).await.map(|()| None)
+    }
 
     /// The engine's own snapshot of a paused VM with all its memory, synced. It is only there for
     /// the benchmark to compare with.

@@ -22,8 +22,13 @@ fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
     (range.start..range.end).step_by(CHUNK).map(move |start| (start, len(start)))
 }
 
+/// Takes a run of whole pages and its offset in the guest's memory.
+pub trait Visit: FnMut(u64, &[u8]) -> io::Result<()> {}
+
+impl<F: FnMut(u64, &[u8]) -> io::Result<()>> Visit for F {}
+
 /// Where a VMM has mapped its memory file.
-pub(crate) struct Mapping {
+pub struct Mapping {
     pid: Pid,
     /// Ranges of the file, and the address of each.
     regions: Vec<(Range<u64>, u64)>,
@@ -83,8 +88,8 @@ impl Mapping {
         self.transfer(libc::process_vm_writev, &mut buffer[..filled], &targets)
     }
 
-    /// Copies the pages that the process has written, which are the mapping's anonymous ones.
-    pub(crate) fn copy_written(&self, size: u64, to: &File) -> io::Result<()> {
+    /// Visits the pages that the process has written, which are the mapping's anonymous ones.
+    pub(crate) fn for_each_written(&self, size: u64, mut visit: impl Visit) -> io::Result<()> {
         const PRESENT: u64 = 1 << 63;
         const SWAPPED: u64 = 1 << 62;
         const FILE_BACKED: u64 = 1 << 61;
@@ -105,7 +110,7 @@ impl Mapping {
                     for (offset, len) in pieces(start..if written(&run[0]) { end } else { start }) {
                         let source = [remote(base + offset, len)];
                         self.transfer(libc::process_vm_readv, &mut buffer[..len], &source)?;
-                        to.write_all_at(&buffer[..len], region.start + offset)?;
+                        visit(region.start + offset, &buffer[..len])?;
                     }
                     start = end;
                 }
@@ -142,34 +147,48 @@ fn remote(address: u64, len: usize) -> libc::iovec {
     libc::iovec { iov_base: address as *mut libc::c_void, iov_len: len }
 }
 
-/// The pages that captures have saved since [`crate::Vm::forget_dirty`]: the data of a sparse
-/// file. Some may be unchanged.
+/// The pages that captures have saved since [`crate::Vm::forget_dirty`]. Some may be unchanged.
 pub struct Dirty {
-    pub(crate) file: File,
+    pub(crate) pages: Pages,
     pub(crate) size: u64,
 }
 
+pub(crate) enum Pages {
+    /// The data of a sparse file.
+    Copied(File),
+    /// Still in the VMM, whose guest must not run until they have been read.
+    InPlace(Mapping),
+}
+
 impl Dirty {
-    /// Visits runs of whole pages in ascending order, with their offsets. It blocks.
-    pub fn for_each(&self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    /// Visits every page once. It blocks.
+    pub fn for_each(&self, mut visit: impl Visit) -> io::Result<()> {
+        let file = match &self.pages {
+            Pages::Copied(file) => file,
+            Pages::InPlace(mapping) => return mapping.for_each_written(self.size, visit),
+        };
         let mut buffer = vec![0; CHUNK];
         let mut position = 0;
         while position < self.size {
-            let start = match rustix::fs::seek(&self.file, SeekFrom::Data(position)) {
+            let start = match rustix::fs::seek(file, SeekFrom::Data(position)) {
                 Err(rustix::io::Errno::NXIO) => break,
                 start => start?,
             };
-            let end = rustix::fs::seek(&self.file, SeekFrom::Hole(start))?;
+            let end = rustix::fs::seek(file, SeekFrom::Hole(start))?;
             position = end.next_multiple_of(PAGE as u64);
             for (offset, len) in pieces(start..position.min(self.size)) {
-                self.file.read_exact_at(&mut buffer[..len], offset)?;
+                file.read_exact_at(&mut buffer[..len], offset)?;
                 visit(offset, &buffer[..len])?;
             }
         }
         Ok(())
     }
 
+    /// Syncs the file that the pages were copied to.
     pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_all()
+        match &self.pages {
+            Pages::Copied(file) => file.sync_all(),
+            Pages::InPlace(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 }

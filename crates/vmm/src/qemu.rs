@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
@@ -107,12 +108,14 @@ impl Engine for Qemu {
     }
 
     async fn save(&self, process: &Process, machine: &Machine) -> io::Result<()> {
-        // Despite its name this needs no Xen. It is the one command that leaves out memory.
-        let arguments = json!({"filename": STATE, "live": false});
-        Qmp::open(process).await?.run("xen-save-devices-state", arguments).await?;
-        let (mapping, size) = (Mapping::of(process)?, machine.memory_bytes());
+        let (mapping, size) = (save_devices(process).await?, machine.memory_bytes());
         let dirty = process.root.file(DIRTY, OFlags::WRONLY | OFlags::CREATE)?;
-        blocking(move || mapping.copy_written(size, &dirty)).await
+        let copy = move |offset, pages: &[u8]| dirty.write_all_at(pages, offset);
+        blocking(move || mapping.for_each_written(size, copy)).await
+    }
+
+    async fn save_in_place(&self, process: &Process, _: &Machine) -> io::Result<Option<Mapping>> {
+        save_devices(process).await.map(Some)
     }
 
     async fn save_full(&self, process: &Process) -> io::Result<()> {
@@ -131,6 +134,14 @@ impl Engine for Qemu {
         })
         .await
     }
+}
+
+/// Writes the device state, and finds the memory that belongs to it.
+async fn save_devices(process: &Process) -> io::Result<Mapping> {
+    // Despite its name this needs no Xen. It is the one command that leaves out memory.
+    let arguments = json!({"filename": STATE, "live": false});
+    Qmp::open(process).await?.run("xen-save-devices-state", arguments).await?;
+    Mapping::of(process)
 }
 
 struct Qmp(BufReader<UnixStream>);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::console::Console;
 use crate::engine::{EngineKind, Machine, Start};
 use crate::jail::{self, Entry};
-use crate::memory::Dirty;
+use crate::memory::{Dirty, Pages};
 use crate::process::Process;
 use crate::root::{CONSOLE, DIRTY, DISK, INITRAMFS, KERNEL, LABEL, MEMORY, Root, STATE};
 use crate::{Error, blocking};
@@ -179,12 +179,29 @@ impl Vm {
     /// Pages stay in the jail until [`Self::forget_dirty`], and later saves add to them. So none
     /// is lost to a capture that fails afterwards, or to the death of the node.
     pub async fn save(&self) -> Result<(Arc<[u8]>, Dirty), Error> {
+        self.save_pages(false).await
+    }
+
+    /// A cheaper [`Self::save`], for a VM that stays paused until its pages have been read.
+    pub async fn save_in_place(&self) -> Result<(Arc<[u8]>, Dirty), Error> {
+        self.save_pages(true).await
+    }
+
+    async fn save_pages(&self, in_place: bool) -> Result<(Arc<[u8]>, Dirty), Error> {
         let (root, machine) = (&self.process.root, &self.label.machine);
         self.watch("save the VM", async {
             root.remove(STATE)?;
-            self.label.engine.engine().save(&self.process, machine).await?;
-            let file = root.file(DIRTY, OFlags::RDONLY)?;
-            Ok((root.read(STATE)?.into(), Dirty { file, size: machine.memory_bytes() }))
+            let engine = self.label.engine.engine();
+            let mapping = if in_place {
+                engine.save_in_place(&self.process, machine).await?
+            } else {
+                engine.save(&self.process, machine).await.map(|()| None)?
+            };
+            let pages = match mapping {
+                Some(mapping) => Pages::InPlace(mapping),
+                None => Pages::Copied(root.file(DIRTY, OFlags::RDONLY)?),
+            };
+            Ok((root.read(STATE)?.into(), Dirty { pages, size: machine.memory_bytes() }))
         })
         .await
     }
