@@ -111,7 +111,7 @@ def test_traffic_tokens_masks_and_hidden_loopback(node):
     sandbox = create(network=network)
     serve = "exec /.coppice/bin/httpd -f -h /etc -p"
     detach(sandbox, f"{serve} 127.0.0.1:8081")
-    sandbox.files.write("head", "#!/bin/sh\necho HTTP/1.0 200 OK; echo; grep -i -m 1 ^host:")
+    sandbox.files.write("head", "#!/bin/sh\necho HTTP/1.0 200 OK; echo; grep -m 1 ^Host:")
     detach(sandbox, "chmod +x head; exec /.coppice/bin/nc -ll -p 8080 -e ./head")
 
     def get(target, port, token):

@@ -46,6 +46,8 @@ impl Link {
             Connector { namespace, ingress: Arc::default(), ended: CancellationToken::new() };
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_max_idle_per_host(8).pool_idle_timeout(None).http1_max_buf_size(128 << 10);
+        // Simple servers match header names as browsers write them.
+        builder.http1_title_case_headers(true);
         Self { client: builder.build(connector.clone()), connector }
     }
 
