@@ -28,7 +28,7 @@ fn read(path: &str) -> Result<StringMap, String> {
     )
 }
 
-/// As both Docker and shells write them. Nothing is expanded.
+/// As Compose and shells read them. Nothing is expanded.
 fn parse(text: &str) -> Result<StringMap, String> {
     let mut variables = StringMap::new();
     for (line, number) in text.lines().map(str::trim).zip(1..) {
@@ -55,7 +55,8 @@ fn parse(text: &str) -> Result<StringMap, String> {
 
 fn unquote(value: &str) -> Option<&str> {
     let Some(quote) = value.chars().next().filter(|c| "\"'".contains(*c)) else {
-        return Some(value);
+        let comment = value.match_indices('#').find(|(at, _)| value[..*at].ends_with([' ', '\t']));
+        return Some(comment.map_or(value, |(at, _)| value[..at].trim_end()));
     };
     let (inside, rest) = value[1..].rsplit_once(quote)?;
     Some(if rest.is_empty() || rest.trim_start().starts_with('#') { inside } else { value })
@@ -68,7 +69,7 @@ mod tests {
     #[test]
     fn a_file_from_windows_or_from_a_shell_is_read() {
         let text = coppice_recipe::decode(
-            "\u{feff}A=1\r\n\r\n# c\r\nexport B = 'x y' # d\r\nC=a=b#c\r\n".as_bytes(),
+            "\u{feff}A=1 # b\r\n\r\n# c\r\nexport B = 'x y' # d\r\nC=a=b#c\r\n".as_bytes(),
         );
         assert_eq!(
             parse(&text.unwrap()).unwrap().into_values().collect::<Vec<_>>(),
