@@ -224,8 +224,14 @@ impl Node {
         let turn = self.locks.turn(format!("helpers of {}", volume.owner), self.cores * 4).await;
         let request =
             if request.method() == Method::PUT { request.map(until_stalled) } else { request };
-        let ((_, base), disk) =
-            (self.runnable(OPERATOR, "base").await?, self.volume_disk(&volume.id).await?);
+        // The SDKs would take a 404 to mean that the path is missing.
+        let (_, base) = self.runnable(OPERATOR, "base").await.map_err(|error| match error {
+            Error::NotFound(_) => Error::Unavailable(
+                "a volume's files are reached through the template base: run coppice setup".into(),
+            ),
+            error => error,
+        })?;
+        let disk = self.volume_disk(&volume.id).await?;
         let Manifest { disk: chain, disk_bytes: bytes, .. } = disk.manifest.clone();
         let drives = vec![Drive { chain, bytes, path: "/mnt".into(), read_only: !writes }];
         let base =
