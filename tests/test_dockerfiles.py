@@ -96,7 +96,8 @@ def test_a_real_dockerfile_as_any_editor_saves_it(node, host, tmp_path):
         "echo $(id -un) $PWD $WORD; hello": "user /app one two /tools/hello",
         "cat /tmp/ready; id -u app; ls /run; ls /globbed/.h*": "root 1000 app /globbed/.hidden",
         "find . -type f | sort": "./keep.log ./pack.tar.gz ./src/a.txt",
-        "cat /followed /from/first /from/second /script": "given 400:8 8 src/a.txt given $WORD script",
+        "cat /followed": "given 400:8 8 src/a.txt",
+        "cat /from/first /from/second /script": "given $WORD script",
         "stat -c %u:%g /from/made; readlink /from/link; ls /unpacked/src": "7:8 made a.txt b.log",
     }
     for command, expected in facts.items():

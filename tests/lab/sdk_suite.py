@@ -32,6 +32,8 @@ NAME_PUBLIC_HOSTS = [
     "test_sync_client_lifecycle.py",
     "test_args.py",
 ]
+# Every call to the API in these is a mock.
+NEED_NO_SERVER = ["test_stacktrace.py"]
 # The tests of test_network.py that name no public host. No other of that file is run.
 LOCAL_NETWORK_TESTS = "not test_network.py or allow_public_traffic or mask_request_host"
 
@@ -66,7 +68,7 @@ def main(engine: str, folder: str, *arguments: str) -> int:
     with machine(engine) as host, running_node(host) as node, surroundings(node):
         # A copy, so that the SDK's source beside the tests does not shadow the installed package.
         copy = host.scratch / "sdk"
-        left_out = shutil.ignore_patterns(*NAME_PUBLIC_HOSTS)
+        left_out = shutil.ignore_patterns(*NAME_PUBLIC_HOSTS, *NEED_NO_SERVER)
         shutil.copytree(tests, copy / "tests", ignore=left_out)
         shutil.copy(tests.parent / "pytest.ini", copy)
         pytest = [sys.executable, "-m", "pytest", "-ra", "--tb=short", f"-otimeout={PATIENCE}"]
