@@ -24,13 +24,13 @@ fn plan(sizes: &[u64]) -> Option<usize> {
     if sizes.len() <= TIDY {
         return None;
     }
-    let mut start = (sizes.len() - 2).min(LONGEST / 2);
+    let mut start = (sizes.len() - 1).min(LONGEST / 2);
     let mut run: u64 = sizes[start..].iter().sum();
     while start > 0 && sizes[start - 1] <= 2 * run {
         start -= 1;
         run += sizes[start];
     }
-    Some(start)
+    (start + 1 < sizes.len()).then_some(start)
 }
 
 fn is_overlong(chain: &Chain) -> bool {
@@ -83,6 +83,10 @@ impl Merged {
             })
             .await
         })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Puts the new layers in place of the runs that `manifest` still has.

@@ -246,6 +246,9 @@ impl Sandbox {
     }
 
     pub(super) async fn take_merged(&mut self, merged: Merged) -> Result<()> {
+        if merged.is_empty() {
+            return Ok(());
+        }
         let node = self.node.clone();
         let mut manifest = self.manifest().clone();
         merged.apply(&mut manifest);
