@@ -6,8 +6,8 @@ import random
 import pytest
 from websockets.sync.client import connect
 
-from lab.guest import MIB, SERVER_PORT, proxied, route, start_server
-from lab.util import PATIENCE
+from lab.guest import MIB, SERVER_PORT, create, detach, proxied, route, start_server
+from lab.util import PATIENCE, until
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +71,22 @@ def test_bad_routing_headers(node, sandbox):
         route(sandbox.sandbox_id, 65536),
     ):
         assert node.http.get(node.url, headers=headers).json()["code"] == 400
+
+
+def test_a_kill_resets_the_connection_of_an_answer_in_progress(node):
+    sandbox = create()
+    answer = r"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\na"
+    sandbox.files.write("half", f"#!/bin/sh\nread line; printf '{answer}'; sleep 600")
+    detach(sandbox, "chmod +x half; exec /.coppice/bin/nc -ll -p 8080 -e ./half")
+
+    def begin():
+        connection = http.client.HTTPConnection(node.url.removeprefix("http://"), timeout=PATIENCE)
+        connection.request("GET", "/", headers=route(sandbox.sandbox_id, 8080))
+        response = connection.getresponse()
+        return response.status == 200 and response
+
+    response = until("the server", begin)
+    assert response.read(1) == b"a"
+    sandbox.kill()
+    with pytest.raises(ConnectionResetError):
+        response.read(1)

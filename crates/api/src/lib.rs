@@ -14,6 +14,7 @@ mod records;
 mod routes;
 mod sandboxes;
 mod server;
+mod socket;
 mod target;
 mod templates;
 mod tls;

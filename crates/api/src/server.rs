@@ -8,6 +8,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderValue, header};
+use http_body_util::BodyExt;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -16,6 +17,7 @@ use tokio::net::TcpListener;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
+use crate::socket::{Broken, Socket};
 use crate::{Api, Tls, proxy, routes, target};
 
 /// Longer than the SDKs keep an idle connection, so that they are the ones to close it.
@@ -69,11 +71,11 @@ async fn accept(
                 continue;
             }
         };
-        let _ = stream.set_nodelay(true);
+        let (stream, broken) = Socket::new(stream);
         let (api, router, tls) = (api.clone(), router.clone(), tls.clone());
         connections.spawn(async move {
             let Some(Tls(acceptor)) = tls else {
-                return connection(stream, Protocol::Plain, api, router).await;
+                return connection(stream, Protocol::Plain, broken, api, router).await;
             };
             if let Ok(Ok(stream)) =
                 tokio::time::timeout(HANDSHAKE_LIMIT, Box::pin(acceptor.accept(stream))).await
@@ -83,7 +85,7 @@ async fn accept(
                 } else {
                     Protocol::Tls
                 };
-                Box::pin(connection(stream, protocol, api, router)).await;
+                Box::pin(connection(stream, protocol, broken, api, router)).await;
             }
         });
     }
@@ -92,6 +94,7 @@ async fn accept(
 async fn connection(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     protocol: Protocol,
+    broken: Broken,
     api: Api,
     router: Router,
 ) {
@@ -105,11 +108,19 @@ async fn connection(
         if protocol == Protocol::Http2 {
             as_http1(&mut request);
         }
+        // HTTP/2 resets the one stream.
+        let broken = (protocol != Protocol::Http2).then(|| broken.clone());
         async move {
-            match target::of(&node, &request) {
-                Some(target) => Ok::<_, Infallible>(proxy::forward(&node, target, request).await),
-                None => router.call(request).await,
-            }
+            let response = match target::of(&node, &request) {
+                Some(target) => proxy::forward(&node, target, request).await,
+                None => router.call(request).await?,
+            };
+            Ok::<_, Infallible>(response.map(|body| {
+                body.map_err(move |error| {
+                    broken.iter().for_each(Broken::set);
+                    error
+                })
+            }))
         }
     });
     // Errors here are clients that went away.
