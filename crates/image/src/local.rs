@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
+use coppice_protocol::paths::normalise;
 use serde::Deserialize;
 
 use crate::blob::{Blob, Budget};
@@ -175,18 +176,6 @@ fn members(path: &Path) -> Result<HashMap<PathBuf, Slice>> {
         files.extend(files.get(&target).cloned().map(|slice| (name, slice)));
     }
     Ok(files)
-}
-
-fn normalise(path: &Path) -> PathBuf {
-    let mut clean = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => clean.push(name),
-            Component::ParentDir => drop(clean.pop()),
-            _ => {}
-        }
-    }
-    clean
 }
 
 /// A part of a file.

@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use coppice_protocol::paths::normalise;
 use flate2::read::MultiGzDecoder;
 use globset::{GlobBuilder, GlobMatcher};
 use sha2::{Digest, Sha256};
@@ -56,21 +57,8 @@ pub struct Placement {
     pub owner: Option<(u64, u64)>,
 }
 
-/// Relative, with no `.`, and with no `..` that would climb out.
-pub(crate) fn normal(path: &Path) -> PathBuf {
-    let mut clean = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => clean.push(name),
-            Component::ParentDir => drop(clean.pop()),
-            _ => {}
-        }
-    }
-    clean
-}
-
 pub(crate) fn glob(pattern: &str) -> io::Result<GlobMatcher> {
-    let pattern = normal(pattern.as_ref());
+    let pattern = normalise(pattern.as_ref());
     let glob = GlobBuilder::new(&pattern.to_string_lossy()).literal_separator(true).build();
     Ok(glob.map_err(io::Error::other)?.compile_matcher())
 }
@@ -140,7 +128,7 @@ impl Archive {
             let link = entry.link_name()?.unwrap_or_default().into_owned();
             let found = match header.entry_type() {
                 EntryType::Link => {
-                    entries.get(&normal(&link)).ok_or_else(|| bad("links to nothing"))?.clone()
+                    entries.get(&normalise(&link)).ok_or_else(|| bad("links to nothing"))?.clone()
                 }
                 kind @ (EntryType::Regular | EntryType::Directory | EntryType::Symlink) => Entry {
                     kind: kind.as_byte(),
@@ -155,7 +143,7 @@ impl Archive {
                 // Devices and pipes are not copied.
                 _ => continue,
             };
-            entries.insert(normal(&path), found);
+            entries.insert(normalise(&path), found);
         }
         Ok(Arc::new(Self { file, entries }))
     }
@@ -163,7 +151,7 @@ impl Archive {
     /// Everything that a path with wildcards names. It may name nothing.
     pub fn select(self: &Arc<Self>, pattern: &str) -> io::Result<Vec<Pick>> {
         let pick = |root, path| Pick { archive: self.clone(), root, path };
-        let path = normal(pattern.as_ref());
+        let path = normalise(pattern.as_ref());
         if self.has(&path) {
             return Ok(vec![pick(self.follow(&path), path)]);
         }
@@ -189,7 +177,7 @@ impl Archive {
     fn follow(&self, path: &Path) -> PathBuf {
         let step = |path: &PathBuf| {
             let link = self.entries.get(path).filter(|entry| entry.kind == b'2')?;
-            Some(normal(&path.parent()?.join(&link.link))).filter(|target| self.has(target))
+            Some(normalise(&path.parent()?.join(&link.link))).filter(|target| self.has(target))
         };
         std::iter::successors(Some(path.to_owned()), step).take(16).last().unwrap_or_default()
     }
@@ -204,7 +192,7 @@ impl Pick {
     }
 
     pub fn called(self, path: &str) -> Self {
-        Self { path: normal(path.as_ref()), ..self }
+        Self { path: normalise(path.as_ref()), ..self }
     }
 
     pub fn is_folder(&self) -> bool {
@@ -258,7 +246,7 @@ impl Pick {
             };
             let mut written = HashMap::<u64, PathBuf>::new();
             for (name, entry) in pick.archive.below(&pick.root) {
-                let path = normal(&start.join(name));
+                let path = normalise(&start.join(name));
                 let is_excluded =
                     |glob: &GlobMatcher| path.ancestors().any(|path| glob.is_match(path));
                 if path == Path::new("") || excludes.iter().any(is_excluded) {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use coppice_protocol::api::StringMap;
+use coppice_protocol::paths::normalise;
 use serde::{Deserialize, Serialize};
 
 use crate::words::Expander;
@@ -282,7 +283,7 @@ impl Scope<'_> {
             Some(rest) => format!("{}/{rest}", self.home()),
             None => format!("{}/{path}", self.cwd().unwrap_or_else(|| self.home())),
         };
-        Ok(format!("/{}", crate::archive::normal(whole.as_ref()).display()))
+        Ok(format!("/{}", normalise(whole.as_ref()).display()))
     }
 
     fn mount(&self, Mount { target, what }: &Mount) -> Result<Mount> {

@@ -1,0 +1,28 @@
+//! Paths as archives and build steps give them.
+
+use std::path::{Component, Path, PathBuf};
+
+/// Relative, with no `.`, and with no `..` that would climb out. No link is followed.
+pub fn normalise(path: &Path) -> PathBuf {
+    let mut clean = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => drop(clean.pop()),
+            _ => {}
+        }
+    }
+    clean
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_below_its_root() {
+        for (path, clean) in [("/a/./b/", "a/b"), ("a/../../b", "b"), ("..", "")] {
+            assert_eq!(normalise(path.as_ref()), Path::new(clean));
+        }
+    }
+}
