@@ -82,6 +82,7 @@ impl<R: Read> Archive<R> {
         &mut self.data
     }
 
+    #[expect(clippy::should_implement_trait, reason = "data is read between the entries")]
     pub fn next(&mut self) -> Result<Option<Entry>> {
         let mut pax = Pax::default();
         let (mut long_path, mut long_link) = (None, None);

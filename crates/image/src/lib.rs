@@ -35,6 +35,14 @@ pub use local::LocalImage;
 pub use pull::pull;
 pub use stream::import;
 
+/// What `coppice-fuzz` calls.
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::archive::Archive;
+    pub use crate::blob::{Budget, MAX_UNPACKED};
+    pub use crate::unpack::unpack;
+}
+
 /// How an image asks for its programs to be run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

@@ -9,15 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_protocol::control::GATEWAY;
-use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use simple_dns::{RCODE, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use crate::dns_message::{Query, addresses_in, new_query};
 use crate::guard::Guard;
-use crate::policy::canonical;
 
 const PORT: u16 = 53;
 const MAX_DATAGRAM: usize = 4096;
@@ -83,40 +82,24 @@ async fn serve_datagrams(guard: Arc<Guard>, udp: Arc<UdpSocket>) {
 
 /// `None` for what is not one question.
 async fn answer(guard: &Guard, bytes: &[u8], over: Over) -> Option<Vec<u8>> {
-    let query = Packet::parse(bytes).ok()?;
-    let [question] = &query.questions[..] else { return None };
-    let name = canonical(&question.qname.to_string());
-    let reply = |code, addresses: &[Ipv4Addr]| {
-        let mut reply = Packet::new_reply(query.id());
-        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
-        *reply.rcode_mut() = code;
-        reply.questions.push(question.clone());
-        for &address in addresses.iter().filter(|_| question.qtype == TYPE::A.into()) {
-            let data = RData::A(address.into());
-            reply.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, 60, data));
-        }
-        reply.build_bytes_vec().ok()
-    };
+    let query = Query::parse(bytes)?;
+    let name = &query.name;
     let (is_closed, is_listed) = {
         let policy = guard.policy.borrow();
-        (policy.closes_dns(), policy.allows_name(&name))
+        (policy.closes_dns(), policy.allows_name(name))
     };
-    if is_closed && !is_listed && !guard.site.named(&name).any(|open| open.always) {
+    if is_closed && !is_listed && !guard.site.named(name).any(|open| open.always) {
         guard.refused(format!("dns {name}"));
-        return reply(RCODE::NameError, &[]);
+        return query.reply(RCODE::NameError, &[]);
     }
-    let answer = match opened(guard, &name)[..] {
-        [] if is_closed => ask(guard, &new_query(query.id(), &name, question.qtype)?, over).await,
+    let answer = match opened(guard, name)[..] {
+        [] if is_closed => ask(guard, &query.bare()?, over).await,
         [] => ask(guard, bytes, over).await,
-        ref addresses => reply(RCODE::NoError, addresses),
+        ref addresses => query.reply(RCODE::NoError, addresses),
     };
-    let Some(mut answer) = answer else { return reply(RCODE::ServerFailure, &[]) };
+    let Some(mut answer) = answer else { return query.reply(RCODE::ServerFailure, &[]) };
     if is_closed {
-        // The guest may check that its question comes back in the case that it was asked in.
-        let asked = 12..12 + name.len() + 1;
-        if let (Some(echo), Some(asked)) = (answer.get_mut(asked.clone()), bytes.get(asked)) {
-            echo.copy_from_slice(asked);
-        }
+        query.restore_case(&mut answer);
     }
     if is_listed {
         let mut resolved = guard.resolved.lock();
@@ -138,22 +121,6 @@ pub(crate) async fn look_up(guard: &Guard, name: &str) -> Vec<Ipv4Addr> {
 
 fn opened(guard: &Guard, name: &str) -> Vec<Ipv4Addr> {
     guard.site.named(name).map(|open| open.net.addr()).collect()
-}
-
-fn new_query(id: u16, name: &str, kind: QTYPE) -> Option<Vec<u8>> {
-    let mut query = Packet::new_query(id);
-    query.set_flags(PacketFlag::RECURSION_DESIRED);
-    query.questions.push(Question::new(Name::new_unchecked(name), kind, CLASS::IN.into(), false));
-    query.build_bytes_vec().ok()
-}
-
-fn addresses_in(answer: &[u8]) -> Vec<Ipv4Addr> {
-    let records = Packet::parse(answer).into_iter().flat_map(|packet| packet.answers);
-    let address = |record: ResourceRecord| match record.rdata {
-        RData::A(a) => Some(a.address.into()),
-        _ => None,
-    };
-    records.filter_map(address).collect()
 }
 
 /// The answer of the first resolver that gives one.

@@ -25,7 +25,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 
 /// What the start of a connection says.
 #[derive(Debug, PartialEq)]
-enum Greeting {
+pub enum Greeting {
     Tls(String),
     Http(String),
     /// TLS or HTTP that does not name one host.
@@ -94,7 +94,7 @@ async fn connect(guard: &Guard, to: SocketAddrV4) -> Option<TcpStream> {
     timeout(CONNECT_LIMIT, guard.namespace.dial(to)).await.ok()?.ok()
 }
 
-fn headers_start(request: &[u8]) -> Option<usize> {
+pub fn headers_start(request: &[u8]) -> Option<usize> {
     let first = request.iter().position(|byte| !byte.is_ascii_whitespace())?;
     request[first..].iter().position(|&byte| byte == b'\n').map(|end| first + end + 1)
 }
@@ -149,7 +149,7 @@ async fn read_greeting(guest: &mut TcpStream, start: &mut Vec<u8>) -> Greeting {
 }
 
 /// `None` until enough has come.
-fn understand(mut start: &[u8]) -> Option<Greeting> {
+pub fn understand(mut start: &[u8]) -> Option<Greeting> {
     const TLS_HANDSHAKE: [u8; 2] = [22, 3];
     if start.iter().zip(TLS_HANDSHAKE).all(|(&byte, expected)| byte == expected) {
         let mut acceptor = rustls::server::Acceptor::default();

@@ -9,6 +9,7 @@
 //! no mount, so the kernel removes each, with its devices, when its VMM and the node let go of it.
 
 mod dns;
+mod dns_message;
 mod firewall;
 mod gate;
 mod guard;
@@ -28,6 +29,21 @@ pub use policy::{Opening, Policy};
 pub use subnet::Subnet;
 
 use std::io;
+
+/// What `coppice-fuzz` calls.
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use simple_dns::{RCODE, TYPE};
+
+    pub use crate::dns_message::{Query, addresses_in, new_query};
+    pub use crate::gate::{Greeting, headers_start, understand};
+    pub use crate::policy::{canonical, is_host_name};
+    pub use crate::refusals::{destination, packet};
+
+    pub fn allows_name(policy: &crate::Policy, name: &str) -> bool {
+        policy.allows_name(name)
+    }
+}
 
 /// A step that failed.
 #[derive(Debug, thiserror::Error)]

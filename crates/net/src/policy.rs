@@ -25,7 +25,7 @@ fn range(text: &str) -> Option<IpNet> {
     text.parse().ok().or_else(|| text.parse::<std::net::IpAddr>().ok().map(IpNet::from))
 }
 
-fn is_host_name(name: &str) -> bool {
+pub fn is_host_name(name: &str) -> bool {
     let is_label = |label: &str| {
         (1..64).contains(&label.len())
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
@@ -35,7 +35,7 @@ fn is_host_name(name: &str) -> bool {
     name.len() < 254 && name.split('.').all(is_label) && !name.rsplit('.').take(1).all(is_number)
 }
 
-pub(crate) fn canonical(name: &str) -> String {
+pub fn canonical(name: &str) -> String {
     name.trim_end_matches('.').to_ascii_lowercase()
 }
 

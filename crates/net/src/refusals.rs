@@ -41,7 +41,7 @@ pub(crate) async fn report(log: AsyncFd<OwnedFd>, guard: Arc<Guard>) {
 }
 
 /// The attribute `NFULA_PAYLOAD` of a message.
-fn packet(message: &[u8]) -> Option<&[u8]> {
+pub fn packet(message: &[u8]) -> Option<&[u8]> {
     let mut rest = message.get(20..)?;
     loop {
         let &[a, b, c, d] = rest.first_chunk()?;
@@ -53,7 +53,7 @@ fn packet(message: &[u8]) -> Option<&[u8]> {
     }
 }
 
-fn destination(packet: &[u8]) -> Option<String> {
+pub fn destination(packet: &[u8]) -> Option<String> {
     let address = Ipv4Addr::from(*packet.get(16..)?.first_chunk::<4>()?);
     let transport = packet.get(usize::from(packet[0] & 0xf) * 4..)?;
     let port = u16::from_be_bytes(*transport.get(2..)?.first_chunk()?);
