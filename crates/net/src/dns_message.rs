@@ -50,7 +50,10 @@ impl<'a> Query<'a> {
     /// back in the case that it was asked in.
     pub fn restore_case(&self, answer: &mut [u8]) {
         let name = HEADER_LEN..HEADER_LEN + self.name.len() + 1;
-        if let (Some(echo), Some(asked)) = (answer.get_mut(name.clone()), self.bytes.get(name)) {
+        // They differ in more if the guest's name is compressed, or the resolver left it out.
+        if let (Some(echo), Some(asked)) = (answer.get_mut(name.clone()), self.bytes.get(name))
+            && echo.eq_ignore_ascii_case(asked)
+        {
             echo.copy_from_slice(asked);
         }
     }
@@ -70,4 +73,23 @@ pub fn addresses_in(answer: &[u8]) -> Vec<Ipv4Addr> {
         _ => None,
     };
     records.filter_map(address).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_changes_nothing_in_an_answer_but_the_case() {
+        let restored = |name: &[u8]| {
+            // The ID and flags also read as the name `a`.
+            let bytes = [b"\x01a\0\0\0\x01\0\0\0\0\0\0", name, b"\0\x01\0\x01"].concat();
+            let query = Query::parse(&bytes).unwrap();
+            let mut answer = query.bare().unwrap();
+            query.restore_case(&mut answer);
+            answer[HEADER_LEN..][..5].to_vec()
+        };
+        assert_eq!(restored(b"\x01X\x01A\0"), b"\x01X\x01A\0");
+        assert_eq!(restored(b"\x01x\xc0\0"), b"\x01x\x01a\0");
+    }
 }
