@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -22,6 +23,10 @@ const MAX_ENTRIES: usize = 2_000_000;
 const MAX_UNPACKED: u64 = 64 << 30;
 /// For one entry. `tar` would read long names of any length into memory.
 const MAX_HEADERS: usize = 1 << 20;
+/// As in Linux.
+const MAX_PATH: usize = 4095;
+/// For all paths and link targets, which the index keeps in memory.
+const MAX_NAMES: usize = 256 << 20;
 const GZIP: &[u8] = b"\x1f\x8b";
 
 pub struct Archive {
@@ -111,6 +116,7 @@ impl Archive {
         }
         let (mut entries, length) = (BTreeMap::<PathBuf, Entry>::new(), file.metadata()?.len());
         let budget = Cell::new(MAX_HEADERS);
+        let mut names = 0;
         let mut tar = tar::Archive::new(Headers(&file, &budget));
         for entry in tar.entries_with_seek()? {
             let entry = entry?;
@@ -126,6 +132,13 @@ impl Archive {
                 return Err(bad("is one file too many"));
             }
             let link = entry.link_name()?.unwrap_or_default().into_owned();
+            // The guest's `tar` would end a name at a NUL, and so see another than was checked.
+            let is_possible = |name: &Path| {
+                name.as_os_str().len() <= MAX_PATH && !name.as_os_str().as_bytes().contains(&0)
+            };
+            if !is_possible(&path) || !is_possible(&link) {
+                return Err(bad("has a name or target with a NUL byte or over 4095 bytes"));
+            }
             let found = match header.entry_type() {
                 EntryType::Link => {
                     entries.get(&normalise(&link)).ok_or_else(|| bad("links to nothing"))?.clone()
@@ -143,6 +156,10 @@ impl Archive {
                 // Devices and pipes are not copied.
                 _ => continue,
             };
+            names += path.as_os_str().len() + found.link.as_os_str().len();
+            if names > MAX_NAMES {
+                return Err(bad("takes the archive's names past 256 MiB"));
+            }
             entries.insert(normalise(&path), found);
         }
         Ok(Arc::new(Self { file, entries }))
@@ -273,5 +290,44 @@ impl Pick {
             }
         }
         tar.into_inner()?.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Opens a tar of one symlink, and `copies` hard links to it.
+    fn open(path: &str, target: &str, copies: usize) -> Result<usize, String> {
+        let mut tar = tar::Builder::new(tempfile::tempfile().unwrap());
+        let mut header = Header::new_ustar();
+        header.set_mode(0o777);
+        header.set_size(0);
+        header.set_entry_type(EntryType::Symlink);
+        let names = [("path", path.as_bytes()), ("linkpath", target.as_bytes())];
+        tar.append_pax_extensions(names).unwrap();
+        tar.append_link(&mut header, "unused", "unused").unwrap();
+        header.set_entry_type(EntryType::Link);
+        for copy in 0..copies {
+            tar.append_link(&mut header, copy.to_string(), path).unwrap();
+        }
+        let archive = Archive::open(tar.into_inner().unwrap(), &std::env::temp_dir());
+        archive.map(|archive| archive.entries.len()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn names_that_linux_cannot_have_are_refused() {
+        let (longest, too_long) = ("a".repeat(MAX_PATH), "a".repeat(MAX_PATH + 1));
+        assert_eq!(open(&longest, &longest, 0), Ok(1));
+        for (path, target) in [("..\0/a", "b"), ("a", "b\0c"), (&too_long, "b"), ("a", &too_long)] {
+            assert!(open(path, target, 0).unwrap_err().contains("a NUL byte or over 4095 bytes"));
+        }
+    }
+
+    #[test]
+    fn hard_links_cannot_multiply_a_name_without_limit() {
+        let target = "a".repeat(MAX_PATH);
+        assert_eq!(open("link", &target, 2), Ok(3));
+        assert!(open("link", &target, MAX_NAMES / MAX_PATH).unwrap_err().contains("256 MiB"));
     }
 }
