@@ -11,6 +11,7 @@ mod error;
 mod fuse;
 mod layout;
 mod protocol;
+mod rate;
 mod ublk;
 
 use std::fmt;
@@ -19,6 +20,7 @@ pub use client::{Blockd, Config, Disk, View};
 pub use daemon::{DaemonArgs, run};
 pub use error::{Error, Result};
 pub use fuse::usable as fuse_usable;
+pub use rate::Rate;
 use serde::{Deserialize, Serialize};
 pub use ublk::usable as ublk_usable;
 

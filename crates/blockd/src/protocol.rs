@@ -7,7 +7,7 @@ use std::{fmt, path::PathBuf};
 use coppice_layers::LayerId;
 use serde::{Deserialize, Serialize};
 
-use crate::Backend;
+use crate::{Backend, Rate};
 
 /// A daemon outlives the server that started it, so it may meet a client of another version.
 pub const VERSION: u32 = 1;
@@ -47,7 +47,14 @@ pub enum Request {
     /// `()`, if the daemon serves this layer folder.
     Hello { layers: PathBuf },
     /// [`Attachment`].
-    Attach { key: Key, name: String, layers: Vec<LayerId>, backend: Backend },
+    Attach {
+        key: Key,
+        name: String,
+        layers: Vec<LayerId>,
+        backend: Backend,
+        #[serde(default)]
+        rate: Rate,
+    },
     /// [`Attachment`].
     View { key: Key, name: String, layers: Vec<LayerId> },
     /// `Vec<Attachment>`.
@@ -58,6 +65,8 @@ pub enum Request {
     Restack { key: Key, from: Vec<LayerId>, to: Vec<LayerId> },
     /// `Option<String>`.
     WriteErrors { key: Key },
+    /// `()`. The writable layer is flushed, and leaves the page cache.
+    Uncache { key: Key },
     /// `()`, also if the key is unknown.
     Release { key: Key },
     /// `()` if something is attached. Otherwise the daemon exits, which closes the connection.

@@ -150,6 +150,11 @@ impl LayerDir {
         Ok(())
     }
 
+    /// Drops a layer from the page cache. What is not on the disk yet is sent there, and stays.
+    pub fn uncache(&self, id: LayerId) {
+        let _ = File::open(self.file(id)).map(|file| uncache(&file));
+    }
+
     /// The disk space that a layer takes.
     pub fn stored_bytes(&self, id: LayerId) -> Result<u64> {
         Ok(self.metadata(id)?.blocks() * 512)
@@ -239,4 +244,9 @@ pub(crate) fn sync_folder(path: &Path) -> io::Result<()> {
 pub(crate) fn start_writeback(file: &File) {
     // SAFETY: the call takes no pointer, and `file` keeps the descriptor open. rustix lacks it.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+/// It is only advice, so a failure changes nothing that a reader could see.
+pub(crate) fn uncache(file: &File) {
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
 }

@@ -60,6 +60,17 @@ impl Stack {
 
     /// Fills `buf` from any offset. What no layer maps reads as zeros, past the end too.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
+        self.read_with(buf, offset, |_, _, _| false)
+    }
+
+    /// Like [`Self::read_at`], but `copy` is asked first for each run of stored data. It gets the
+    /// number of the layer, the buffer and its offset in the device, and says if it filled that.
+    pub fn read_with(
+        &self,
+        buf: &mut [u8],
+        offset: u64,
+        copy: impl Fn(usize, &mut [u8], u64) -> bool,
+    ) -> Result<()> {
         let end = offset.saturating_add(buf.len() as u64);
         let first = self.index.partition_point(|segment| segment.end() <= offset);
         let mut filled = 0;
@@ -69,7 +80,9 @@ impl Stack {
                 let start = to_usize(part.offset - offset);
                 buf[filled..start].fill(0);
                 filled = start + to_usize(part.len);
-                self.layers[part.layer()].read_stored(&mut buf[start..filled], position)?;
+                if !copy(part.layer(), &mut buf[start..filled], part.offset) {
+                    self.layers[part.layer()].read_stored(&mut buf[start..filled], position)?;
+                }
             }
         }
         buf[filled..].fill(0);

@@ -128,6 +128,12 @@ impl Disk {
         self.claim.client.call(&Request::WriteErrors { key: self.claim.key }).await
     }
 
+    /// Flushes what has been written since the last seal, and drops it from the page cache.
+    pub fn uncache(&self) -> impl Future<Output = Result<()>> + use<> {
+        let (client, key) = (self.claim.client.clone(), self.claim.key);
+        async move { client.call(&Request::Uncache { key }).await }
+    }
+
     /// Waits until the daemon has lost this disk for good.
     pub async fn lost(&self) {
         self.claim.lost.cancelled().await;

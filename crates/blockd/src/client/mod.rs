@@ -21,7 +21,7 @@ use tokio_util::{
 pub use self::handles::{Disk, View};
 use self::{handles::Claim, transport::Transport};
 use crate::{
-    Backend, Result,
+    Backend, Rate, Result,
     error::Context,
     protocol::{Attachment, Key, Kind, Request},
 };
@@ -81,8 +81,14 @@ impl Blockd {
     ///
     /// `name` is a label for [`adopt`](Self::adopt) and the log. It need not be unique.
     pub async fn attach(&self, name: &str, layers: &[LayerId]) -> Result<Disk> {
+        self.attach_at(name, layers, Rate::default()).await
+    }
+
+    /// Like [`attach`](Self::attach), for a disk that is no faster than `rate`.
+    pub async fn attach_at(&self, name: &str, layers: &[LayerId], rate: Rate) -> Result<Disk> {
         let (key, backend) = (Key::random(), self.0.transport.config.backend);
-        let request = Request::Attach { key, name: name.into(), layers: layers.into(), backend };
+        let request =
+            Request::Attach { key, name: name.into(), layers: layers.into(), backend, rate };
         self.acquire(key, request, Disk::new).await
     }
 

@@ -152,14 +152,15 @@ impl Worker {
         let (_gate, service) = (self.gate.read(), &self.service);
         match request {
             Request::Hello { layers } => encode(service.check_folder(&layers)),
-            Request::Attach { key, name, layers, backend } => {
-                encode(service.attach(key, name, layers, backend))
+            Request::Attach { key, name, layers, backend, rate } => {
+                encode(service.attach(key, name, layers, backend, rate))
             }
             Request::View { key, name, layers } => encode(service.view(key, name, layers)),
             Request::List => encode(Ok(service.list())),
             Request::Seal { key } => encode(service.seal(key)),
             Request::Restack { key, from, to } => encode(service.restack(key, &from, to)),
             Request::WriteErrors { key } => encode(service.write_errors(key)),
+            Request::Uncache { key } => encode(service.uncache(key)),
             Request::Release { key } => encode(service.release(key)),
             Request::Shutdown => encode(Ok(())),
         }

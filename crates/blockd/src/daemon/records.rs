@@ -14,7 +14,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
 
 use super::{log, unless_missing};
-use crate::protocol::Key;
+use crate::{Rate, protocol::Key};
 
 const VERSION: u32 = 1;
 
@@ -33,6 +33,8 @@ pub enum Served {
     Disk {
         writable: LayerId,
         ublk: Option<u32>,
+        #[serde(default)]
+        rate: Rate,
     },
     View {
         file: Key,

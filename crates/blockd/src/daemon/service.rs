@@ -22,7 +22,7 @@ use super::{
     volume::Volume,
 };
 use crate::{
-    Backend, Error, Result,
+    Backend, Error, Rate, Result,
     error::Context,
     fuse::{Content, Files, Published},
     layout,
@@ -88,7 +88,7 @@ impl Service {
             match service.reattach(key, record, &mut views) {
                 Ok(attached) => {
                     service.attached.lock().insert(key, Arc::new(Mutex::new(Some(attached))));
-                    if let Served::Disk { writable, ublk } = served {
+                    if let Served::Disk { writable, ublk, .. } = served {
                         writables.insert(writable.to_string());
                         devices.extend(ublk);
                     }
@@ -124,10 +124,10 @@ impl Service {
                 views.insert(file, view.clone());
                 Ok(Attached { record, front: Front::File(view), volume: None })
             }
-            Served::Disk { writable, ublk } => {
+            Served::Disk { writable, ublk, rate } => {
                 let (folder, base) = (&self.writable_folder, self.cache.stack(&record.layers)?);
                 let writable = Writable::reopen(folder, writable, base, &self.dir, Crash::Process)?;
-                let volume = Volume::new(&record.name, writable);
+                let volume = Volume::new(&record.name, writable, rate);
                 let front = match ublk {
                     Some(id) => Front::Device(
                         self.devices.recover(id, &volume).cannot("recover its ublk device")?,
@@ -161,10 +161,12 @@ impl Service {
         name: String,
         layers: Vec<LayerId>,
         backend: Backend,
+        rate: Rate,
     ) -> Result<Attachment> {
         self.add(key, layers, |layers| {
             let (writable, base) = (LayerId::random(), self.cache.stack(&layers)?);
-            let volume = Volume::new(&name, Writable::new(&self.writable_folder, writable, base)?);
+            let volume =
+                Volume::new(&name, Writable::new(&self.writable_folder, writable, base)?, rate);
             let device = (backend == Backend::Ublk).then(|| self.devices.add(&volume));
             let (ublk, front) = match device {
                 Some(Ok(device)) => (Some(device.id()), Front::Device(device)),
@@ -174,7 +176,7 @@ impl Service {
                 }
                 None => (None, self.disk_file(key, &volume)),
             };
-            let record = Record::new(name, layers, Served::Disk { writable, ublk });
+            let record = Record::new(name, layers, Served::Disk { writable, ublk, rate });
             Ok(Attached { record, front, volume: Some(volume) })
         })
     }
@@ -231,6 +233,12 @@ impl Service {
         self.with_disk(key, |_, volume| Ok(volume.take_write_error()))
     }
 
+    pub fn uncache(&self, key: Key) -> Result<()> {
+        // It waits for the disk, so it must not hold up a seal.
+        let volume = self.with_disk(key, |_, volume| Ok(volume.clone()))?;
+        Ok(volume.writable.uncache()?)
+    }
+
     pub fn release(&self, key: Key) -> Result<()> {
         let Some(slot) = self.attached.lock().get(&key).cloned() else { return Ok(()) };
         let mut slot = slot.lock();
@@ -280,7 +288,7 @@ impl Service {
     fn with_disk<T>(
         &self,
         key: Key,
-        act: impl FnOnce(&mut Record, &Volume) -> Result<T>,
+        act: impl FnOnce(&mut Record, &Arc<Volume>) -> Result<T>,
     ) -> Result<T> {
         let slot = self.attached.lock().get(&key).cloned().unwrap_or_default();
         match &mut *slot.lock() {

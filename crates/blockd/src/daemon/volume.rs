@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::log;
+use crate::rate::{Pacer, Rate};
 
 /// Logs the I/O errors of one file, ever more rarely, since a guest can cause any number.
 #[derive(Default)]
@@ -37,16 +38,18 @@ impl ErrorLog {
 pub struct Volume {
     name: String,
     pub writable: Writable,
+    pub pacer: Pacer,
     errors: ErrorLog,
     first_write_error: Mutex<Option<String>>,
     writing_behind: AtomicBool,
 }
 
 impl Volume {
-    pub fn new(name: &str, writable: Writable) -> Arc<Self> {
+    pub fn new(name: &str, writable: Writable, rate: Rate) -> Arc<Self> {
         Arc::new(Self {
             name: name.to_owned(),
             writable,
+            pacer: Pacer::new(rate),
             errors: ErrorLog::default(),
             first_write_error: Mutex::default(),
             writing_behind: AtomicBool::new(false),

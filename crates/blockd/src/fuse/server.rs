@@ -124,7 +124,10 @@ impl Server {
                         .read_at(data, request.offset)
                         .map_err(|error| errors.report(format_args!("a memory view"), error))?,
                 }
-                self.reply(unique, Ok(data));
+                match &file {
+                    Content::Disk(volume) => self.reply_paced(unique, volume, len, data),
+                    Content::View(..) => self.reply(unique, Ok(data)),
+                }
             }
             abi::WRITE => {
                 let (request, data) = parse::<abi::Transfer>(body)?;
@@ -133,7 +136,7 @@ impl Server {
                     return Err(Errno::FBIG);
                 }
                 volume.write(data, request.offset)?;
-                self.reply_with(unique, &[request.size, 0]);
+                self.reply_paced(unique, &volume, data.len(), [request.size, 0].as_bytes());
             }
             abi::FSYNC => match file()? {
                 Content::Disk(volume) => self.flush(unique, volume),
@@ -192,9 +195,27 @@ impl Server {
     /// Syncs on a thread of its own, so that slow disks cannot hold up page faults.
     fn flush(self: &Arc<Self>, unique: u64, volume: Arc<Volume>) {
         let server = self.clone();
-        let flush = move || server.reply(unique, volume.flush().map(|()| &[][..]));
+        let flush = move || {
+            thread::sleep(volume.pacer.delay(0).unwrap_or_default());
+            server.reply(unique, volume.flush().map(|()| &[][..]));
+        };
         if thread::Builder::new().name("flush".into()).spawn(flush.clone()).is_err() {
             flush();
+        }
+    }
+
+    /// A disk that is over its rate waits on a thread of its own, and holds up no other.
+    fn reply_paced(self: &Arc<Self>, unique: u64, volume: &Volume, moved: usize, body: &[u8]) {
+        let later = volume.pacer.delay(moved).and_then(|delay| {
+            let (server, body) = (self.clone(), body.to_vec());
+            let reply = move || {
+                thread::sleep(delay);
+                server.reply(unique, Ok(&body));
+            };
+            thread::Builder::new().name("paced".into()).spawn(reply).ok()
+        });
+        if later.is_none() {
+            self.reply(unique, Ok(body));
         }
     }
 

@@ -110,6 +110,9 @@ impl Queue {
                 }
                 let result = buffers.lend(|buffer| self.perform(tag, volume, buffer));
                 let result = result.unwrap_or_else(|errno| -errno.raw_os_error());
+                if let Some(delay) = volume.pacer.delay(usize::try_from(result).unwrap_or(0)) {
+                    thread::sleep(delay);
+                }
                 self.push(abi::COMMIT_AND_FETCH, tag, result)?;
             }
         }

@@ -161,6 +161,14 @@ impl Writable {
         }
     }
 
+    /// Flushes, and drops what has been written from the page cache.
+    pub fn uncache(&self) -> Result<()> {
+        self.flush()?;
+        let files = self.state.read().upper.as_ref().map(|upper| upper.files.clone());
+        files.iter().for_each(|files| crate::dir::uncache(&files.data));
+        Ok(())
+    }
+
     /// Makes every write since the last seal survive a power cut. Reads and writes go on meanwhile.
     pub fn flush(&self) -> Result<()> {
         let _turn = self.flushing.lock();
