@@ -27,9 +27,7 @@ pub struct Identity {
 impl Identity {
     /// Applies `init` to the system.
     pub fn take(init: Init, guest: &Guest) -> Result<Self> {
-        let now = std::time::Duration::from_nanos(init.now_nanos);
-        let now = Timespec::try_from(now).map_err(io::Error::other).step("read the time")?;
-        clock_settime(ClockId::Realtime, now).step("set the clock")?;
+        set_clock(init.now_nanos).step("set the clock")?;
         reseed(init.entropy).step("reseed the random generator")?;
         rustix::system::sethostname(init.sandbox_id.as_bytes()).step("set the host name")?;
         if let Some(hosts) = &guest.hosts {
@@ -132,6 +130,11 @@ impl Caller {
         }
         Ok(clean)
     }
+}
+
+pub fn set_clock(nanos: u64) -> io::Result<()> {
+    let now = Timespec::try_from(std::time::Duration::from_nanos(nanos));
+    Ok(clock_settime(ClockId::Realtime, now.map_err(io::Error::other)?)?)
 }
 
 /// Mixes `entropy` into the kernel's pool and has the generator take it at once, so that the

@@ -14,8 +14,10 @@ mod journal;
 mod metrics;
 mod poll;
 mod process;
+mod reclaim;
 mod server;
 mod sudo;
+mod swap;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

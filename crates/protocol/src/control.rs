@@ -1,7 +1,8 @@
 //! What a node and the envd of its guests say to each other: HTTP/1.1 on [`PORT`].
 //!
 //! Snapshots keep the envd they were made with, so a node must speak every version that was
-//! released. Within a version fields may be added, and envd ignores those it does not know.
+//! released. Within a version fields and routes may be added. envd ignores fields that it does
+//! not know, and answers 404 to such routes.
 //!
 //! envd accepts connections to this port from [`GATEWAY`] alone, which shuts out unprivileged
 //! guest code, and the proxy never connects to it.
@@ -38,6 +39,14 @@ pub const TOOLKIT: &str = "/usr/lib/coppice/bin";
 pub const TOOLS: &str = "/.coppice/bin";
 /// `POST`; 204 once everything written to the guest's file systems has been sent to the disk.
 pub const SYNC_ROUTE: &str = "/v1/sync";
+/// `POST`; like [`SYNC_ROUTE`], but 409 if the guest has any process besides envd.
+pub const REST_ROUTE: &str = "/v1/rest";
+/// `POST`; 204 once the guest has dropped the file cache that no process maps, or 409 if it is busy.
+pub const TRIM_ROUTE: &str = "/v1/trim";
+/// `POST`; like [`TRIM_ROUTE`], after its processes' coldest memory has gone to swap files.
+pub const PAGE_OUT_ROUTE: &str = "/v1/page-out";
+/// `POST` the wall clock, as in [`Init::now_nanos`]; 204.
+pub const CLOCK_ROUTE: &str = "/v1/clock";
 /// `GET <route>/<port>` with `Upgrade: tcp`; 101 and then a byte stream to that port on the
 /// guest's loopback (IPv4, else IPv6), or 502 if nothing listens there.
 pub const DIAL_ROUTE: &str = "/v1/dial";

@@ -4,6 +4,8 @@ mod image;
 pub mod network;
 pub mod reserve;
 mod root;
+#[cfg(target_arch = "x86_64")]
+mod timer;
 
 use std::fs::File;
 
@@ -12,7 +14,8 @@ use rustix::fs::Mode;
 
 pub use self::image::add_user;
 use crate::hosts::Hosts;
-use crate::{Result, warn};
+use crate::swap::Swap;
+use crate::{Result, Step, warn};
 
 /// What the daemon needs to know of the booted system.
 pub struct Guest {
@@ -24,19 +27,24 @@ pub struct Guest {
     pub is_new: std::cell::Cell<bool>,
     /// The `cgroup.procs` that commands join, if the kernel has the controllers.
     pub cgroup: Option<File>,
+    pub swap: Option<std::sync::Arc<Swap>>,
 }
 
 pub fn boot() -> Result<Guest> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    root::enter()?;
+    let hidden = root::enter()?;
     image::complete();
     warn(reserve::raise_limits());
     warn(reserve::prefer_this_thread());
+    reserve::tune();
+    #[cfg(target_arch = "x86_64")]
+    timer::stop_unused();
     Ok(Guest {
         hosts: optional(Hosts::mount()),
         is_new: true.into(),
         needs_tools: image::lacks_userland(),
         cgroup: optional(reserve::make_cgroup()),
+        swap: optional(Swap::new(hidden).step("remove old swap files")).map(Into::into),
     })
 }
 

@@ -39,6 +39,20 @@ pub fn raise_limits() -> Result<()> {
     Ok(())
 }
 
+/// Settings that a kernel of the user's own may lack.
+pub fn tune() {
+    for (file, value) in [
+        // Each command is a session, so a fork bomb gets one share of the CPU, as does the next command.
+        ("/proc/sys/kernel/sched_autogroup_enabled", "1"),
+        // Free memory goes back to the host in pieces of 32 KiB rather than 2 MiB...
+        ("/sys/module/page_reporting/parameters/page_reporting_order", "3"),
+        // ...and little of it waits on the CPUs' own lists, where it is never reported.
+        ("/proc/sys/vm/percpu_pagelist_high_fraction", "100000"),
+    ] {
+        let _ = fs::write(file, value);
+    }
+}
+
 /// Makes the cgroup of all commands, and returns the file through which they join it.
 pub fn make_cgroup() -> Result<File> {
     let make = || {
@@ -49,6 +63,8 @@ pub fn make_cgroup() -> Result<File> {
         };
         let memory = meminfo(&read_text("/proc/meminfo"), "MemAvailable");
         limit("memory.max", memory, RESERVED_MEMORY)?;
+        // Swap is for the node to use. A command that outgrows the guest ends, with or without it.
+        let _ = fs::write(format!("{CGROUP}/memory.swap.max"), "0");
         let kernel = |name| {
             let text = read_text(format!("/proc/sys/kernel/{name}"));
             text.trim().parse::<u64>().map_err(io::Error::other)

@@ -18,7 +18,8 @@ const STAGE: &str = "/disk";
 const NO_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const NO_PROGRAMS: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
 
-pub fn enter() -> Result<()> {
+/// Returns the folder of the root disk that the guest tools are mounted over, and so hide.
+pub fn enter() -> Result<File> {
     load_modules();
     mount_disk()?;
     let tools = open_tools().step("open the guest tools")?;
@@ -29,7 +30,9 @@ pub fn enter() -> Result<()> {
     // From here on the image's links resolve within the image.
     mount_kernel_file_systems()?;
     warn(mount_run());
-    install_tools(tools)
+    let hidden = make_directory("/.coppice").and_then(|()| File::open("/.coppice"));
+    install_tools(tools)?;
+    hidden.step("open /.coppice")
 }
 
 /// A module may be for hardware that this engine lacks. If it mattered, a later step says so.

@@ -7,7 +7,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 
 use coppice_protocol::control::{
-    DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, SYNC_ROUTE, VOLUME_ROUTE,
+    CLOCK_ROUTE, DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, PAGE_OUT_ROUTE, REST_ROUTE,
+    SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
 };
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
@@ -22,7 +23,8 @@ use super::Daemon;
 use super::http::{self, Failure, Request, Response};
 use super::link::{Link, Socket};
 use crate::files::{blocking, volume};
-use crate::identity::Identity;
+use crate::identity::{Identity, set_clock};
+use crate::reclaim;
 
 const TUNNEL_BUFFER: usize = 32 << 10;
 
@@ -68,10 +70,14 @@ impl Connection {
         match (head.method, head.uri.path(), port(head.uri.path())) {
             (Method::POST, INIT_ROUTE, _) => self.init(http::read_json(body).await?).await,
             (Method::GET, EVENTS_ROUTE, _) => Ok(http::streamed(200, self.daemon.journal.follow())),
-            (Method::POST, SYNC_ROUTE, _) => {
+            (Method::POST, REST_ROUTE, _) if reclaim::has_processes() => Ok(http::empty(409)),
+            (Method::POST, SYNC_ROUTE | REST_ROUTE, _) => {
                 blocking(rustix::fs::sync).await?;
                 Ok(http::empty(204))
             }
+            (Method::POST, TRIM_ROUTE, _) => done(reclaim::trim().await),
+            (Method::POST, PAGE_OUT_ROUTE, _) => done(reclaim::page_out(&self.daemon.guest).await),
+            (Method::POST, CLOCK_ROUTE, _) => done(set_clock(http::read_json(body).await?)),
             (Method::GET, _, Some(port)) => self.dial(port).await,
             (_, path, _) => Err(Failure::new(404, format!("no route {path}"))),
         }
@@ -103,6 +109,14 @@ impl Connection {
         response.headers_mut().insert(UPGRADE, HeaderValue::from_static("tcp"));
         Ok(response)
     }
+}
+
+fn done(result: io::Result<()>) -> Result<Response, Failure> {
+    let status =
+        |error: &io::Error| if error.kind() == io::ErrorKind::ResourceBusy { 409 } else { 500 };
+    result
+        .map(|()| http::empty(204))
+        .map_err(|error| Failure::new(status(&error), error.to_string()))
 }
 
 async fn connect(port: u16) -> io::Result<TcpStream> {

@@ -1,0 +1,95 @@
+//! Frees memory when the node asks. The guest itself sets no timer for that, and a busy one refuses.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::task::spawn_blocking;
+
+use crate::accounts::read_text;
+use crate::boot::Guest;
+use crate::metrics::meminfo;
+
+/// A guest that goes back to work waits for at most this much to be written.
+const STEP: u64 = 16 << 20;
+/// One part in this many of a cgroup's memory stays: the most recently used.
+const KEPT: u64 = 16;
+
+/// Whether anything but envd and the kernel's own threads is there, asleep or not.
+pub fn has_processes() -> bool {
+    const KERNEL_THREAD: u64 = 0x20_0000;
+    let Ok(entries) = fs::read_dir("/proc") else { return true };
+    let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|&pid: &u32| pid != 1).any(|pid| {
+        let stat = read_text(format!("/proc/{pid}/stat"));
+        let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
+        // One that has just ended may have left a child that the listing missed.
+        flags.and_then(|flags| flags.parse::<u64>().ok()).is_none_or(|it| it & KERNEL_THREAD == 0)
+    })
+}
+
+/// Fails if something besides this thread wants a CPU at each of a few looks.
+async fn ensure_idle() -> io::Result<()> {
+    for _ in 0..4 {
+        if read_text("/proc/loadavg").split(' ').nth(3).is_some_and(|it| it.starts_with("1/")) {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    Err(io::Error::new(io::ErrorKind::ResourceBusy, "the guest is busy"))
+}
+
+/// Drops the file cache that no process maps.
+///
+/// Reclaim by age would take the mapped pages of the template's own programs first. Those are the
+/// oldest, and cost the host nothing, since all of the template's sandboxes share them.
+pub async fn trim() -> io::Result<()> {
+    ensure_idle().await?;
+    spawn_blocking(|| {
+        rustix::fs::sync();
+        // 4 keeps it out of the kernel's log.
+        ["4", "3"].into_iter().try_for_each(|what| fs::write("/proc/sys/vm/drop_caches", what))
+    })
+    .await?
+}
+
+/// Has the kernel reclaim from each cgroup, coldest pages first, with swap for what is no file's.
+pub async fn page_out(guest: &Guest) -> io::Result<()> {
+    ensure_idle().await?;
+    let memory = read_text("/proc/meminfo");
+    let anonymous = meminfo(&memory, "Active(anon)") + meminfo(&memory, "Inactive(anon)");
+    if let Some(swap) = guest.swap.clone().filter(|_| anonymous >= STEP) {
+        spawn_blocking(move || swap.provide(anonymous)).await??;
+        // envd is in the root, and stays in memory.
+        for cgroup in fs::read_dir("/sys/fs/cgroup")?.flatten() {
+            shrink(cgroup.path()).await?;
+        }
+    }
+    trim().await
+}
+
+async fn shrink(cgroup: PathBuf) -> io::Result<()> {
+    let used = || read_text(cgroup.join("memory.current")).trim().parse::<u64>().unwrap_or(0);
+    let (goal, mut least, mut failures) = ((used() / KEPT).max(STEP / 4), u64::MAX, 0);
+    // A page is freed by the round after the one that wrote it.
+    while used() > goal && failures < 4 {
+        ensure_idle().await?;
+        let (path, bytes) = (cgroup.clone(), used().saturating_sub(goal).min(STEP));
+        spawn_blocking(move || reclaim(&path, bytes)).await?;
+        failures = if used() + STEP / 16 < least { 0 } else { failures + 1 };
+        least = least.min(used());
+        tokio::time::sleep(Duration::from_millis(100) * failures).await;
+    }
+    Ok(())
+}
+
+/// The kernel fails a request that it has met in part, so only the cgroup's size tells the result.
+fn reclaim(cgroup: &Path, bytes: u64) {
+    static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _alone = ALONE.lock();
+    let (limit, request) = (cgroup.join("memory.swap.max"), cgroup.join("memory.reclaim"));
+    let usual = read_text(&limit);
+    let _ = fs::write(&limit, "max").and_then(|()| fs::write(request, bytes.to_string()));
+    let _ = fs::write(limit, usual);
+}
