@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use coppice_protocol::api::{Drained, NodeInfo};
 use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::memory::NodeMemory;
 
 use crate::auth::{Caller, Operator};
 use crate::error::Result;
@@ -16,6 +17,10 @@ pub(crate) async fn info(Caller { node, options, .. }: Caller) -> Json<NodeInfo>
         block: node.config.block.to_string(),
         domain: options.domain.clone(),
     })
+}
+
+pub(crate) async fn memory(Operator(api): Operator) -> Json<NodeMemory> {
+    Json(api.node.memory())
 }
 
 pub(crate) async fn drain(Operator(api): Operator) -> Result<Json<Drained>> {

@@ -8,7 +8,7 @@ use axum::extract::Request;
 use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use axum::http::{StatusCode, Version};
 use axum::response::{IntoResponse, Response};
-use coppice_orchestrator::{Error, Ingress, LinkError, Node};
+use coppice_orchestrator::{Error, Ingress, LinkError, Node, Visit};
 use coppice_protocol::api::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use coppice_protocol::{envd, error_chain};
 use hyper::upgrade::OnUpgrade;
@@ -56,8 +56,9 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
     if port != envd::PORT {
         admit(&status.record.ingress, port, request.headers_mut())?;
     }
-    // envd checks its token itself, but it cannot before it is woken.
-    if port == envd::PORT && status.link.is_none() && status.record.policy.auto_resume {
+    // envd checks its token itself, but it cannot before it is resumed.
+    let may_resume = status.record.policy.auto_resume && !status.record.is_hibernated();
+    if port == envd::PORT && status.link.is_none() && may_resume {
         let token = request.headers().get(envd::TOKEN_HEADER);
         let has_token =
             token.is_some_and(|t| same_secret(t.as_bytes(), &status.record.access_token));
@@ -87,9 +88,10 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
     *response.version_mut() = Version::HTTP_11;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let client = upgrade.ok_or_else(|| bad_gateway("the guest switched protocols unasked"))?;
-        tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response)));
+        tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), link));
+        return Ok(response.map(Body::new));
     }
-    Ok(response.map(Body::new))
+    Ok(response.map(|body| Body::new(link.during(body))))
 }
 
 /// Checks the traffic token, if the sandbox has one, and masks the host.
@@ -134,7 +136,7 @@ fn strip_hop_headers(headers: &mut HeaderMap) -> bool {
     true
 }
 
-async fn tunnel(client: OnUpgrade, guest: OnUpgrade) {
+async fn tunnel(client: OnUpgrade, guest: OnUpgrade, _visit: Visit) {
     if let Ok((client, guest)) = tokio::try_join!(client, guest) {
         // Either side may end it abruptly, which closes the other.
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest))

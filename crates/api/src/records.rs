@@ -138,6 +138,8 @@ fn describe(event: &Event) -> (Level, String) {
         Event::Created => (Level::Info, "created".into()),
         Event::Paused => (Level::Info, "paused".into()),
         Event::Resumed => (Level::Info, "resumed".into()),
+        Event::Hibernated => (Level::Debug, "hibernated".into()),
+        Event::Woken => (Level::Debug, "woken".into()),
         Event::Captured => (Level::Info, "captured, for a snapshot or a fork".into()),
         Event::RolledBack => (Level::Info, "rolled back".into()),
         Event::Ended { reason: EndReason::Killed, .. } => (Level::Info, "killed".into()),

@@ -13,6 +13,7 @@ use coppice_protocol::builds::{
     UploadLink,
 };
 use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::records::{Logs, Metric, Report, Summary};
 use coppice_protocol::templates::{Pull, Template};
 use coppice_protocol::volumes::{NewVolume, Volume};
@@ -130,6 +131,7 @@ fn volume_routes(r: &mut Routes) {
 fn node_routes(r: &mut Routes) {
     r.add("GET /health", async || Json(json!({"status": "ok"})), "Is the node up").keyless(None).gives::<Value>(200);
     r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);
+    r.add("GET /node/memory", node::memory, "Memory, and the pressure on it").gives::<NodeMemory>(200);
     r.add("POST /node/drain", node::drain, "Pause everything and stop").gives::<Drained>(200);
     r.add("POST /keys", node::create_key, "Create a key").body::<NewKey>().gives::<Key>(201);
     r.add("GET /keys", node::keys, "List keys").gives::<Vec<Key>>(200);

@@ -107,6 +107,7 @@ pub(crate) async fn tunnel(
     let mut guest =
         link.open(port).await.map_err(|_| conflict(&format!("nothing listens on port {port}")))?;
     tokio::spawn(async move {
+        let _visit = link;
         let mut client = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
         tokio::io::copy_bidirectional(&mut client, &mut guest).await.ok()
     });

@@ -80,7 +80,17 @@ impl Bare {
 
     /// Starts a new process, loads the snapshot, and waits for envd to take an identity.
     pub async fn restore(&self, place: Place) -> Result<BareVm> {
-        let (manifest, state) = (&self.snapshot.manifest, self.snapshot.state.clone());
+        let (state, memory) = (self.snapshot.state.clone(), self.scratch.join("memory"));
+        self.start(place, Start::Restore { state, memory, delta: None }).await
+    }
+
+    /// Boots the template's disk, which must be reset afterwards.
+    pub async fn boot(&self, start: Start) -> Result<BareVm> {
+        self.start(self.place(Captures::InMemory)?, start).await
+    }
+
+    async fn start(&self, place: Place, start: Start) -> Result<BareVm> {
+        let manifest = &self.snapshot.manifest;
         let vm = Vm::launch(Launch {
             id: "bare".to_owned(),
             engine: self.engine,
@@ -89,7 +99,7 @@ impl Bare {
             confinement: Confinement::Bare { dir: place.dir.path().into() },
             network: place.namespace.clone(),
             disks: vec![self.scratch.join("disk")],
-            start: Start::Restore { state, memory: self.scratch.join("memory"), delta: None },
+            start,
         })
         .await?;
         tokio::select! {

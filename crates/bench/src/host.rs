@@ -1,12 +1,26 @@
 //! Readings of the whole host.
 
 use std::fs::read_to_string;
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// Longer than a node puts off any of its background work.
 const DEFERRED_WORK: Duration = Duration::from_millis(600);
+
+/// The kernel starts to evict cached pages well before nothing is free.
+const RESERVE_MIB: f64 = 1024.0;
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub async fn until(what: &str, is_so: impl Fn() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !is_so() {
+        ensure!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} for {what}");
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    Ok(())
+}
 
 /// Waits until the CPUs are nearly idle, or for five seconds.
 pub async fn settle() -> Result<()> {
@@ -33,11 +47,45 @@ fn cpu_ticks() -> Result<(u64, u64)> {
 
 /// MiB that nothing uses, not even the page cache or the kernel. Free pages on the CPUs' own
 /// lists are missing from `MemFree`, and vary by tens of MiB.
-pub fn free_mib() -> Result<f64> {
+fn free_mib() -> Result<f64> {
     let sum = |file, key| -> Result<f64> {
         let text = read_to_string(file)?;
         let values = text.lines().filter_map(|line| line.trim_start().strip_prefix(key));
         Ok(values.filter_map(|rest| rest.split_whitespace().next()?.parse::<f64>().ok()).sum())
     };
     Ok((sum("/proc/meminfo", "MemFree:")? + sum("/proc/zoneinfo", "count:")? * 4.0) / 1024.0)
+}
+
+/// Measures how much more of the host's memory is in use.
+pub struct Gauge(f64);
+
+impl Gauge {
+    pub fn start(expected_mib: f64) -> Result<Self> {
+        // Or sandboxes would take their memory from the page cache, and seem to cost nothing.
+        let (free, needed) = (free_mib()?, RESERVE_MIB + expected_mib);
+        ensure!(free > needed, "measuring memory needs {needed} MiB free: drop the page cache");
+        Ok(Self(free))
+    }
+
+    pub fn growth_mib(&self) -> Result<f64> {
+        let growth = self.0 - free_mib()?;
+        ensure!(growth > 0.0, "another program freed memory during the measure: use a quiet host");
+        Ok(growth)
+    }
+}
+
+/// The CPU time of this process, which is the node, and of the block daemon that serves `layers`.
+pub fn own_cpu(layers: &Path) -> Result<Duration> {
+    let is_daemon = |process: &std::path::PathBuf| {
+        let line = read_to_string(process.join("cmdline")).unwrap_or_default();
+        line.split('\0').any(|word| Path::new(word) == layers)
+    };
+    let daemons = std::fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(is_daemon);
+    let mut hundredths = 0;
+    for process in daemons.chain(["/proc/self".into()]) {
+        let stat = read_to_string(process.join("stat"))?;
+        let fields = stat.rsplit_once(") ").context("a process has no name")?.1.split(' ');
+        hundredths += fields.skip(11).take(2).flat_map(str::parse::<u64>).sum::<u64>();
+    }
+    Ok(Duration::from_millis(10 * hundredths))
 }

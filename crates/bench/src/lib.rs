@@ -6,10 +6,12 @@
 //! that neither pays for the other's background work.
 
 mod bare;
+mod cpu;
 mod create;
 mod host;
 mod lifecycle;
 mod memory;
+mod reclaim;
 mod report;
 mod subject;
 
@@ -20,6 +22,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use coppice_orchestrator::Node;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::net::TcpListener;
 
 use crate::bare::Bare;
 use crate::subject::Subject;
@@ -33,8 +37,17 @@ pub struct Options {
     #[arg(long, value_name = "GROUP", value_delimiter = ',')]
     only: Vec<Group>,
     /// How many idle sandboxes memory is averaged over
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     sandboxes: u32,
+    /// How many work before they idle, for `sharing` and `overcommit`
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    working: u32,
+    /// How many idle, for `cpu`
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    idle: u32,
+    /// How many hibernate
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    hibernated: u32,
     /// The late generation that is compared with the first
     #[arg(long, value_name = "N", default_value_t = 200)]
     generations: u32,
@@ -54,6 +67,18 @@ enum Group {
     Generations,
     /// Pause after 1 GiB was written
     Written,
+    /// Host memory when many have read one file
+    Sharing,
+    /// Allocated over used memory, after work and a rest
+    Overcommit,
+    /// The memory of an agent that waits for a model, under pressure
+    Agent,
+    /// Host memory for each hibernated sandbox
+    Hibernation,
+    /// Host CPU and wake-ups of idle sandboxes
+    Cpu,
+    /// A command beside a guest that saturates CPU and disk
+    Neighbour,
 }
 
 /// A node, and where its API listens.
@@ -62,11 +87,14 @@ pub struct Target<'a> {
     pub owner: &'a str,
     pub url: &'a str,
     pub key: &'a str,
+    /// Stands in for a model's server. The node has opened it to its guests.
+    pub model: &'a TcpListener,
 }
 
 struct Run<'a> {
     node: &'a Node,
     owner: &'a str,
+    model: &'a TcpListener,
     coppice: Subject,
     bare: Bare,
     options: &'a Options,
@@ -80,12 +108,12 @@ pub async fn run(
     scratch: &Path,
     progress: &dyn Fn(&str),
 ) -> Result<Report> {
-    let &Target { node, owner, .. } = target;
+    let &Target { node, owner, model, .. } = target;
     progress("flatten the template for the bare engine");
     let (_, snapshot) = node.runnable(owner, subject::TEMPLATE).await?;
     let report = Report::new(node, &snapshot.manifest, options.rounds);
     let bare = Bare::new(node, snapshot, scratch)?;
-    let mut run = Run { node, owner, coppice: Subject::new(target)?, bare, options, report };
+    let mut run = Run { node, owner, model, coppice: Subject::new(target)?, bare, options, report };
     // Both start from a warm page cache.
     run.create_round().await?;
     for &group in <Group as clap::ValueEnum>::value_variants() {
@@ -101,9 +129,27 @@ pub async fn run(
             Group::Fork => run.fork().await?,
             Group::Generations => run.generations().await?,
             Group::Written => run.written().await?,
+            Group::Sharing => run.sharing().await?,
+            Group::Overcommit => run.overcommit().await?,
+            Group::Agent => run.agent().await?,
+            Group::Hibernation => run.hibernation().await?,
+            Group::Cpu => run.idle_cpu().await?,
+            Group::Neighbour => run.neighbour().await?,
         }
     }
     Ok(run.report)
+}
+
+impl Run<'_> {
+    /// Does `work` for each item, as many at once as the host has cores.
+    async fn several<I: IntoIterator, T, F: Future<Output = Result<T>>>(
+        &self,
+        items: I,
+        work: impl FnMut(I::Item) -> F,
+    ) -> Result<Vec<T>> {
+        let cores = std::thread::available_parallelism()?.get();
+        stream::iter(items).map(work).buffered(cores).try_collect().await
+    }
 }
 
 /// Removes the sandboxes and snapshots that a run left, as one that is cut short does.

@@ -55,7 +55,7 @@ impl Run<'_> {
             vm.run(WRITE_GIB).await?;
             let save = async {
                 vm.vm.pause().await?;
-                anyhow::Ok(vm.vm.save().await?.1.sync()?)
+                anyhow::Ok(vm.vm.save(Default::default()).await?.1.sync()?)
             };
             rows.push([idle, pause, sample(save).await?.0]);
             vm.end().await;
@@ -76,7 +76,7 @@ impl Run<'_> {
             let source = self.bare.used(Captures::InMemory).await?;
             let capture = async {
                 source.vm.pause().await?;
-                source.vm.save().await?;
+                source.vm.save(Default::default()).await?;
                 source.vm.resume().await
             };
             let (capture, ()) = sample(capture).await?;

@@ -25,7 +25,7 @@ pub(crate) struct Measure {
     /// What it is held against: the bare engine, unless the name says otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]
     baseline: Option<Baseline>,
-    /// The most that the median may be, in `unit`.
+    /// The most, or the least, that the median may be, in `unit`.
     #[serde(skip_serializing_if = "Option::is_none")]
     limit: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,6 +76,10 @@ impl Measure {
 
     pub(crate) fn at_most(&mut self, limit: f64) {
         (self.limit, self.met) = (Some(rounded(limit)), Some(self.coppice.median <= limit));
+    }
+
+    pub(crate) fn at_least(&mut self, limit: f64) {
+        (self.limit, self.met) = (Some(rounded(limit)), Some(self.coppice.median >= limit));
     }
 
     /// Sets the limit to a multiple of the baseline's median.

@@ -7,8 +7,9 @@ use coppice_protocol::api::{
     Connect, Fork, Forked, NewSandbox, Pause, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, Sandbox,
 };
 use coppice_protocol::envd::{self, connect, process};
-use hyper::Response;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use hyper::{Method, Request, Response, header};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 
@@ -37,8 +38,12 @@ impl Subject {
     }
 
     pub async fn create(&self) -> Result<Sandbox> {
+        self.create_from(TEMPLATE).await
+    }
+
+    pub async fn create_from(&self, template: &str) -> Result<Sandbox> {
         let new = NewSandbox {
-            template_id: TEMPLATE.to_owned(),
+            template_id: template.to_owned(),
             timeout: Some(LIFETIME),
             metadata: Some([label()].into()),
             ..NewSandbox::default()
@@ -54,12 +59,44 @@ impl Subject {
     }
 
     pub async fn run(&self, sandbox: &Sandbox, text: &str) -> Result<()> {
-        let mut request = guest::command(&sandbox.envd_access_token, text)?;
+        succeeded(self.send(sandbox, guest::command(&sandbox.envd_access_token, text)?).await?)
+            .await
+    }
+
+    pub async fn write(&self, sandbox: &Sandbox, path: &str, text: String) -> Result<()> {
+        self.file(sandbox, Method::POST, path, text).await.map(drop)
+    }
+
+    pub async fn read(&self, sandbox: &Sandbox, path: &str) -> Result<String> {
+        self.file(sandbox, Method::GET, path, String::new()).await
+    }
+
+    async fn file(
+        &self,
+        sandbox: &Sandbox,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<String> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}?path={path}", envd::files::ROUTE))
+            .header(header::CONTENT_TYPE, "application/octet-stream")
+            .header(envd::TOKEN_HEADER, &sandbox.envd_access_token)
+            .body(body.map_err(Into::into).boxed_unsync())?;
+        Ok(String::from_utf8(guest::read(self.send(sandbox, request).await?).await?.into())?)
+    }
+
+    async fn send(
+        &self,
+        sandbox: &Sandbox,
+        mut request: Request<Body>,
+    ) -> Result<Response<Incoming>> {
         *request.uri_mut() =
             format!("{}{}", self.client.url().trim_end_matches('/'), request.uri()).parse()?;
         request.headers_mut().insert(SANDBOX_ID_HEADER, sandbox.sandbox_id.parse()?);
         request.headers_mut().insert(SANDBOX_PORT_HEADER, envd::PORT.into());
-        succeeded(self.http.request(request).await?).await
+        Ok(self.http.request(request).await?)
     }
 
     pub async fn pause(&self, sandbox: &Sandbox) -> Result<()> {

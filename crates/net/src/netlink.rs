@@ -111,6 +111,24 @@ impl Netlink {
         self.send(&message(libc::RTM_NEWNEIGH, CREATE, &parts))
     }
 
+    /// Queues what a device sends beyond `rate` bytes a second, for up to a tenth of a second.
+    pub(crate) fn shape(&self, index: u32, rate: u64) -> io::Result<()> {
+        let small = |number: u64| u32::try_from(number).unwrap_or(u32::MAX).to_ne_bytes();
+        // The largest packets are 64 KiB.
+        let (burst, queue) = (small((rate / 50).max(128 << 10)), small((rate / 10).max(256 << 10)));
+        // A `struct tc_tbf_qopt`: an Ethernet rate, no peak rate, and the queue's limit.
+        let none = [0; 4];
+        let settings = [[0, 1, 0, 0], none, small(rate), none, none, none, queue, none, none];
+        let options = [
+            attr(1 /* TCA_TBF_PARMS */, &settings.concat()),
+            attr(4 /* TCA_TBF_RATE64 */, &rate.to_ne_bytes()),
+            attr(6 /* TCA_TBF_BURST */, &burst),
+        ];
+        let header = [0, index, 0, u32::MAX /* TC_H_ROOT */, 0].map(u32::to_ne_bytes).concat();
+        let parts = [header, text(libc::TCA_KIND, "tbf"), nest(libc::TCA_OPTIONS, &options)];
+        self.send(&message(libc::RTM_NEWQDISC, CREATE, &parts))
+    }
+
     pub(crate) fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {
         let route = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
         let header = [[INET, 0, 0, 0], route, [0; 4]].concat();

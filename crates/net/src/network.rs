@@ -28,10 +28,13 @@ pub struct Config {
     pub open: Vec<Opening>,
     /// Reachable under any policy.
     pub always_open: Vec<Opening>,
+    /// The bytes a second that a sandbox's link to the host carries, each way.
+    pub rate: Option<u64>,
 }
 
 pub struct Network {
     subnet: Subnet,
+    rate: Option<u64>,
     site: Arc<Site>,
     /// Slots are taken in rotation, so that an address rests long after its sandbox has ended.
     next_slot: AtomicU32,
@@ -53,6 +56,7 @@ impl Network {
         firewall::install(&site).await?;
         let network = Arc::new(Self {
             subnet: config.subnet,
+            rate: config.rate,
             site: site.clone(),
             next_slot: AtomicU32::new(0),
             spares: Mutex::default(),
@@ -135,6 +139,11 @@ impl Network {
             let index = netlink.index_of(&name)?;
             netlink.add_address(index, host, 31)?;
             netlink.set_up(index, None)?;
+            if let Some(rate) = self.rate {
+                netlink.shape(index, rate)?;
+                let inside = namespace.enter(Netlink::route)?;
+                inside.shape(inside.index_of(UPLINK)?, rate)?;
+            }
             return namespace.route_out(own, host);
         }
         Err(io::Error::other(format!("every address of {} is in use", self.subnet)))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_protocol::error_chain;
-use coppice_vmm::Dirty;
+use coppice_vmm::{Dirty, Saving};
 
 use crate::error::{Context, Result};
 use crate::fold::fold;
@@ -75,6 +75,8 @@ impl Instance {
         if let Some(error) = self.write_errors().await? {
             tracing::warn!(vm = self.vm.id(), error, "a write to the disk had failed");
         }
+        // No snapshot may keep a guest's memory from it. This fails if the guest has no balloon.
+        let _ = self.balloon(0).await;
         steps.done("begin")?;
 
         let stopped_at = Instant::now();
@@ -109,10 +111,11 @@ impl Instance {
     ) -> Result<Option<Saved>> {
         self.vm.pause().await?;
         steps.done("stop")?;
-        let saved = match (keep, then) {
-            (Keep::Everything, Then::Run) => Some(self.vm.save().await?),
-            (Keep::Everything, Then::StayStopped) => Some(self.vm.save_in_place().await?),
-            (Keep::Disk, _) => None,
+        let on_disk = node.governor.is_short_of(self.manifest.machine.memory_mib);
+        let how = Saving { in_place: then == Then::StayStopped, on_disk };
+        let saved = match keep {
+            Keep::Everything => Some(self.vm.save(how).await?),
+            Keep::Disk => None,
         };
         steps.done("save")?;
         self.seal(node).await?;
@@ -137,9 +140,9 @@ impl Instance {
             return Ok(node.store.snapshot(manifest, Arc::default()));
         };
         let (dir, below) = (node.store.dir.clone(), memory.chain.layers.clone());
-        let size = manifest.machine.memory_bytes();
+        let (size, view) = (manifest.machine.memory_bytes(), self.view_file());
         // A VM stays stopped for a pause, which syncs next.
-        let fold = move || fold(&dir, &below, &dirty, size, then == Then::StayStopped);
+        let fold = move || fold(&dir, &below, view, &dirty, size, then == Then::StayStopped);
         memory.chain.layers.extend(blocking(fold).await?);
         let snapshot = node.store.snapshot(manifest, state);
         steps.done("fold")?;

@@ -78,7 +78,7 @@ pub enum Content {
 
 impl Node {
     pub async fn create(self: &Arc<Self>, owner: &str, mut create: Create) -> Result<Arc<Record>> {
-        let mut alone = None;
+        let (mut alone, asked) = (None, std::time::Instant::now());
         if let Some(asked) = &create.idempotency {
             alone = Some(self.locks.lock(format!("create {owner} {}", asked.key)).await);
             let has_key = |record: &Record| {
@@ -139,8 +139,9 @@ impl Node {
         }
         let snapshot = self.store.snapshot(record.manifest.clone(), snapshot.state.clone());
         let mode = if create.reboot { Mode::Boot } else { Mode::Shared };
+        let room = self.room(owner, asked).await?;
         self.detached(|node| async move {
-            let _alone = alone;
+            let _held = (alone, room);
             node.add(record, &snapshot, mode, create.timeout, claims).await
         })
         .await

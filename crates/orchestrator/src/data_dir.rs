@@ -5,13 +5,15 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use coppice_vmm::{Cgroups, Jailer, keeps_holes};
+
 use crate::error::{Context, Error, Result};
 
 /// The folder, and the sole right to use it.
 pub struct DataDir {
     path: PathBuf,
     /// Tells this folder's VMs from those of other nodes on the host, and of copies of the folder.
-    pub(crate) identity: String,
+    identity: String,
     _lock: File,
 }
 
@@ -46,6 +48,19 @@ impl DataDir {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// What this folder's VMs are confined by, with their cgroups under `cgroup`.
+    pub(crate) fn jailer(&self, cgroup: &Path) -> Jailer {
+        let scratch = self.path.join("scratch");
+        let clear = || {
+            std::fs::create_dir_all(&scratch)?;
+            std::fs::read_dir(&scratch)?.try_for_each(|entry| std::fs::remove_file(entry?.path()))
+        };
+        let scratch = (clear().is_ok() && keeps_holes(&scratch)).then_some(scratch);
+        let cgroups = Cgroups::open(cgroup, &self.identity.replace(':', "-"))
+            .inspect_err(|error| tracing::warn!(%error, "VMs get no cgroups, and so no limits"));
+        Jailer { node: self.identity.clone(), cgroups: cgroups.ok(), scratch }
     }
 
     pub fn assets(data_dir: &Path) -> PathBuf {

@@ -1,12 +1,15 @@
 //! Turns a VM's dirty pages into a memory layer.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use coppice_layers::{LayerDir, LayerId, LayerWriter};
 use coppice_vmm::{Dirty, PAGE};
 
 use crate::error::{Context, Result};
+use crate::page_cache::ViewFile;
 
 /// Changed pages pass from the thread that finds them to the one that stores them in batches of
 /// about this many bytes.
@@ -39,11 +42,19 @@ impl Batch {
 pub(crate) fn fold(
     dir: &LayerDir,
     below: &[LayerId],
+    view: Option<ViewFile>,
     dirty: &Dirty,
     size: u64,
     write_behind: bool,
 ) -> Result<Vec<LayerId>> {
     let stack = dir.stack(below)?;
+    // The VM's view has cached what the guest changed. The layers behind it would be read from disk.
+    let mapped =
+        view.iter().flat_map(|it| &it.layers).zip(below).take_while(|(a, b)| a == b).count();
+    let view = view.and_then(|view| File::open(view.path).ok());
+    let from_view = move |layer, old: &mut [u8], offset| {
+        layer < mapped && view.as_ref().is_some_and(|view| view.read_exact_at(old, offset).is_ok())
+    };
     let mut layer = dir.writer(LayerId::random(), size)?;
     let (full, to_store) = sync_channel(BATCHES_IN_FLIGHT);
     let (emptied, empty) = std::sync::mpsc::channel();
@@ -53,7 +64,7 @@ pub(crate) fn fold(
         dirty.for_each(|offset, pages: &[u8]| {
             old.resize(pages.len(), 0);
             if !below.is_empty() {
-                stack.read_at(&mut old, offset)?;
+                stack.read_with(&mut old, offset, &from_view)?;
             }
             let pairs = pages.chunks(PAGE).zip(old.chunks(PAGE)).zip((offset..).step_by(PAGE));
             for ((page, _), offset) in pairs.filter(|((new, old), _)| new != old) {

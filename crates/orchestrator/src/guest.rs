@@ -1,6 +1,7 @@
 //! What the node itself asks of envd. Every answer is untrusted, and bounded in size and time.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
@@ -21,6 +22,7 @@ use crate::link::{Body, Link};
 use crate::manifest::{Drive, Manifest};
 
 const MAX_ANSWER: usize = 64 << 10;
+const CLOCK_LIMIT: Duration = Duration::from_secs(60);
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 
 /// An identity with the manifest's defaults. [`init`] fills in the clock and the randomness.
@@ -48,8 +50,7 @@ pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<Incoming>
             _ => sleep(Duration::from_millis(20)).await,
         }
     };
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    init.now_nanos = u64::try_from(now.as_nanos()).unwrap_or(u64::MAX);
+    init.now_nanos = now_nanos();
     init.entropy = random_bytes();
     let request = Request::post(control::INIT_ROUTE).body(serde_json::to_vec(&init)?);
     match call(stream, request).await? {
@@ -59,6 +60,38 @@ pub async fn init(namespace: &Namespace, mut init: Init) -> io::Result<Incoming>
             Err(io::Error::new(io::ErrorKind::InvalidInput, refusal(response).await))
         }
         response => Err(refusal(response).await),
+    }
+}
+
+fn now_nanos() -> u64 {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    u64::try_from(now.as_nanos()).unwrap_or(u64::MAX)
+}
+
+/// Posts to a control route. False if the guest is busy, or its envd is older than the route.
+pub(crate) async fn order(
+    link: &Link,
+    route: &str,
+    body: Vec<u8>,
+    limit: Duration,
+) -> io::Result<bool> {
+    let request = Request::post(route).body(Full::from(body).map_err(Into::into).boxed_unsync());
+    let order = async {
+        let response = link.control(request.map_err(io::Error::other)?).await?;
+        match response.status() {
+            StatusCode::CONFLICT | StatusCode::NOT_FOUND => Ok(false),
+            _ => read(response).await.map(|_| true),
+        }
+    };
+    timeout(limit, order).await?
+}
+
+/// Corrects the clock of a guest that has stood still. One that does not answer stays late.
+pub(crate) async fn set_clock(link: Arc<Link>) {
+    // The first request after a restore is slow, so its time is stale when it arrives.
+    for _ in 0..2 {
+        let _ =
+            order(&link, control::CLOCK_ROUTE, now_nanos().to_string().into(), CLOCK_LIMIT).await;
     }
 }
 

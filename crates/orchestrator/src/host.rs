@@ -52,9 +52,14 @@ impl Host {
         Ok(self.assets.toolkit()?)
     }
 
-    pub(crate) fn boot(&self) -> Start {
+    /// See [`Start::Boot`].
+    pub fn boot(&self, quiet: bool) -> Start {
         let Runtime { kernel, initramfs, .. } = &self.runtime;
-        Start::Boot { kernel: self.assets.path(kernel), initramfs: self.assets.path(initramfs) }
+        Start::Boot {
+            kernel: self.assets.path(kernel),
+            initramfs: self.assets.path(initramfs),
+            quiet,
+        }
     }
 
     /// The VMM for a runtime that fits. Firecracker refuses the snapshots of other versions, so

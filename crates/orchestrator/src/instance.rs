@@ -17,10 +17,11 @@ use crate::history::Watch;
 use crate::link::Link;
 use crate::manifest::{Manifest, Memory};
 use crate::node::Node;
+use crate::page_cache::ViewFile;
 use crate::parts::{Mode, Parts};
 use crate::record::Record;
 use crate::store::{Pins, Snapshot};
-use crate::{blocking, guest, ids};
+use crate::{blocking, guest};
 
 /// How long envd may take to answer: less than the SDKs wait, except for a boot under emulation.
 const RESTORE_LIMIT: Duration = Duration::from_secs(45);
@@ -40,6 +41,7 @@ pub(crate) struct Instance {
     pub(crate) manifest: Manifest,
     /// How long its latest capture kept it from running.
     pub(crate) last_stop: Duration,
+    balloon_mib: u32,
     pins: Pins,
     /// What envd reports, until [`Self::observe`] reads it.
     events: Option<Incoming>,
@@ -69,19 +71,13 @@ impl Instance {
         let (limit, longest_turn) =
             if saved.is_some() { (RESTORE_LIMIT, RESTORE_TURN) } else { (BOOT_LIMIT, BOOT_LIMIT) };
         let mut steps = node.steps("start");
-        let name = format!("{}-{}", identity.sandbox_id, &ids::id()[..8]);
         let network = network.await?;
         steps.done("network")?;
-        let parts = Parts::gather(node, name, snapshot, mode, network, &mut steps).await?;
+        let parts =
+            Parts::gather(node, &identity.sandbox_id, snapshot, mode, network, &mut steps).await?;
 
         let run = async {
-            let Parts { launch, disks, view, network, manifest } = parts;
-            let vm = Vm::launch(launch).await?;
-            if saved.is_some() {
-                let sizes: Vec<_> = manifest.drives.iter().map(|drive| drive.bytes).collect();
-                vm.announce(sizes.into_iter()).await?;
-            }
-            let mut instance = Self::new(node, vm, disks, view, network, manifest);
+            let mut instance = Self::launch(node, parts).await?;
             steps.done("vm")?;
             let events = {
                 let mut greeting = std::pin::pin!(instance.greet(identity, limit));
@@ -103,6 +99,32 @@ impl Instance {
             blocking(move || layers.iter().rev().try_for_each(|&layer| dir.verify(layer))).await?;
         }
         result
+    }
+
+    async fn launch(node: &Node, parts: Parts) -> Result<Self> {
+        let Parts { launch, disks, view, network, manifest } = parts;
+        let vm = Vm::launch(launch).await?;
+        if view.is_some() {
+            let sizes: Vec<_> = manifest.drives.iter().map(|drive| drive.bytes).collect();
+            vm.announce(sizes.into_iter()).await?;
+        }
+        Ok(Self::new(node, vm, disks, view, network, manifest))
+    }
+
+    /// Carries the guest on from `saved`, its latest capture, with its identity and connections.
+    pub(crate) async fn replace_vmm(self, node: &Node, id: &str, saved: &Snapshot) -> Result<Self> {
+        self.vm.kill().await;
+        let Self { network, link, observer, vm, disks, view, .. } = self;
+        drop((vm, disks, view));
+        let launch = async {
+            let mut steps = node.steps("start");
+            let parts = Parts::gather(node, id, saved, Mode::Shared, network, &mut steps).await?;
+            Self::launch(node, parts).await
+        };
+        let mut instance = launch.await.inspect_err(|_| link.end())?;
+        (instance.link, instance.observer) = (link.clone(), observer);
+        tokio::spawn(guest::set_clock(link));
+        Ok(instance)
     }
 
     async fn greet(&self, identity: Init, limit: Duration) -> Result<Incoming> {
@@ -143,6 +165,7 @@ impl Instance {
             link,
             manifest,
             last_stop: Duration::ZERO,
+            balloon_mib: 0,
             pins,
             events: None,
             observer: JoinSet::new(),
@@ -155,6 +178,24 @@ impl Instance {
         self.observer.spawn(watch.clone().follow(self.link.clone(), self.events.take()));
         let watch = watch.clone();
         self.network.on_refusal(move |target| watch.refused(target));
+    }
+
+    pub(crate) fn root_disk(&self) -> &Disk {
+        &self.disks[0]
+    }
+
+    pub(crate) fn view_file(&self) -> Option<ViewFile> {
+        self.view
+            .as_ref()
+            .map(|(view, _)| ViewFile { path: view.path().into(), layers: view.layers() })
+    }
+
+    pub(crate) async fn balloon(&mut self, mib: u32) -> Result<()> {
+        if mib != self.balloon_mib {
+            self.vm.balloon(mib).await?;
+            self.balloon_mib = mib;
+        }
+        Ok(())
     }
 
     /// The first write or flush that failed since this was last asked.

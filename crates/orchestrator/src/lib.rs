@@ -12,6 +12,7 @@ mod data_dir;
 mod error;
 mod exec;
 mod fold;
+mod governor;
 pub mod guest;
 mod history;
 mod host;
@@ -24,6 +25,7 @@ mod locks;
 mod manifest;
 mod merge;
 mod node;
+mod page_cache;
 mod parts;
 mod record;
 mod recover;
@@ -33,12 +35,14 @@ mod store;
 mod table;
 mod templates;
 mod tls;
+mod usage;
 mod volumes;
 
 pub use coppice_catalog::Filter as TemplateFilter;
 pub use create::{Content, Create, From as StartFrom, Mount, Wanted};
 pub use data_dir::DataDir;
 pub use error::{Error, Result};
+pub use governor::Rules;
 pub use history::Webhooks;
 pub use host::Host;
 pub use ids::digest;
@@ -52,6 +56,7 @@ pub use store::Snapshot;
 pub use table::{Position, Status};
 pub use templates::{Progress, Reference, Size, Source, Template};
 pub use tls::tls_provider;
+pub use usage::Visit;
 pub use volumes::Volume;
 
 /// Runs blocking work off the async threads.

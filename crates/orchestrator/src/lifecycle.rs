@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use coppice_net::{Attached, Policy};
 use coppice_protocol::records::{EndReason, Event};
@@ -13,7 +13,6 @@ use crate::create::Wanted;
 use crate::error::{Context, Error, Result};
 use crate::ids;
 use crate::instance::Instance;
-use crate::link::Link;
 use crate::node::Node;
 use crate::parts::Mode;
 use crate::record::{self, Egress, Mounted, Phase, Record};
@@ -21,6 +20,7 @@ use crate::sandbox::{self, Claims, Sandbox, State};
 use crate::store::Snapshot;
 use crate::table::{Position, Status};
 use crate::templates::{Reference, Template};
+use crate::usage::Visit;
 
 pub const MAX_FORKS: u32 = 256;
 /// A new sandbox's first request is likely within this time, so background work waits for it.
@@ -48,7 +48,7 @@ impl Node {
                 "count must be from 1 to {MAX_FORKS}, not {count}"
             )));
         }
-        let source = self.table.owned(owner, id)?;
+        let (source, asked) = (self.table.owned(owner, id)?, Instant::now());
         self.detached(|node| async move {
             let capture =
                 source.ask(&node, |s| Box::pin(s.checkpoint(Keep::Everything, Flush::No)));
@@ -61,6 +61,7 @@ impl Node {
                 }
                 let claims =
                     Claims { slot: Some(node.keys.take_slot(&parent.owner)?), holds: Vec::new() };
+                let _room = node.room(&parent.owner, asked).await?;
                 // What a child writes to a volume stays its own.
                 let copy = |volume: &Mounted| Mounted { writes: false, ..volume.clone() };
                 let record = Record {
@@ -126,7 +127,12 @@ impl Node {
         id: &str,
         resume: Resume,
     ) -> Result<(Arc<Record>, bool)> {
-        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.connect(resume))).await
+        let status = self.table.owned(owner, id)?;
+        let _room = match status.record.is_paused() {
+            true => Some(self.room(owner, Instant::now()).await?),
+            false => None,
+        };
+        status.ask(self, |s| Box::pin(s.connect(resume))).await
     }
 
     pub async fn pause(
@@ -185,11 +191,11 @@ impl Node {
         self.table.get(id)
     }
 
-    /// The link for a proxied request. It waits out a change of state, and resumes a sandbox that
-    /// asked for that. `None` if the sandbox stays paused.
-    pub async fn reach(&self, status: &Status) -> Result<Option<Arc<Link>>> {
-        match &status.link {
-            Some(link) => Ok(Some(link.clone())),
+    /// The link for a proxied request. It waits out a change of state, wakes a hibernated sandbox,
+    /// and resumes one that asked for that. `None` if the sandbox stays paused.
+    pub async fn reach(&self, status: &Status) -> Result<Option<Visit>> {
+        match status.link.as_ref().and_then(|link| link.visit()) {
+            Some(visit) => Ok(Some(visit)),
             None => status.ask(self, |s| Box::pin(s.wake())).await,
         }
     }

@@ -22,6 +22,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::record::Ingress;
+use crate::usage::Usage;
 
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -38,6 +39,9 @@ pub enum LinkError {
 pub struct Link {
     client: Client<Connector, Body>,
     connector: Connector,
+    pub(crate) usage: parking_lot::Mutex<Usage>,
+    /// Ends the governor's waits in its sandbox's task early.
+    pub(crate) urged: tokio::sync::Notify,
 }
 
 impl Link {
@@ -48,7 +52,8 @@ impl Link {
         builder.pool_max_idle_per_host(8).pool_idle_timeout(None).http1_max_buf_size(128 << 10);
         // Simple servers match header names as browsers write them.
         builder.http1_title_case_headers(true);
-        Self { client: builder.build(connector.clone()), connector }
+        let (usage, urged) = Default::default();
+        Self { client: builder.build(connector.clone()), connector, usage, urged }
     }
 
     pub(crate) fn configure(&self, ingress: &Ingress) {
@@ -98,6 +103,10 @@ impl Link {
     /// Breaks every connection, so that streams end with an error rather than hang or look whole.
     pub(crate) fn end(&self) {
         self.connector.ended.cancel();
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.connector.ended.is_cancelled()
     }
 }
 

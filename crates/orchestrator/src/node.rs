@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_assets::Assets;
-use coppice_blockd::{Backend, Blockd};
+use coppice_blockd::{Backend, Blockd, Rate};
 use coppice_catalog::Catalog;
 use coppice_layers::LayerDir;
 use coppice_net::Network;
 use coppice_protocol::api::Drained;
 use coppice_protocol::error_chain;
-use coppice_vmm::EngineKind;
+use coppice_vmm::{EngineKind, Jailer};
 use futures_util::future::join_all;
 use ring::hmac;
 use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore, watch};
@@ -24,6 +24,7 @@ use crate::cache::Underway;
 use crate::capture::{Flush, Keep};
 use crate::data_dir::DataDir;
 use crate::error::{Context, Error, Result};
+use crate::governor::{Governor, Rules};
 use crate::history::{History, Webhooks};
 use crate::host::Host;
 use crate::keys::Keys;
@@ -53,6 +54,15 @@ pub struct Config {
     /// How many builds of one key run at once, if not one for each core.
     pub builds: Option<std::num::NonZeroU16>,
     pub webhooks: Webhooks,
+    pub rules: Rules,
+    /// Of all VMs together.
+    pub memory_limit_mib: Option<u32>,
+    /// How long a request may wait for memory.
+    pub queue_seconds: u32,
+    /// What the VMs' cgroups go under.
+    pub cgroup: PathBuf,
+    /// Of each disk.
+    pub disk_rate: Rate,
     /// For tests: a file that names a step to fail at.
     pub fault_file: Option<PathBuf>,
 }
@@ -64,6 +74,8 @@ pub struct Node {
     pub(crate) store: Arc<Store>,
     pub(crate) blockd: Blockd,
     pub(crate) network: Option<Arc<Network>>,
+    pub(crate) jailer: Arc<Jailer>,
+    pub(crate) governor: Governor,
     pub(crate) table: Table,
     /// Everything that must finish before the node closes.
     pub(crate) tasks: TaskTracker,
@@ -119,6 +131,8 @@ impl Node {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let node = Arc::new(Self {
             host,
+            jailer: data_dir.jailer(&config.cgroup).into(),
+            governor: Governor::new(config.rules, cores),
             data_dir,
             blockd,
             network,
@@ -147,10 +161,13 @@ impl Node {
             config,
         });
         node.keys.load(node.store.catalog.keys().await?);
+        node.govern(node.config.rules, node.config.memory_limit_mib)?;
         node.recover().await?;
         // Setup does not know the times that the node is served with.
         if node.network.is_some() {
-            node.chores.lock().await.spawn(node.clone().keep_expiring());
+            let mut chores = node.chores.lock().await;
+            chores.spawn(node.clone().keep_expiring());
+            chores.spawn(node.clone().keep_governing());
         }
         Ok(node)
     }
@@ -222,6 +239,9 @@ impl Node {
         self.store.collect().await?;
         self.store.catalog.sync().await?;
         self.blockd.shutdown().await;
+        if let Some(cgroups) = self.jailer.cgroups.as_ref().filter(|_| idle) {
+            cgroups.close();
+        }
         if let Some(network) = &self.network {
             network.stop(idle).await?;
         }

@@ -7,12 +7,12 @@ use coppice_layers::{LayerDir, LayerId, Stack};
 use coppice_net::Attached;
 use coppice_vmm::{Confinement, Launch, Start};
 
-use crate::blocking;
 use crate::error::Result;
 use crate::manifest::{Chain, Manifest, Memory};
 use crate::node::Node;
 use crate::steps::Steps;
 use crate::store::Snapshot;
+use crate::{blocking, ids};
 
 /// A new memory view is cached by the host once more, and starts cold. So up to this much changed
 /// memory is instead written into a VM that maps the view it had before.
@@ -49,16 +49,18 @@ pub(crate) struct Parts {
 impl Parts {
     pub(crate) async fn gather(
         node: &Node,
-        name: String,
+        sandbox_id: &str,
         snapshot: &Snapshot,
         mode: Mode,
         network: Attached,
         steps: &mut Steps,
     ) -> Result<Self> {
+        let name = format!("{sandbox_id}-{}", &ids::id()[..8]);
         let mut manifest = snapshot.manifest.clone();
         let mut disks = Vec::new();
         for (index, disk) in snapshot.manifest.disks().enumerate() {
-            disks.push(node.blockd.attach(&disk_name(&name, index), &disk.layers).await?);
+            let (name, rate) = (disk_name(&name, index), node.config.disk_rate);
+            disks.push(node.blockd.attach_at(&name, &disk.layers, rate).await?);
         }
         steps.done("disk")?;
 
@@ -71,7 +73,7 @@ impl Parts {
             }
             None => {
                 let runtime = node.host.runtime.clone();
-                (Memory { chain: Chain::default(), mapped: 0, runtime }, None, node.host.boot())
+                (Memory { chain: Chain::default(), mapped: 0, runtime }, None, node.host.boot(true))
             }
         };
         steps.done("memory")?;
@@ -81,7 +83,7 @@ impl Parts {
             engine: memory.runtime.engine,
             program: node.host.program(&memory.runtime),
             machine: manifest.machine,
-            confinement: Confinement::Jail { node: node.data_dir.identity.clone() },
+            confinement: Confinement::Jail(node.jailer.clone()),
             network: network.namespace.clone(),
             disks: disks.iter().map(|disk| disk.path().to_owned()).collect(),
             start,

@@ -48,6 +48,10 @@ pub enum Phase {
     Paused {
         at: Timestamp,
     },
+    /// It has no VM, and counts as running. One that is `working` needs a new VM at once.
+    Hibernated {
+        working: bool,
+    },
 }
 
 /// What happens to a sandbox when nobody asks.
@@ -122,6 +126,10 @@ impl Record {
 
     pub fn is_paused(&self) -> bool {
         matches!(self.phase, Phase::Paused { .. })
+    }
+
+    pub fn is_hibernated(&self) -> bool {
+        matches!(self.phase, Phase::Hibernated { .. })
     }
 
     /// When a paused sandbox is deleted.

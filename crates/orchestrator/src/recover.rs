@@ -31,7 +31,7 @@ impl Node {
         }
         self.store.dir.remove_unfinished()?;
         let stored = self.store.pin(&self.store.dir.list()?);
-        let vms = ManuallyDrop::new(Vm::adopt(&self.data_dir.identity)?);
+        let vms = ManuallyDrop::new(Vm::adopt(&self.jailer)?);
         let (disks, views) = self.blockd.adopt().await?;
         let mut disks = by_name(disks, |disk| disk.name());
         let mut views = by_name(views, |view| view.name());
@@ -39,8 +39,8 @@ impl Node {
 
         for (record, state) in records {
             let state = match &record.phase {
-                Phase::Paused { .. } => {
-                    Ok(State::Paused(self.store.snapshot(record.manifest.clone(), state.into())))
+                Phase::Paused { .. } | Phase::Hibernated { .. } => {
+                    Ok(State::Saved(self.store.snapshot(record.manifest.clone(), state.into())))
                 }
                 Phase::Running { vm } => {
                     let own =
@@ -94,8 +94,13 @@ impl Node {
         }
         let network = self.network.as_ref().ok_or("the node has no network").step("adopt it")?;
         let network = network.attach(Namespace::from_fd(vm.network()?), record.egress.policy()?)?;
-        // The node may have died while a capture had the VM stopped.
+        // The node may have died while a capture had the VM stopped, or its balloon was full.
         vm.resume().await?;
+        vm.give_way(false);
+        if record.manifest.machine.balloon {
+            // A guest that has unloaded its driver has no balloon to empty.
+            let _ = vm.balloon(0).await;
+        }
         tracing::info!(sandbox = record.id, "adopted");
         let instance = Instance::new(self, vm, disks, view, network, record.manifest.clone());
         Ok(State::Running(Box::new(instance)))

@@ -24,6 +24,8 @@ pub struct Status {
     pub record: Arc<Record>,
     /// Absent while it is paused or changing state.
     pub link: Option<Arc<Link>>,
+    /// Absent while it has no VM.
+    pub meter: Option<coppice_vmm::Meter>,
     pub(crate) queue: Queue,
     pub(crate) watch: Arc<Watch>,
 }
@@ -84,6 +86,10 @@ impl Table {
 
     pub(crate) fn all(&self) -> Vec<Status> {
         self.0.read().by_id.values().cloned().collect()
+    }
+
+    pub(crate) fn awake(&self) -> Vec<Status> {
+        self.0.read().by_id.values().filter(|status| status.meter.is_some()).cloned().collect()
     }
 
     pub(crate) fn list(

@@ -29,6 +29,7 @@ use crate::parts::Mode;
 use crate::record::{Mounted, Record};
 use crate::sandbox::Claims;
 use crate::store::Snapshot;
+use crate::table::Status;
 use crate::templates::{Size, Source};
 use crate::{guest, ids};
 
@@ -180,8 +181,8 @@ impl Node {
             let uri = format!("{VOLUME_ROUTE}/{drive}/{route}").parse();
             uri.map(|uri| *request.uri_mut() = uri).step("address the volume")
         };
-        let writer =
-            self.writers.of(&volume).map(|id| self.table.get(&id).filter(|s| s.link.is_some()));
+        let runs = |status: &Status| status.link.is_some() || status.record.is_hibernated();
+        let writer = self.writers.of(&volume).map(|id| self.table.get(&id).filter(runs));
         match writer {
             Some(Some(status)) => {
                 drop(alone);
@@ -191,13 +192,16 @@ impl Node {
                     .iter()
                     .find(|known| known.id == volume.id && known.writes);
                 aim(mounted.map_or(0, |mounted| mounted.drive))?;
-                let link =
-                    status.link.clone().ok_or("it is paused").step("reach the volume's writer")?;
+                let link = self
+                    .reach(&status)
+                    .await?
+                    .ok_or("it is paused")
+                    .step("reach the volume's writer")?;
                 let response = link.control(request).await.step("reach the volume's writer")?;
                 if writes {
                     status.ask(self, |sandbox| Box::pin(sandbox.save_volumes(Flush::Must))).await?;
                 }
-                Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+                Ok(response.map(|body| link.during(body)))
             }
             Some(None) if writes => Err(Error::Conflict(format!(
                 "the sandbox that writes `{}` is not running: resume or kill it",

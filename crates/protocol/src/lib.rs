@@ -9,6 +9,8 @@ pub mod envd;
 #[cfg(feature = "api")]
 pub mod keys;
 #[cfg(feature = "api")]
+pub mod memory;
+#[cfg(feature = "api")]
 pub mod paths;
 #[cfg(feature = "api")]
 pub mod ranges;

@@ -15,6 +15,9 @@ pub enum Event {
     Created,
     Paused,
     Resumed,
+    /// Its VM was ended while it was idle. It still counts as running.
+    Hibernated,
+    Woken,
     /// For a snapshot or a fork.
     Captured,
     RolledBack,

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{FileType, OFlags};
@@ -14,6 +15,8 @@ use tokio::task::JoinSet;
 use crate::root::{CONSOLE, Root};
 
 const KEPT_BYTES: usize = 16 << 10;
+/// Between reads, so that a guest which prints without end waits, and costs the node little.
+const PACE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Console {
     pipe: Arc<Receiver>,
@@ -32,7 +35,7 @@ impl Console {
             let (pipe, tail) = shared;
             while pipe.readable().await.is_ok() {
                 keep(&tail, |buffer| pipe.try_read(buffer));
-                tokio::task::yield_now().await;
+                tokio::time::sleep(PACE).await;
             }
         });
         Ok(Self { pipe, tail, _reader: reader })
@@ -43,7 +46,9 @@ impl Console {
         for _ in 0..16 {
             keep(&self.tail, |buffer| Ok(rustix::io::read(&*self.pipe, buffer)?));
         }
-        summarise(&String::from_utf8_lossy(self.tail.lock().make_contiguous()))
+        let output = String::from_utf8_lossy(self.tail.lock().make_contiguous()).into_owned();
+        tracing::debug!(?output, "a VM has ended");
+        summarise(&output)
     }
 }
 
@@ -62,11 +67,23 @@ fn summarise(output: &str) -> String {
     let panic = lines.iter().position(|line| line.contains("Kernel panic"));
     let end = panic.map_or(lines.len(), |index| index + 1);
     let printable = |line: &&str| line.chars().filter(|c| !c.is_control()).take(200).collect();
-    lines[end.saturating_sub(3)..end].iter().map(printable).collect::<Vec<String>>().join(" | ")
+    // After an oops, the lines just before the panic are only registers.
+    let oops = panic.and_then(|index| {
+        let first = |word| lines[..index].iter().find(|line| line.contains(word)).copied();
+        Some([first("Oops: ")?, first("RIP: ").or(first("pc : "))?, lines[index]])
+    });
+    let chosen = oops.as_ref().map_or(&lines[end.saturating_sub(3)..end], |oops| oops);
+    chosen.iter().map(printable).collect::<Vec<String>>().join(" | ")
 }
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn an_oops_is_told_without_its_registers() {
+        let output = "Oops: int3\nCPU: 0\nRIP: f\nRAX: 1\nRIP: f\nCR2: 2\nKernel panic: x\n";
+        assert_eq!(super::summarise(output), "Oops: int3 | RIP: f | Kernel panic: x");
+    }
+
     #[test]
     fn a_panic_is_told_without_its_backtrace() {
         let output = "a\nb\r\n\nc\x1b\nKernel panic - not syncing: x\nCall Trace:\n dump\n";

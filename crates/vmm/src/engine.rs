@@ -18,8 +18,19 @@ use crate::vm::Launch;
 
 /// Kernel arguments for both engines. Huge pages are left to those who ask, because one touched
 /// byte of a huge page would put 2 MiB into the next capture.
-pub(crate) const KERNEL_ARGS: &str = "quiet loglevel=3 panic=-1 nowatchdog audit=0 \
+const KERNEL_ARGS: &str = "quiet loglevel=3 panic=-1 audit=0 \
     transparent_hugepage=madvise init_on_alloc=0 swiotlb=noforce cryptomgr.notests";
+
+/// Turns off the timers that wake an idle guest. The kernel passes `COPPICE_QUIET` on to envd.
+const QUIET_ARGS: &str = "nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 \
+    sysctl.vm.stat_interval=30 COPPICE_QUIET=1";
+
+pub(crate) fn kernel_args(start: &Start) -> String {
+    match start {
+        Start::Boot { quiet: true, .. } => format!("{KERNEL_ARGS} {QUIET_ARGS}"),
+        _ => KERNEL_ARGS.to_owned(),
+    }
+}
 
 /// Besides the root disk. Each takes one of a microVM's few interrupt lines.
 pub const MAX_DRIVES: u8 = 8;
@@ -32,6 +43,19 @@ pub enum EngineKind {
 }
 
 impl EngineKind {
+    /// Whether memory that a guest frees goes back to the host by itself.
+    pub fn reports_free_pages(self) -> bool {
+        self == Self::Firecracker
+    }
+
+    /// The private memory of a VMM whose guest has changed nothing.
+    pub fn overhead_mib(self) -> u32 {
+        match self {
+            Self::Firecracker => 2,
+            Self::Qemu => 32,
+        }
+    }
+
     pub(crate) fn engine(self) -> &'static dyn Engine {
         match self {
             Self::Firecracker => &Firecracker,
@@ -79,6 +103,8 @@ pub enum Start {
     Boot {
         kernel: PathBuf,
         initramfs: PathBuf,
+        /// False leaves the kernel's timers as they come, for the benchmark to compare with.
+        quiet: bool,
     },
     Restore {
         /// What [`crate::Vm::save`] returned.
@@ -103,6 +129,9 @@ pub trait Engine: Send + Sync {
     /// Tells a restored guest that a spare drive is no longer empty.
     async fn announce(&self, process: &Process, drive: &str, bytes: u64) -> io::Result<()>;
 
+    /// Asks the guest to put `mib` of its memory into its balloon, where the host frees it.
+    async fn balloon(&self, process: &Process, machine: &Machine, mib: u32) -> io::Result<()>;
+
     /// Stops the vCPUs.
     async fn pause(&self, process: &Process) -> io::Result<()>;
 
@@ -110,8 +139,8 @@ pub trait Engine: Send + Sync {
     async fn resume(&self, process: &Process) -> io::Result<()>;
 
     /// Drains the disks of a paused VM and writes its device state, and its changed pages into
-    /// the sparse dirty file, keeping the pages that this file holds already.
-    async fn save(&self, process: &Process, machine: &Machine) -> io::Result<()>;
+    /// the sparse `file`, keeping the pages that this holds already.
+    async fn save(&self, process: &Process, machine: &Machine, file: &str) -> io::Result<()>;
 
     /// Like [`Self::save`]. An engine whose changed pages can be read where they are, and whose
     /// next save would find them again, returns their place and does not copy them.
@@ -119,8 +148,9 @@ pub trait Engine: Send + Sync {
         &self,
         process: &Process,
         machine: &Machine,
+        file: &str,
     ) -> io::Result<Option<Mapping>> {
-        self.save(process, machine).await.map(|()| None)
+        self.save(process, machine, file).await.map(|()| None)
     }
 
     /// The engine's own snapshot of a paused VM with all its memory, synced. It is only there for

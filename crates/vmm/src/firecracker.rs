@@ -13,11 +13,11 @@ use rustix::fs::OFlags;
 use rustix::process::PidfdGetfdFlags;
 use serde_json::{Value, json};
 
-use crate::engine::{Engine, KERNEL_ARGS, MAX_DRIVES, Machine, Start};
+use crate::engine::{Engine, MAX_DRIVES, Machine, Start, kernel_args};
 use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
-use crate::root::{API, DIRTY, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::root::{API, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::vm::Launch;
 use crate::{arch, blocking};
 
@@ -36,7 +36,7 @@ impl Engine for Firecracker {
 
     async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()> {
         match start {
-            Start::Boot { .. } => boot(process, machine).await?,
+            Start::Boot { .. } => boot(process, machine, &kernel_args(start)).await?,
             Start::Restore { state, delta, .. } => {
                 process.root.write(STATE, state, 0o444)?;
                 let load = json!({
@@ -64,6 +64,10 @@ impl Engine for Firecracker {
         bypass_page_cache(process, 1 + usize::from(MAX_DRIVES))
     }
 
+    async fn balloon(&self, process: &Process, _: &Machine, mib: u32) -> io::Result<()> {
+        call(process, Method::PATCH, "/balloon", json!({"amount_mib": mib})).await
+    }
+
     async fn pause(&self, process: &Process) -> io::Result<()> {
         call(process, Method::PATCH, "/vm", json!({"state": "Paused"})).await
     }
@@ -72,8 +76,8 @@ impl Engine for Firecracker {
         call(process, Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn save(&self, process: &Process, _: &Machine) -> io::Result<()> {
-        snapshot(process, "Diff", DIRTY).await
+    async fn save(&self, process: &Process, _: &Machine, file: &str) -> io::Result<()> {
+        snapshot(process, "Diff", file).await
     }
 
     async fn save_full(&self, process: &Process) -> io::Result<()> {
@@ -81,12 +85,12 @@ impl Engine for Firecracker {
     }
 }
 
-async fn boot(process: &Process, machine: &Machine) -> io::Result<()> {
+async fn boot(process: &Process, machine: &Machine, args: &str) -> io::Result<()> {
     let put = async |path: &str, body| call(process, Method::PUT, path, body).await;
     let (cpus, memory) = (machine.cpus, machine.memory_mib);
     let config = json!({"vcpu_count": cpus, "mem_size_mib": memory, "track_dirty_pages": true});
     put("/machine-config", config).await?;
-    let args = format!("{KERNEL_ARGS} {}", arch::FIRECRACKER_KERNEL_ARGS);
+    let args = format!("{args} {}", arch::FIRECRACKER_KERNEL_ARGS);
     let source = json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": args});
     put("/boot-source", source).await?;
     for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {

@@ -1,8 +1,8 @@
 //! Starts a VMM in its jail.
 //!
 //! The jail is a tmpfs root in a mount namespace of its own, the sandbox's network namespace, a
-//! uid of its own with no capabilities, and a seccomp filter. Programs and memory are bind mounts,
-//! not copies, so all VMMs share their pages. Nothing is left to clean up when the VMM ends.
+//! uid of its own with no capabilities, a cgroup and a seccomp filter. Programs and memory are bind
+//! mounts, not copies, so all VMMs share their pages. Only the cgroup outlasts the VMM.
 
 use std::ffi::{CString, OsString};
 use std::fs::File;
@@ -54,13 +54,21 @@ struct Bind {
     flags: MountFlags,
 }
 
+/// What bounds a jailed VMM.
+pub(crate) struct Bounds {
+    pub(crate) network: OwnedFd,
+    /// See [`crate::cgroup::Cgroup::make`].
+    pub(crate) cgroups: Vec<File>,
+    pub(crate) largest_file: u64,
+}
+
 /// A command that runs `program` in a jail on `root`.
 pub(crate) fn jailed(
     program: &Path,
     root: &Root,
     needs: &Needs,
     entries: &[Entry],
-    network: OwnedFd,
+    bounds: Bounds,
 ) -> io::Result<Command> {
     let mut host_paths = needs.host_paths.clone();
     if is_dynamic(program)? {
@@ -99,9 +107,12 @@ pub(crate) fn jailed(
     // prepared above. It neither allocates nor takes a lock.
     unsafe {
         command.pre_exec(move || {
-            join(&network)?;
+            for cgroup in &bounds.cgroups {
+                rustix::io::write(cgroup, b"0")?;
+            }
+            join(&bounds.network)?;
             change_root(&root, &binds)?;
-            drop_privileges(&filter)
+            drop_privileges(&filter, bounds.largest_file)
         });
     }
     Ok(command)
@@ -179,8 +190,9 @@ fn change_root(root: &OwnedFd, binds: &[Bind]) -> io::Result<()> {
     Ok(rustix::mount::unmount(c".", UnmountFlags::DETACH)?)
 }
 
-fn drop_privileges(filter: &[libc::sock_filter]) -> io::Result<()> {
-    for (resource, limit) in [(Resource::Core, 0), (Resource::Nofile, 1024)] {
+fn drop_privileges(filter: &[libc::sock_filter], largest_file: u64) -> io::Result<()> {
+    let limits = [(Resource::Core, 0), (Resource::Nofile, 1024), (Resource::Fsize, largest_file)];
+    for (resource, limit) in limits {
         rustix::process::setrlimit(
             resource,
             Rlimit { current: Some(limit), maximum: Some(limit) },

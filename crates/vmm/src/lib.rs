@@ -4,22 +4,26 @@
 //! files under fixed names in its working folder, since snapshots hold those names.
 
 mod arch;
+mod cgroup;
 mod console;
 mod engine;
 mod firecracker;
 mod host;
 mod jail;
 mod memory;
+mod meter;
 mod process;
 mod qemu;
 mod root;
 mod seccomp;
 mod vm;
 
+pub use cgroup::{Cgroups, Room};
 pub use engine::{Engine, EngineKind, MAX_DRIVES, Machine, Start};
 pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
-pub use memory::Dirty;
-pub use vm::{Confinement, Launch, Vm};
+pub use memory::{Dirty, keeps_holes};
+pub use meter::Meter;
+pub use vm::{Confinement, Jailer, Launch, Saving, Vm};
 
 use std::io;
 

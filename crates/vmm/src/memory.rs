@@ -147,6 +147,15 @@ fn remote(address: u64, len: usize) -> libc::iovec {
     libc::iovec { iov_base: address as *mut libc::c_void, iov_len: len }
 }
 
+/// Whether a folder is on a disk whose files tell, page by page, what was written to them. On any
+/// other, zeros next to a dirty page would pass for dirty too.
+pub fn keeps_holes(folder: &std::path::Path) -> bool {
+    const KINDS: [rustix::fs::FsWord; 3] =
+        [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC];
+    let disk = rustix::fs::statfs(folder);
+    disk.is_ok_and(|disk| KINDS.contains(&disk.f_type) && usize::try_from(disk.f_bsize) == Ok(PAGE))
+}
+
 /// The pages that captures have saved since [`crate::Vm::forget_dirty`]. Some may be unchanged.
 pub struct Dirty {
     pub(crate) pages: Pages,
@@ -167,6 +176,8 @@ impl Dirty {
             Pages::Copied(file) => file,
             Pages::InPlace(mapping) => return mapping.for_each_written(self.size, visit),
         };
+        // A hole that was read ahead may count as data.
+        rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random)?;
         let mut buffer = vec![0; CHUNK];
         let mut position = 0;
         while position < self.size {

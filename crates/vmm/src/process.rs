@@ -12,6 +12,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
+use crate::cgroup::Cgroup;
 use crate::console::Console;
 use crate::jail::uid_of;
 use crate::root::{API, LABEL, Root};
@@ -22,6 +23,7 @@ pub struct Process {
     pub(crate) pidfd: Arc<AsyncFd<OwnedFd>>,
     pub(crate) root: Arc<Root>,
     pub(crate) console: Console,
+    pub(crate) cgroup: Option<Cgroup>,
 }
 
 impl Process {
@@ -30,7 +32,7 @@ impl Process {
         // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.
         let pidfd =
             Arc::new(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?);
-        Ok(Self { pid, pidfd, root: Arc::new(root), console })
+        Ok(Self { pid, pidfd, root: Arc::new(root), console, cgroup: None })
     }
 
     /// Every jailed VMM whose label starts with `prefix`, and the rest of that label.
@@ -87,13 +89,19 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
-        let pidfd = self.pidfd.clone();
+        let (pidfd, cgroup) = (self.pidfd.clone(), self.cgroup.take());
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
                 let _ = pidfd.readable().await;
                 // An adopted VMM is not our child, and its own parent reaps it.
                 let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
                 let _ = rustix::process::waitid(WaitId::PidFd(pidfd.as_fd()), options);
+                for _ in 0..50 {
+                    if cgroup.as_ref().is_none_or(Cgroup::remove) {
+                        break;
+                    }
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
             });
         }
     }

@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use crate::engine::{Engine, KERNEL_ARGS, Machine, Start};
+use crate::engine::{Engine, Machine, Start, kernel_args};
 use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
-use crate::root::{API, CONSOLE, DIRTY, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::root::{API, CONSOLE, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::vm::Launch;
 use crate::{arch, blocking};
 
@@ -64,7 +64,8 @@ impl Engine for Qemu {
         match start {
             Start::Boot { .. } => {
                 // Emulation does not speculate, so the guest's mitigations would only cost time.
-                let append = format!("{KERNEL_ARGS} mitigations=off {}", arch::qemu_kernel_args());
+                let append =
+                    format!("{} mitigations=off {}", kernel_args(start), arch::qemu_kernel_args());
                 let boot = ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &append];
                 args.extend(boot.map(Into::into));
             }
@@ -99,6 +100,11 @@ impl Engine for Qemu {
         Qmp::open(process).await?.run("block_resize", arguments).await.map(drop)
     }
 
+    async fn balloon(&self, process: &Process, machine: &Machine, mib: u32) -> io::Result<()> {
+        let left = machine.memory_bytes().saturating_sub(u64::from(mib) << 20);
+        Qmp::open(process).await?.run("balloon", json!({"value": left})).await.map(drop)
+    }
+
     async fn pause(&self, process: &Process) -> io::Result<()> {
         Qmp::open(process).await?.run("stop", json!({})).await.map(drop)
     }
@@ -107,14 +113,19 @@ impl Engine for Qemu {
         Qmp::open(process).await?.run("cont", json!({})).await.map(drop)
     }
 
-    async fn save(&self, process: &Process, machine: &Machine) -> io::Result<()> {
+    async fn save(&self, process: &Process, machine: &Machine, file: &str) -> io::Result<()> {
         let (mapping, size) = (save_devices(process).await?, machine.memory_bytes());
-        let dirty = process.root.file(DIRTY, OFlags::WRONLY | OFlags::CREATE)?;
+        let dirty = process.root.file(file, OFlags::WRONLY | OFlags::CREATE)?;
         let copy = move |offset, pages: &[u8]| dirty.write_all_at(pages, offset);
         blocking(move || mapping.for_each_written(size, copy)).await
     }
 
-    async fn save_in_place(&self, process: &Process, _: &Machine) -> io::Result<Option<Mapping>> {
+    async fn save_in_place(
+        &self,
+        process: &Process,
+        _: &Machine,
+        _: &str,
+    ) -> io::Result<Option<Mapping>> {
         save_devices(process).await.map(Some)
     }
 

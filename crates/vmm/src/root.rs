@@ -18,6 +18,8 @@ pub(crate) const FULL: &str = "full";
 pub(crate) const INITRAMFS: &str = "initramfs";
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const MEMORY: &str = "memory";
+/// Like [`DIRTY`], but a file on the host's disk that has no other name.
+pub(crate) const SPILL: &str = "spill";
 pub(crate) const STATE: &str = "state";
 /// Names the node and the VM that a jail belongs to. The VMM can neither read nor replace it.
 pub(crate) const LABEL: &str = "label";

@@ -63,6 +63,8 @@ fn verdict(k: u32) -> sock_filter {
 /// the caller takes for a descriptor: its standard input. QEMU before 8.2 opens its memory file
 /// like that, and (given a tap device) nothing else, although a private mapping needs only read access. This hands it
 /// a read-only descriptor instead, so no VMM can write to memory that other sandboxes share.
+/// `fallocate` on that descriptor succeeds without running, too. QEMU would punch a hole in the file
+/// for each page of the balloon, and frees its private copy only after that has worked.
 pub(crate) fn filter(memory_on_stdin: bool) -> Vec<sock_filter> {
     let allow = verdict(libc::SECCOMP_RET_ALLOW);
     let deny = verdict(libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned());
@@ -76,6 +78,8 @@ pub(crate) fn filter(memory_on_stdin: bool) -> Vec<sock_filter> {
         let test = jump_if_equal(libc::O_RDWR.cast_unsigned(), 0, 1);
         let zero = verdict(libc::SECCOMP_RET_ERRNO);
         program.extend(by_argument(libc::SYS_openat, THIRD_ARGUMENT, test, zero, allow));
+        let stdin = jump_if_equal(0, 0, 1);
+        program.extend(by_argument(libc::SYS_fallocate, FIRST_ARGUMENT, stdin, zero, deny));
     }
     // Threads but no processes, so that nothing outlives the VMM under its uid.
     let thread = jump_if_set(libc::CLONE_THREAD.cast_unsigned(), 0, 1);

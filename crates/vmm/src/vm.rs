@@ -12,20 +12,44 @@ use rustix::fs::{FileType, OFlags};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::{Cgroups, Limits};
 use crate::console::Console;
 use crate::engine::{EngineKind, Machine, Start};
-use crate::jail::{self, Entry};
+use crate::jail::{self, Bounds, Entry};
 use crate::memory::{Dirty, Pages};
+use crate::meter::Meter;
 use crate::process::Process;
-use crate::root::{CONSOLE, DIRTY, DISK, INITRAMFS, KERNEL, LABEL, MEMORY, Root, STATE};
+use crate::root::{CONSOLE, DIRTY, DISK, INITRAMFS, KERNEL, LABEL, MEMORY, Root, SPILL, STATE};
 use crate::{Error, blocking};
 
 /// How long a VMM may take over one request. Saving much memory under emulation is slow.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
+/// Room in a jail for device state.
+const STATE_BYTES: u64 = 32 << 20;
+
+/// What the jails of one node have in common.
+pub struct Jailer {
+    /// Tells them from other nodes' jails.
+    pub node: String,
+    /// Absent on a host that has none to give.
+    pub cgroups: Option<Cgroups>,
+    /// A folder that [`crate::keeps_holes`]. Its files lose their names as soon as a jail has them.
+    pub scratch: Option<PathBuf>,
+}
+
+/// How a VM's pages are saved.
+#[derive(Clone, Copy, Default)]
+pub struct Saving {
+    /// The VM stays paused until they have been read, so they may need no copy.
+    pub in_place: bool,
+    /// A copy goes to the disk, which is slower and takes no memory.
+    pub on_disk: bool,
+}
+
 pub enum Confinement {
-    /// In a jail, where [`Vm::adopt`] finds it again for the same `node`.
-    Jail { node: String },
+    /// In a jail, where [`Vm::adopt`] finds it again.
+    Jail(Arc<Jailer>),
     /// Unconfined, in an empty folder. The benchmark compares against this.
     Bare { dir: PathBuf },
 }
@@ -50,6 +74,19 @@ struct Label {
     id: String,
     engine: EngineKind,
     machine: Machine,
+}
+
+impl Label {
+    /// Its guest's memory, a saved copy of all of that, and what the VMM and the kernel need for it.
+    fn limits(&self) -> Limits {
+        let (guest, cpus) = (self.machine.memory_bytes(), u64::from(self.machine.cpus));
+        let own = (128 + 8 * u64::from(self.engine.overhead_mib())) << 20;
+        Limits {
+            memory_bytes: 2 * guest + guest / 32 + own,
+            cpu_percent: 100 * cpus + 50,
+            threads: cpus + 128,
+        }
+    }
 }
 
 /// Ends when dropped.
@@ -84,7 +121,7 @@ impl Vm {
             writable: false,
         };
         let mut entries = match &start {
-            Start::Boot { kernel, initramfs } => vec![
+            Start::Boot { kernel, initramfs, .. } => vec![
                 read_only(KERNEL, kernel),
                 read_only(INITRAMFS, initramfs),
                 read_only(MEMORY, Path::new("/dev/zero")),
@@ -95,13 +132,27 @@ impl Vm {
         let disks = disks.into_iter().zip(&mut drives);
         entries.extend(disks.map(|(source, name)| Entry { name, source, writable: true }));
 
+        let (mut cgroup, mut spill) = (None, None);
         let (mut command, root) = match confinement {
-            Confinement::Jail { node } => {
-                // Room for every page of the guest to be dirty, and for its device state.
-                let root = Root::tmpfs(machine.memory_bytes() + (32 << 20))?;
-                let text = format!("{node}\n{}", serde_json::to_string(&label)?);
+            Confinement::Jail(jailer) => {
+                // Every page of the guest may be dirty.
+                let saved_bytes = machine.memory_bytes() + STATE_BYTES;
+                let root = Root::tmpfs(saved_bytes)?;
+                let text = format!("{}\n{}", jailer.node, serde_json::to_string(&label)?);
                 root.write(LABEL, text.as_bytes(), 0o400)?;
-                (jail::jailed(&program, &root, &needs, &entries, network)?, root)
+                // A VM starts on a full disk too.
+                spill =
+                    jailer.scratch.as_ref().and_then(|it| tempfile::NamedTempFile::new_in(it).ok());
+                if let Some(file) = &spill {
+                    rustix::fs::fchmod(file, 0o666.into())?;
+                    entries.push(Entry { writable: true, ..read_only(SPILL, file.path()) });
+                }
+                cgroup = jailer.cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
+                let cgroups = cgroup.as_ref().map(|it| it.make(&label.limits())).transpose()?;
+                let sizes = entries.iter().flat_map(|entry| entry.source.metadata());
+                let largest_file = sizes.map(|file| file.len()).fold(saved_bytes, u64::max);
+                let bounds = Bounds { network, cgroups: cgroups.unwrap_or_default(), largest_file };
+                (jail::jailed(&program, &root, &needs, &entries, bounds)?, root)
             }
             Confinement::Bare { dir } => {
                 (jail::bare(&program, &dir, &entries, network)?, Root::open(&dir)?)
@@ -121,17 +172,25 @@ impl Vm {
             jail::inherit(&mut command, fd);
         }
         let mut child = command.spawn()?;
+        drop(spill);
         match Process::new(Pid::from_child(&child), root, console) {
-            Ok(process) => Ok(Self { label, process }),
+            Ok(mut process) => {
+                process.cgroup = cgroup;
+                // If the host's OOM killer does fire, one guest is a smaller loss than the node.
+                let _ = std::fs::write(process.proc_path("oom_score_adj"), "500");
+                Ok(Self { label, process })
+            }
             Err(error) => child.kill().and_then(|()| child.wait()).and(Err(error)),
         }
     }
 
-    /// Every jailed VM that an earlier run of `node` left. A VM may be paused or half started.
-    pub fn adopt(node: &str) -> Result<Vec<Self>, Error> {
+    /// Every jailed VM that an earlier run of the node left. A VM may be paused or half started.
+    pub fn adopt(Jailer { node, cgroups, .. }: &Jailer) -> Result<Vec<Self>, Error> {
         let found = Process::find(&format!("{node}\n")).map_err(Error::at("look for VMs"))?;
-        let labelled = |(label, process): (String, Process)| {
-            Some(Self { label: serde_json::from_str(&label).ok()?, process })
+        let labelled = |(label, mut process): (String, Process)| {
+            let label: Label = serde_json::from_str(&label).ok()?;
+            process.cgroup = cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
+            Some(Self { label, process })
         };
         Ok(found.into_iter().filter_map(labelled).collect())
     }
@@ -156,14 +215,19 @@ impl Vm {
         Ok(())
     }
 
-    /// How long the VMM's most hindered thread has waited for one of the host's CPUs.
-    pub fn stalled(&self) -> Duration {
-        let threads = std::fs::read_dir(self.process.proc_path("task")).into_iter().flatten();
-        let waited = |thread: std::fs::DirEntry| {
-            let times = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
-            times.split(' ').nth(1)?.parse().ok()
-        };
-        Duration::from_nanos(threads.flatten().filter_map(waited).max().unwrap_or(0))
+    pub fn meter(&self) -> Meter {
+        Meter(self.process.pid)
+    }
+
+    /// Lets other VMs have a contended CPU first, or no longer. Without a cgroup it does nothing.
+    pub fn give_way(&self, gives_way: bool) {
+        let _ = self.process.cgroup.as_ref().map(|cgroup| cgroup.give_way(gives_way));
+    }
+
+    /// See [`crate::Engine::balloon`].
+    pub async fn balloon(&self, mib: u32) -> Result<(), Error> {
+        let Label { engine, machine, .. } = &self.label;
+        self.watch("size the balloon", engine.engine().balloon(&self.process, machine, mib)).await
     }
 
     pub async fn pause(&self) -> Result<(), Error> {
@@ -178,38 +242,56 @@ impl Vm {
     ///
     /// Pages stay in the jail until [`Self::forget_dirty`], and later saves add to them. So none
     /// is lost to a capture that fails afterwards, or to the death of the node.
-    pub async fn save(&self) -> Result<(Arc<[u8]>, Dirty), Error> {
-        self.save_pages(false).await
-    }
-
-    /// A cheaper [`Self::save`], for a VM that stays paused until its pages have been read.
-    pub async fn save_in_place(&self) -> Result<(Arc<[u8]>, Dirty), Error> {
-        self.save_pages(true).await
-    }
-
-    async fn save_pages(&self, in_place: bool) -> Result<(Arc<[u8]>, Dirty), Error> {
+    pub async fn save(&self, how: Saving) -> Result<(Arc<[u8]>, Dirty), Error> {
         let (root, machine) = (&self.process.root, &self.label.machine);
         self.watch("save the VM", async {
             root.remove(STATE)?;
             let engine = self.label.engine.engine();
-            let mapping = if in_place {
-                engine.save_in_place(&self.process, machine).await?
+            let file = self.file_for_pages(how.on_disk)?;
+            // Writes past a file's end may make a file system fill the gaps.
+            if file == SPILL {
+                root.file(SPILL, OFlags::WRONLY)?.set_len(machine.memory_bytes())?;
+            }
+            let mapping = if how.in_place {
+                engine.save_in_place(&self.process, machine, file).await?
             } else {
-                engine.save(&self.process, machine).await.map(|()| None)?
+                engine.save(&self.process, machine, file).await.map(|()| None)?
             };
             let pages = match mapping {
                 Some(mapping) => Pages::InPlace(mapping),
-                None => Pages::Copied(root.file(DIRTY, OFlags::RDONLY)?),
+                None => Pages::Copied(root.file(file, OFlags::RDONLY)?),
             };
             Ok((root.read(STATE)?.into(), Dirty { pages, size: machine.memory_bytes() }))
         })
         .await
     }
 
+    /// Pages that are not yet forgotten decide, since the new ones must join them.
+    fn file_for_pages(&self, on_disk: bool) -> io::Result<&'static str> {
+        let len = |name| match self.process.root.file(name, OFlags::RDONLY) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => file?.metadata().map(|file| Some(file.len())),
+        };
+        Ok(match (len(DIRTY)?, len(SPILL)?) {
+            (None, Some(len)) if len > 0 || on_disk => SPILL,
+            _ => DIRTY,
+        })
+    }
+
+    /// Whether its last save can do without a copy in memory.
+    pub fn can_spill(&self) -> bool {
+        self.label.engine == EngineKind::Qemu
+            || self.file_for_pages(true).is_ok_and(|it| it == SPILL)
+    }
+
     /// Call this once the saved pages are recorded elsewhere.
     pub async fn forget_dirty(&self) -> Result<(), Error> {
         let root = self.process.root.clone();
-        blocking(move || root.remove(DIRTY)).await.map_err(Error::at("free saved pages"))
+        let forget = move || {
+            root.file(SPILL, OFlags::WRONLY).map_or(Ok(()), |file| file.set_len(0))?;
+            root.remove(DIRTY)
+        };
+        blocking(forget).await.map_err(Error::at("free saved pages"))
     }
 
     /// See [`crate::Engine::save_full`].

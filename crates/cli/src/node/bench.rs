@@ -30,7 +30,7 @@ pub struct Bench {
 impl Bench {
     pub async fn run(self) -> Result<()> {
         let settings = self.settings.with_file()?;
-        let (config, rootfs) = (settings.node_config()?, settings.assets()?.base_rootfs()?);
+        let (mut config, rootfs) = (settings.node_config()?, settings.assets()?.base_rootfs()?);
         let home = DataDir::create(settings.data_dir())?;
         let scratch = tempfile::Builder::new().prefix("bench-").tempdir_in(&home)?;
         // A data folder of its own leaves the user's sandboxes and templates, and their node, alone.
@@ -40,6 +40,9 @@ impl Bench {
         let (bar, interrupt) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
         let listener = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let (url, key) = (front::local_url(listener.local_addr()?), new_secret());
+        let model = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
+        let opening = model.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?;
+        config.network.iter_mut().for_each(|network| network.open = vec![Clone::clone(&opening)]);
         let node = Node::open(data_dir, Config { webhooks: Default::default(), ..config }).await?;
         let api = Api {
             node: node.clone(),
@@ -50,7 +53,13 @@ impl Bench {
         let _stop = api.stop.clone().drop_guard();
         tokio::spawn(coppice_api::serve(vec![(listener, None)], api));
 
-        let target = coppice_bench::Target { node: &node, owner: OPERATOR, url: &url, key: &key };
+        let target = coppice_bench::Target {
+            node: &node,
+            owner: OPERATOR,
+            url: &url,
+            key: &key,
+            model: &model,
+        };
         let measure = async {
             setup::ensure_base(&node, &settings, &rootfs, &bar).await?;
             let progress = |step: &str| bar.progress(step, 0, 0);

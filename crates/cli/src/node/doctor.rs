@@ -102,6 +102,12 @@ fn examine(settings: &Settings) -> Report {
             "run `coppice setup`",
         ),
         check(
+            "cgroups",
+            false,
+            coppice_vmm::Cgroups::version().map(|it| format!("v{it}")).map_err(|it| it.to_string()),
+            "mount the memory, cpu and pids controllers, or VMs have no limits",
+        ),
+        check(
             "KVM",
             false,
             works(kvm_usable()),

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use coppice_orchestrator::{Size, Wanted};
@@ -27,6 +28,35 @@ impl FromStr for Seconds {
 
     fn from_str(text: &str) -> Result<Self, String> {
         crate::values::seconds(text).map(Self)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Switch(pub bool);
+
+impl FromStr for Switch {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match &*text.to_lowercase() {
+            "on" | "true" | "yes" | "1" => Ok(Self(true)),
+            "off" | "false" | "no" | "0" => Ok(Self(false)),
+            _ => Err("expected on or off"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct CgroupPath(pub PathBuf);
+
+impl FromStr for CgroupPath {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_plain = text.split('/').all(|name| !matches!(name, "" | "." | ".."));
+        is_plain
+            .then(|| Self(text.into()))
+            .ok_or("expected a relative path, such as sandboxes.slice")
     }
 }
 
@@ -57,6 +87,7 @@ impl FromStr for SizeClass {
 enum Written {
     Text(String),
     Number(u64),
+    Truth(bool),
     List(Vec<String>),
 }
 
@@ -64,6 +95,7 @@ fn text<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     Ok(match Written::deserialize(from)? {
         Written::Text(text) => text,
         Written::Number(number) => number.to_string(),
+        Written::Truth(truth) => truth.to_string(),
         Written::List(items) => items.join(","),
     })
 }

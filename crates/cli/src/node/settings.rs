@@ -1,19 +1,23 @@
 //! A node's settings. Flags outrank `COPPICE_*` variables, which outrank the file.
 
 use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
 use coppice_net::{Opening, Subnet};
-use coppice_orchestrator::{Config, DataDir, Size, Webhooks};
+use coppice_orchestrator::{Config, DataDir, Rules, Size, Webhooks};
+use coppice_protocol::memory::Hibernate;
 use serde::Deserialize;
 
 use super::choice::{self, Block, Engine};
-use super::setting_values::{Resolver, Seconds, SizeClass, list, one};
+use super::setting_values::{CgroupPath, Resolver, Seconds, SizeClass, Switch, list, one};
 use crate::DEFAULT_DATA_DIR;
 
 const DAY: u32 = 86_400;
+/// Below this the governor's marks would leave no room for a VM.
+const LEAST_MEMORY_LIMIT: u32 = 384;
 const DEFAULT_LISTEN: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8000);
 
@@ -113,6 +117,42 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_WEBHOOK", value_name = "URL", value_delimiter = ',')]
     #[serde(deserialize_with = "list")]
     webhook: Vec<String>,
+    /// The memory that all VMs may use together [default: what the host has left]
+    #[arg(long, env = "COPPICE_MEMORY_LIMIT", value_name = "MIB")]
+    #[serde(alias = "memory-limit")]
+    memory_limit: Option<u32>,
+    /// Whether guests that wait are asked to give memory back [default: on]
+    #[arg(long, env = "COPPICE_RECLAIM", value_name = "on|off")]
+    #[serde(deserialize_with = "one")]
+    reclaim: Option<Switch>,
+    /// When idle sandboxes hibernate [default: pressure]
+    #[arg(long, env = "COPPICE_HIBERNATE", value_name = "never|pressure|always")]
+    #[serde(deserialize_with = "one")]
+    hibernate: Option<Hibernate>,
+    /// How long a sandbox must have been idle for that [default: 30s]
+    #[arg(long, env = "COPPICE_HIBERNATE_AFTER", value_name = "DURATION")]
+    #[serde(alias = "hibernate-after", deserialize_with = "one")]
+    hibernate_after: Option<Seconds>,
+    /// How long a create, fork or resume waits for memory before it is refused [default: 50s]
+    #[arg(long, env = "COPPICE_QUEUE_TIME", value_name = "DURATION")]
+    #[serde(alias = "queue-time", deserialize_with = "one")]
+    queue_time: Option<Seconds>,
+    /// The cgroup that the VMs' cgroups go under [default: coppice]
+    #[arg(long, env = "COPPICE_CGROUP", value_name = "PATH")]
+    #[serde(deserialize_with = "one")]
+    cgroup: Option<CgroupPath>,
+    /// The MiB a second that each disk of a sandbox may read and write [default: no limit]
+    #[arg(long, env = "COPPICE_DISK_RATE", value_name = "MIB")]
+    #[serde(alias = "disk-rate")]
+    disk_rate: Option<NonZeroU32>,
+    /// The requests a second that it may make [default: no limit]
+    #[arg(long, env = "COPPICE_DISK_IOPS", value_name = "N")]
+    #[serde(alias = "disk-iops")]
+    disk_iops: Option<NonZeroU32>,
+    /// The MiB a second that a sandbox may send to other hosts, and receive [default: no limit]
+    #[arg(long, env = "COPPICE_NETWORK_RATE", value_name = "MIB")]
+    #[serde(alias = "network-rate")]
+    network_rate: Option<NonZeroU32>,
 }
 
 impl Settings {
@@ -146,6 +186,15 @@ impl Settings {
             tls_cert: self.tls_cert.or(file.tls_cert.map(beside_file)),
             tls_key: self.tls_key.or(file.tls_key.map(beside_file)),
             builds: self.builds.or(file.builds),
+            memory_limit: self.memory_limit.or(file.memory_limit),
+            reclaim: self.reclaim.or(file.reclaim),
+            hibernate: self.hibernate.or(file.hibernate),
+            hibernate_after: self.hibernate_after.or(file.hibernate_after),
+            queue_time: self.queue_time.or(file.queue_time),
+            cgroup: self.cgroup.or(file.cgroup),
+            disk_rate: self.disk_rate.or(file.disk_rate),
+            disk_iops: self.disk_iops.or(file.disk_iops),
+            network_rate: self.network_rate.or(file.network_rate),
             config: None,
         })
     }
@@ -196,6 +245,11 @@ impl Settings {
 
     /// Chooses the engine and the block back end, and logs why.
     pub fn node_config(&self) -> Result<Config> {
+        ensure!(
+            self.memory_limit.is_none_or(|mib| mib >= LEAST_MEMORY_LIMIT),
+            "the memory limit is in MiB, and must be at least {LEAST_MEMORY_LIMIT}"
+        );
+        let bytes = |mib: Option<NonZeroU32>| NonZeroU64::new(u64::from(mib?.get()) << 20);
         let assets = self.assets()?;
         let mut has_firecracker = assets.current()?.firecracker.is_some();
         if let Some(binary) = coppice_vmm::find_program("firecracker").filter(|_| !has_firecracker)
@@ -216,6 +270,7 @@ impl Settings {
             resolvers,
             open: self.open.clone(),
             always_open: self.always_open.clone(),
+            rate: bytes(self.network_rate).map(u64::from),
         };
         Ok(Config {
             program: std::env::current_exe().context("cannot find this program's file")?,
@@ -234,6 +289,19 @@ impl Settings {
             webhooks: Webhooks {
                 urls: self.webhook.clone(),
                 secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
+            },
+            rules: Rules {
+                reclaim: self.reclaim.is_none_or(|switch| switch.0),
+                hibernate: self.hibernate.unwrap_or(Hibernate::Pressure),
+                hibernate_after_seconds: self.hibernate_after.map_or(30, |time| time.0),
+            },
+            memory_limit_mib: self.memory_limit,
+            // The SDKs wait for 60.
+            queue_seconds: self.queue_time.map_or(50, |time| time.0),
+            cgroup: self.cgroup.clone().map_or(coppice_vmm::Cgroups::NAME.into(), |path| path.0),
+            disk_rate: coppice_blockd::Rate {
+                bytes: bytes(self.disk_rate),
+                requests: self.disk_iops.map(Into::into),
             },
             fault_file: None,
         })

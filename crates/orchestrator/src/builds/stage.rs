@@ -50,7 +50,7 @@ impl Stage {
         if let Some((_, shell)) = &self.vm {
             return Ok(shell.clone());
         }
-        let token = ids::token();
+        let (token, _room) = (ids::token(), node.room_to_build().await?);
         let identity = Init {
             sandbox_id: "build".into(),
             access_token: token.clone(),

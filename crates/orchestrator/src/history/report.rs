@@ -48,11 +48,11 @@ impl Node {
     }
 
     pub async fn report(&self, owner: &str, id: &str) -> Result<Report> {
-        let stalled_ms = match self.table.owned(owner, id) {
+        let stalled = match self.table.owned(owner, id) {
             Ok(status) => {
-                status.ask(self, |s| Box::pin(async { Ok(s.stalled_ms()) })).await.unwrap_or(0)
+                status.ask(self, |s| Box::pin(async { Ok(s.stalled()) })).await.unwrap_or_default()
             }
-            Err(_) => 0,
+            Err(_) => std::time::Duration::ZERO,
         };
         let (summary, events) = self.events(owner, id).await?;
         let (commands, refused, mut running) = (Vec::new(), BTreeMap::new(), HashMap::new());
@@ -62,7 +62,7 @@ impl Node {
             oom_kills: 0,
             disk_full: false,
             refused,
-            stalled_ms,
+            stalled_ms: stalled.as_millis().try_into().unwrap_or(u64::MAX),
             truncated: false,
         };
         for (started_at, event) in events {

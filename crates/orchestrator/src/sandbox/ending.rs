@@ -6,7 +6,7 @@ use coppice_protocol::records::{EndReason, Event};
 use super::{Sandbox, State};
 use crate::capture::Flush;
 use crate::error::Result;
-use crate::record::Record;
+use crate::record::{Phase, Record};
 
 impl Sandbox {
     pub(crate) async fn end(
@@ -29,7 +29,7 @@ impl Sandbox {
         let removed =
             async { catalog.remove_sandbox(&self.record.id).await.and(catalog.sync().await) };
         match removed.await {
-            Err(error) if self.record.is_paused() => return Err(error.into()),
+            Err(error) if matches!(self.state, State::Saved(_)) => return Err(error.into()),
             // A full disk must not keep a VM alive. The next start finds the record without one.
             Err(error) => tracing::warn!(error = error_chain(&error), "cannot remove a record"),
             Ok(()) => {}
@@ -43,6 +43,11 @@ impl Sandbox {
         // A pause has done this.
         if self.record.is_paused() || self.record.written_volumes().next().is_none() {
             return Ok(());
+        }
+        // A guest flushes before it hibernates, unless it was at work.
+        if self.record.phase == (Phase::Hibernated { working: true }) && !matches!(flush, Flush::No)
+        {
+            self.rouse().await?;
         }
         self.shorten().await?;
         if let State::Running(instance) = &mut self.state {

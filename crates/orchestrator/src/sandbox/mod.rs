@@ -9,11 +9,14 @@
 //!            kill, expiry, lost           kill, retention
 //! ```
 //!
+//! A running sandbox may also hibernate: it is saved as for a pause, and the next request wakes it.
+//!
 //! Requests wait in a queue, so they cannot race, and a client that hangs up cancels nothing. A
 //! transition takes effect when the catalog has its record: before that, a failure or a crash
 //! leaves the sandbox as it was.
 
 mod ending;
+mod sleep;
 mod transitions;
 
 use std::sync::Arc;
@@ -34,7 +37,7 @@ use crate::instance::Instance;
 use crate::keys::Slot;
 use crate::merge::Merged;
 use crate::node::Node;
-use crate::record::{self, Record};
+use crate::record::{self, Phase, Record};
 use crate::store::Snapshot;
 use crate::table::Status;
 use crate::volumes::Hold;
@@ -47,7 +50,8 @@ pub(crate) type Queue = mpsc::UnboundedSender<Job>;
 
 pub(crate) enum State {
     Running(Box<Instance>),
-    Paused(Arc<Snapshot>),
+    /// Paused or hibernated, as its record says.
+    Saved(Arc<Snapshot>),
     Gone,
 }
 
@@ -118,9 +122,10 @@ impl Sandbox {
     }
 
     async fn next(&mut self, jobs: &mut mpsc::UnboundedReceiver<Job>) -> Event {
-        let deadline = match self.record.is_paused() {
-            true => self.record.expires_at(),
-            false => Some(self.record.end_at),
+        let deadline = match self.record.phase {
+            Phase::Paused { .. } => self.record.expires_at(),
+            Phase::Hibernated { working: true } => Some(Timestamp::MIN),
+            _ => Some(self.record.end_at),
         };
         let wait = deadline.map(|at| Timestamp::now().duration_until(at.max(self.retry_at)));
         let deadline = async {
@@ -155,7 +160,10 @@ impl Sandbox {
             }
             Event::Deadline => {
                 let policy = self.record.policy;
+                let must_wake = self.record.phase == Phase::Hibernated { working: true }
+                    && self.record.end_at > Timestamp::now();
                 let result = match policy.auto_pause && !self.record.is_paused() {
+                    _ if must_wake => self.rouse().await,
                     true => {
                         self.pause(Keep::memory_if(!policy.auto_pause_disk_only), Flush::Try).await
                     }
@@ -164,7 +172,7 @@ impl Sandbox {
                 if result.is_err() {
                     self.retry_at = record::after(RETRY_SECONDS);
                 }
-                ("expire", result)
+                ("expire or wake", result)
             }
         };
         if let Err(error) = result {
@@ -173,13 +181,14 @@ impl Sandbox {
     }
 
     fn status(&self) -> Status {
-        let link = match &self.state {
-            State::Running(instance) => Some(instance.link.clone()),
-            _ => None,
+        let (link, meter) = match &self.state {
+            State::Running(instance) => (Some(instance.link.clone()), Some(instance.vm.meter())),
+            _ => (None, None),
         };
         Status {
             record: self.record.clone(),
             link,
+            meter,
             queue: self.queue.clone(),
             watch: self.watch.clone(),
         }
@@ -199,7 +208,7 @@ impl Sandbox {
         let mut record = Record::clone(&self.record);
         change(&mut record);
         let state = match &self.state {
-            State::Paused(snapshot) => &snapshot.state[..],
+            State::Saved(snapshot) => &snapshot.state[..],
             _ => &[],
         };
         save(&self.node, &record, state).await?;
@@ -218,10 +227,10 @@ impl Sandbox {
     async fn enter(&mut self, record: Record, mut state: State, event: records::Event) {
         match &mut state {
             State::Running(instance) => instance.observe(&record, &self.watch),
-            State::Paused(_) => self.claims.slot = None,
+            State::Saved(_) => drop(self.claims.slot.take_if(|_| record.is_paused())),
             State::Gone => self.claims = Claims::default(),
         }
-        self.note_stall(self.stalled_ms());
+        self.note_stall(self.stalled());
         let before = std::mem::replace(&mut self.state, state);
         self.replace_record(record);
         // Clients whose streams break ask at once whether the sandbox is still there.
@@ -232,16 +241,23 @@ impl Sandbox {
         if let State::Running(instance) = before {
             instance.end(&self.node).await;
         }
-        self.node.history.mark(&self.record, event);
+        match event {
+            // These are no steps in its life as clients know it, so webhooks are not told.
+            records::Event::Hibernated | records::Event::Woken => {
+                self.node.history.note(&self.record.id, event);
+            }
+            _ => self.node.history.mark(&self.record, event),
+        }
     }
 
     /// How long its present VM has waited for the host's CPUs.
-    pub(crate) fn stalled_ms(&self) -> u64 {
-        let State::Running(instance) = &self.state else { return 0 };
-        instance.vm.stalled().as_millis().try_into().unwrap_or(u64::MAX)
+    pub(crate) fn stalled(&self) -> Duration {
+        let State::Running(instance) = &self.state else { return Duration::ZERO };
+        instance.vm.meter().stalled()
     }
 
-    fn note_stall(&self, ms: u64) {
+    fn note_stall(&self, time: Duration) {
+        let ms = time.as_millis().try_into().unwrap_or(u64::MAX);
         if ms > 0 {
             self.node.history.note(&self.record.id, records::Event::Stalled { ms });
         }

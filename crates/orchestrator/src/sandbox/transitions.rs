@@ -11,31 +11,37 @@ use crate::capture::{Flush, Keep, Then};
 use crate::error::{Context, Error, Result};
 use crate::instance::Instance;
 use crate::lifecycle::Resume;
-use crate::link::Link;
 use crate::merge::Merged;
 use crate::parts::Mode;
 use crate::record::{self, Egress, Phase, Record};
 use crate::store::Snapshot;
+use crate::usage::Visit;
 use crate::{blocking, guest};
 
 /// The lifetime of a sandbox that is resumed by something that names none.
 const WOKEN_SECONDS: u32 = 300;
 
 impl Sandbox {
-    fn running(&mut self) -> Result<&mut Instance> {
+    pub(super) fn running(&mut self) -> Result<&mut Instance> {
         match &mut self.state {
             State::Running(instance) => Ok(instance),
             _ => Err(Error::Conflict(format!("sandbox {} is paused", self.record.id))),
         }
     }
 
+    /// A paused sandbox has no time limit to change.
+    fn ensure_timed(&self) -> Result<()> {
+        let paused = || Error::NotFound(format!("sandbox {} is paused", self.record.id));
+        (!self.record.is_paused()).then_some(()).ok_or_else(paused)
+    }
+
     pub(crate) async fn set_timeout(&mut self, seconds: u32) -> Result<()> {
-        self.running().map_err(|paused| Error::NotFound(paused.to_string()))?;
+        self.ensure_timed()?;
         self.update(|record| record.end_at = record::after(seconds)).await
     }
 
     pub(crate) async fn refresh(&mut self, seconds: u32) -> Result<()> {
-        self.running().map_err(|paused| Error::NotFound(paused.to_string()))?;
+        self.ensure_timed()?;
         self.update(|record| record.end_at = record.end_at.max(record::after(seconds))).await
     }
 
@@ -59,7 +65,7 @@ impl Sandbox {
     pub(crate) async fn connect(&mut self, resume: Resume) -> Result<(Arc<Record>, bool)> {
         let auto_pause = resume.auto_pause.unwrap_or(self.record.policy.auto_pause);
         let machine = resume.size.machine(self.record.manifest.machine)?;
-        let State::Paused(snapshot) = &self.state else {
+        let (State::Saved(snapshot), true) = (&self.state, self.record.is_paused()) else {
             if machine != self.record.manifest.machine {
                 return Err(Error::Invalid(
                     "cpuCount and memoryMB cannot change while it runs".into(),
@@ -73,27 +79,32 @@ impl Sandbox {
             return Ok((self.record.clone(), false));
         };
         let snapshot = self.node.resize_saved(snapshot.clone(), machine, resume.reboot)?;
-        let dir = self.node.store.dir.clone();
         let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
-        // Damage that the guest met only later would cost it the pause that it could still boot.
-        let memory = mode.memory_of(&snapshot).map(|memory| &memory.chain);
-        let chains = memory.into_iter().chain(snapshot.manifest.disks());
-        let own: Vec<_> = chains.flat_map(|chain| &chain.layers[chain.base..]).copied().collect();
-        blocking(move || own.into_iter().try_for_each(|layer| dir.verify_unless_known(layer)))
-            .await?;
+        self.verify_own(&snapshot, mode).await?;
         let mut record = Record::clone(&self.record);
         record.policy.auto_pause = auto_pause;
         self.restore(record, &snapshot, mode, Some(resume.timeout), Event::Resumed).await?;
         Ok((self.record.clone(), true))
     }
 
+    /// Damage that the guest met only later would cost it the pause that it could still boot.
+    pub(super) async fn verify_own(&self, snapshot: &Snapshot, mode: Mode) -> Result<()> {
+        let dir = self.node.store.dir.clone();
+        let memory = mode.memory_of(snapshot).map(|memory| &memory.chain);
+        let chains = memory.into_iter().chain(snapshot.manifest.disks());
+        let own: Vec<_> = chains.flat_map(|chain| &chain.layers[chain.base..]).copied().collect();
+        blocking(move || own.into_iter().try_for_each(|layer| dir.verify_unless_known(layer))).await
+    }
+
     /// The link for a proxied request, once the sandbox has settled and, if it may, has woken.
-    pub(crate) async fn wake(&mut self) -> Result<Option<Arc<Link>>> {
+    pub(crate) async fn wake(&mut self) -> Result<Option<Visit>> {
+        self.rouse().await?;
         let record = &self.record;
         if record.is_paused() && record.policy.auto_resume && record.manifest.memory.is_some() {
+            let _room = self.node.governor.room_to_wake().await;
             self.connect(Resume { timeout: WOKEN_SECONDS, ..Resume::default() }).await?;
         }
-        Ok(self.status().link)
+        Ok(self.status().link.and_then(|link| link.visit()))
     }
 
     pub(crate) async fn rollback(
@@ -115,7 +126,7 @@ impl Sandbox {
     }
 
     /// Starts a snapshot under this identity. An earlier VM ends only once that has worked.
-    async fn restore(
+    pub(super) async fn restore(
         &mut self,
         record: Record,
         snapshot: &Snapshot,
@@ -134,6 +145,7 @@ impl Sandbox {
     }
 
     pub(crate) async fn check_health(&mut self) -> Result<()> {
+        self.rouse().await?;
         let unhealthy = |error| Error::Unavailable(format!("the guest does not answer: {error}"));
         guest::check_health(&self.running()?.link).await.map_err(unhealthy)
     }
@@ -143,11 +155,24 @@ impl Sandbox {
         if matches!(flush, Flush::No) && self.record.written_volumes().next().is_some() {
             flush = Flush::Try;
         }
+        let paused = Phase::Paused { at: record::now() };
+        if let (State::Saved(saved), Phase::Hibernated { working: false }) =
+            (&self.state, &self.record.phase)
+        {
+            // It is flushed and synced, so only its record changes.
+            let saved = match keep {
+                Keep::Everything => saved.clone(),
+                Keep::Disk => self.node.sized(saved, saved.manifest.machine),
+            };
+            let record = self.commit(&saved, paused).await?;
+            self.enter(record, State::Saved(saved), Event::Paused).await;
+            return Ok(());
+        }
         let _turn = self.prepare_capture(flush).await?;
         self.hold_requests();
-        match self.suspend(keep).await {
+        match self.suspend(keep, paused).await {
             Ok((record, snapshot)) => {
-                self.enter(record, State::Paused(snapshot), Event::Paused).await
+                self.enter(record, State::Saved(snapshot), Event::Paused).await
             }
             Err(error) => {
                 self.publish();
@@ -159,22 +184,44 @@ impl Sandbox {
     }
 
     /// The turn lasts until the saved pages have left the jail, where they take memory twice.
-    async fn prepare_capture(&mut self, flush: Flush) -> Result<OwnedSemaphorePermit> {
+    pub(super) async fn prepare_capture(&mut self, flush: Flush) -> Result<OwnedSemaphorePermit> {
+        self.rouse().await?;
         self.running()?.flush(flush).await?;
         self.shorten().await?;
         self.node.captures.clone().acquire_owned().await.step("wait for a turn to capture")
     }
 
-    /// Stops the VM and records it durably as paused. On failure it runs on.
-    async fn suspend(&mut self, keep: Keep) -> Result<(Record, Arc<Snapshot>)> {
+    /// Stops the VM and records it durably in `phase`. On failure it runs on.
+    pub(super) async fn suspend(
+        &mut self,
+        keep: Keep,
+        phase: Phase,
+    ) -> Result<(Record, Arc<Snapshot>)> {
         let node = self.node.clone();
         let snapshot = self.running()?.capture(&node, keep, Then::StayStopped).await?;
-        let (phase, manifest) = (Phase::Paused { at: record::now() }, snapshot.manifest.clone());
-        let record = Record { phase, manifest, ..Record::clone(&self.record) };
+        match self.commit(&snapshot, phase).await {
+            Ok(record) => Ok((record, snapshot)),
+            Err(error) => {
+                self.running()?.thaw().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn commit(&mut self, snapshot: &Snapshot, mut phase: Phase) -> Result<Record> {
+        let node = self.node.clone();
+        if let Phase::Paused { at } = &mut phase {
+            *at = record::now();
+        }
+        let record =
+            Record { phase, manifest: snapshot.manifest.clone(), ..Record::clone(&self.record) };
         let mut steps = node.steps("pause");
         let commit = async {
-            node.store.sync(&snapshot).await?;
-            self.commit_volumes(snapshot.manifest.clone()).await?;
+            node.store.sync(snapshot).await?;
+            // A guest that is at work has not flushed them.
+            if record.phase != (Phase::Hibernated { working: true }) {
+                self.commit_volumes(snapshot.manifest.clone()).await?;
+            }
             steps.done("data")?;
             save(&node, &record, &snapshot.state).await?;
             steps.done("record")?;
@@ -182,14 +229,13 @@ impl Sandbox {
             steps.done("sync")
         };
         if let Err(error) = commit.await {
-            // The paused record may have been written, though not synced.
-            if let Err(error) = save(&node, &self.record, &[]).await {
+            // The new record may have been written, though not synced.
+            if let Err(error) = self.update(|_| {}).await {
                 tracing::warn!(error = error_chain(&error), "cannot undo a pause's record");
             }
-            self.running()?.thaw().await;
             return Err(error);
         }
-        Ok((record, snapshot))
+        Ok(record)
     }
 
     /// Makes a snapshot and runs on. Nothing is synced.
@@ -202,7 +248,7 @@ impl Sandbox {
         let node = self.node.clone();
         let snapshot = self.running()?.capture(&node, keep, Then::Run).await?;
         let stopped = self.running()?.last_stop;
-        self.note_stall(stopped.as_millis().try_into().unwrap_or(u64::MAX));
+        self.note_stall(stopped);
         node.history.mark(&self.record, Event::Captured);
         if keep == Keep::Everything {
             // A restarted node must build on this layer before the VM may forget its pages.
@@ -223,7 +269,7 @@ impl Sandbox {
         }
     }
 
-    fn start_merge(&mut self) {
+    pub(super) fn start_merge(&mut self) {
         if self.merging.is_empty()
             && let Some(merge) = Merged::start(&self.node, self.manifest())
         {
@@ -259,7 +305,7 @@ impl Sandbox {
         self.update(|record| record.manifest = manifest.clone()).await?;
         match &mut self.state {
             State::Running(instance) => instance.rebase(&node, manifest.memory),
-            State::Paused(snapshot) => {
+            State::Saved(snapshot) => {
                 *snapshot = node.store.snapshot(manifest, snapshot.state.clone())
             }
             State::Gone => {}

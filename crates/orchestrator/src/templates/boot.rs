@@ -84,7 +84,7 @@ impl Node {
         startup: &Startup,
         log: Log<'_>,
     ) -> Result<Arc<Snapshot>> {
-        let token = ids::token();
+        let (token, _room) = (ids::token(), self.room_to_build().await?);
         let identity = guest::identity("template", &token, &disk.manifest);
         let network = async {
             Ok(match self.network.as_ref().filter(|_| *startup != Startup::default()) {

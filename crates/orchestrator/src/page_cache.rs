@@ -1,0 +1,88 @@
+//! Keeps the host from caching a VM's pages twice.
+//!
+//! A memory view is a file of its own, so what is read through it is cached for the view and for
+//! the layer behind it. The same holds for a layer that was written into a VM.
+
+use std::fs::File;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use coppice_layers::{LayerDir, LayerId};
+use futures_util::future::{BoxFuture, try_join_all};
+use rustix::fs::{Advice, fadvise};
+
+use crate::blocking;
+use crate::error::{Context, Result};
+use crate::instance::Instance;
+use crate::manifest::Manifest;
+use crate::node::Node;
+
+const SMALLEST_GAP: u64 = 256 << 10;
+
+/// What leaves the page cache. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Uncache {
+    /// The VM's memory layers.
+    Layers,
+    /// The zeros that its view gave for memory that the guest had not used before.
+    FreeMemory,
+    /// What it has written to its root disk, where its swap files are.
+    Swap,
+}
+
+impl Instance {
+    /// The work of that, which needs nothing of the sandbox's task.
+    pub(crate) fn uncache(&self, node: &Node, what: Uncache) -> BoxFuture<'static, Result<()>> {
+        let (dir, view) = (node.store.dir.clone(), self.view_file());
+        let chain = self.manifest.memory.iter().flat_map(|memory| memory.chain.layers.clone());
+        let layers: Vec<_> = chain.chain(view.iter().flat_map(|it| it.layers.clone())).collect();
+        let disk = (what >= Uncache::Swap).then(|| self.root_disk().uncache());
+        Box::pin(async move {
+            blocking(move || {
+                let view = view.filter(|_| what >= Uncache::FreeMemory);
+                view.map(|view| view.uncache_gaps(&dir)).transpose()?;
+                layers.into_iter().for_each(|layer| dir.uncache(layer));
+                Result::Ok(())
+            })
+            .await?;
+            Ok(try_join_all(disk).await.map(drop)?)
+        })
+    }
+}
+
+/// A memory view, for as long as a VM holds it.
+pub(crate) struct ViewFile {
+    pub(crate) path: PathBuf,
+    pub(crate) layers: Vec<LayerId>,
+}
+
+impl ViewFile {
+    /// Pages that a VM has mapped stay.
+    fn uncache_gaps(&self, dir: &LayerDir) -> Result<()> {
+        let (file, stack) = (File::open(&self.path).step("open a view")?, dir.stack(&self.layers)?);
+        let data = stack.extents().filter(|it| !it.zeroed).map(|it| (it.offset, it.len));
+        let mut start = 0;
+        for (offset, len) in data.chain([(stack.size(), 0)]) {
+            if offset - start >= SMALLEST_GAP {
+                let gap = NonZeroU64::new(offset - start);
+                fadvise(&file, start, gap, Advice::DontNeed).step("advise on a view")?;
+            }
+            start = offset + len;
+        }
+        Ok(())
+    }
+}
+
+/// Drops the layers that a sandbox's last capture added, and the memory that it had apart from
+/// its template's. They are synced, and it will not read them soon.
+pub(crate) async fn uncache_saved(node: &Node, before: &Manifest, saved: &Manifest) -> Result<()> {
+    let (dir, known) = (node.store.dir.clone(), before.layers());
+    let memory = saved.memory.iter().flat_map(|memory| memory.chain.layers.iter().copied());
+    let new = saved.layers().into_iter().filter(|layer| !known.contains(layer));
+    let layers: Vec<_> = new.chain(memory).collect();
+    blocking(move || {
+        layers.into_iter().for_each(|layer| dir.uncache(layer));
+        Result::Ok(())
+    })
+    .await
+}

@@ -1,0 +1,57 @@
+//! What a VMM takes of its host, as the host's kernel counts it. A guest cannot forge it.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+/// Reads one VMM. Its readings are `None` once that has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Meter(pub(crate) Pid);
+
+impl Meter {
+    /// Its resident memory that is no file's, and so is neither shared nor evictable.
+    pub fn private_bytes(self) -> Option<u64> {
+        let statm = fs::read_to_string(format!("/proc/{}/statm", self.0.as_raw_pid())).ok()?;
+        let mut pages = statm.split(' ').skip(1).map(|field| field.parse::<u64>().ok());
+        let (resident, shared) = (pages.next()??, pages.next()??);
+        Some(resident.saturating_sub(shared) * rustix::param::page_size() as u64)
+    }
+
+    /// The CPU time of all its threads, with its guest's.
+    pub fn cpu(self) -> Option<Duration> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes one value, through a pointer to a local of that type.
+        let failed = unsafe {
+            libc::clock_getcpuclockid(self.0.as_raw_pid(), &raw mut clock) != 0
+                || libc::clock_gettime(clock, &raw mut time) != 0
+        };
+        let time = Duration::new(time.tv_sec.try_into().ok()?, time.tv_nsec.try_into().ok()?);
+        (!failed).then_some(time)
+    }
+
+    /// How long its most hindered thread has waited for one of the host's CPUs.
+    pub fn stalled(self) -> Duration {
+        let waited = self.of_threads("schedstat", |times| times.split(' ').nth(1));
+        Duration::from_nanos(waited.max().unwrap_or(0))
+    }
+
+    /// How often its threads have gone to sleep, and so woken.
+    pub fn wake_ups(self) -> u64 {
+        self.of_threads("status", |status| {
+            status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"))
+        })
+        .sum()
+    }
+
+    fn of_threads(
+        self,
+        file: &'static str,
+        field: fn(&str) -> Option<&str>,
+    ) -> impl Iterator<Item = u64> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.0.as_raw_pid()));
+        threads.into_iter().flatten().flatten().filter_map(move |thread| {
+            field(&fs::read_to_string(thread.path().join(file)).ok()?)?.trim().parse().ok()
+        })
+    }
+}
