@@ -14,13 +14,17 @@ SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh $(wildcard tes
 # With SDK_VERSION, test-sdk puts that release of `e2b` here, ahead of the installed one.
 SDK = $(TARGET)/e2b-$(SDK_VERSION)
 
+# The test host is too slow for `make test` to run the whole suite in it.
+FIRECRACKER_CORE := tests/test_isolation.py tests/test_pause.py
+
 NEEDS ?= test
 ENGINE ?= qemu
+MINUTES ?= 30
 # More arguments for pytest or for `coppice bench`.
 ARGS ?=
 
 .PHONY: demo test test-unit test-qemu test-firecracker test-firecracker-if-present test-long \
-	test-sdk test-frameworks bench bench-firecracker lint build seed deps clean
+	test-sdk test-frameworks soak fuzz bench bench-firecracker lint build seed deps clean
 
 demo: NEEDS = demo
 demo: seed
@@ -29,7 +33,7 @@ demo: seed
 # Building every target at once gives the binary and the unit tests one set of dependencies.
 test:
 	$(MAKE) --no-print-directory -j2 CARGO_TARGETS=--all-targets \
-		test-firecracker-if-present test-qemu lint test-unit
+		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu test-firecracker-if-present lint test-unit
 	@scripts/has-test-host || true
 
 lint: build $(VENV)/installed
@@ -45,7 +49,7 @@ test-unit: build
 		--config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/isolated"'
 
 # Each line carries its engine, since `make test` runs the two suites side by side.
-suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $(ARGS) 2>&1 \
+suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 $(ARGS) 2>&1 \
 	| sed -u 's/^/[$1] /'
 
 test-qemu: seed $(VENV)/installed
@@ -56,7 +60,7 @@ test-firecracker: seed $(VENV)/installed
 	$(call suite,firecracker)
 
 test-firecracker-if-present: seed $(VENV)/installed
-	@if scripts/has-test-host; then $(call suite,firecracker); fi
+	@if scripts/has-test-host; then $(call suite,firecracker,$(FIRECRACKER_FILES)); fi
 
 test-long:
 	$(MAKE) --no-print-directory -j2 -k ARGS='--long $(subst ','\'',$(ARGS))' \
@@ -71,6 +75,13 @@ test-frameworks: override ARGS += --frameworks -m frameworks
 test-frameworks: seed $(VENV)/installed
 	scripts/frameworks
 	$(call suite,$(ENGINE))
+
+soak: override ARGS += tests/test_soak.py -s --soak $(MINUTES)
+soak: seed $(VENV)/installed
+	$(call suite,$(ENGINE))
+
+fuzz: deps
+	scripts/fuzz $(ARGS)
 
 bench: seed $(VENV)/installed
 	@$(LAB) -m lab.bench qemu $(ARGS)

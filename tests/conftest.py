@@ -10,14 +10,18 @@ from lab.guest import create
 from lab.host import Host
 from lab.machine import machine
 from lab.node import Node, running_node
+from lab.testhost import TestHost
 
 NODE = pytest.StashKey[Node]()
+# An emulated guest fills memory slowly, so there must be little of it.
+SOAK_HOST_MIB = 640
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--long", action="store_true", help="use the full counts and sizes")
     parser.addoption("--frameworks", action="store_true", help="scripts/frameworks has been run")
+    parser.addoption("--soak", type=float, default=0, help="the minutes of the soak test")
     parser.addoption("--seed", type=int, default=1, help="for the tests that choose at random")
 
 
@@ -28,8 +32,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    is_long = config.getoption("long") or config.getoption("soak")
     for item in items:
-        item.add_marker(pytest.mark.timeout(4 * 3600 if config.getoption("long") else 900))
+        item.add_marker(pytest.mark.timeout(4 * 3600 if is_long else 900))
         if (needs := item.get_closest_marker("testhost")) and config.getoption("engine") == "qemu":
             item.add_marker(pytest.mark.skip(f"runs only in the test host: {needs.args[0]}"))
         is_slow = config.getoption("engine") == "firecracker" and not config.getoption("long")
@@ -55,6 +60,8 @@ def pytest_runtest_makereport(
 
 @pytest.fixture(scope="session")
 def host(pytestconfig: pytest.Config) -> Iterator[Host]:
+    if pytestconfig.getoption("soak"):
+        TestHost.memory_mib = SOAK_HOST_MIB
     with machine(pytestconfig.getoption("engine")) as host:
         outside.serve(host.scratch)
         yield host
@@ -62,7 +69,8 @@ def host(pytestconfig: pytest.Config) -> Iterator[Host]:
 
 @pytest.fixture(scope="session")
 def node(pytestconfig: pytest.Config, host: Host) -> Iterator[Node]:
-    with running_node(host) as node:
+    is_small = pytestconfig.getoption("soak") and host.engine == "firecracker"
+    with running_node(host, "--memory 512" if is_small else "") as node:
         pytestconfig.stash[NODE] = node
         yield node
 

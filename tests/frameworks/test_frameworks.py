@@ -13,7 +13,8 @@ from e2b_code_interpreter import Sandbox as Interpreter
 from lab import images, outside
 from lab.guest import create, detach, proxied, sh
 from lab.host import OUTSIDE
-from lab.util import COPPICE, PATIENCE, REPO, TARGET, until
+from lab.plot import draw, sampled
+from lab.util import COPPICE, LOGS, PATIENCE, REPO, TARGET, until
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.usefixtures("building")]
 HERE, INSTALLED = Path(__file__).parent, TARGET / "frameworks"
@@ -33,30 +34,39 @@ def debian(host, registry):
     return images.publish(host, "debian", images.debian_layer())
 
 
+def harbor(folder, *more):
+    """The reward of each trial, by task. None may have failed."""
+    arguments = f"run --path tasks --agent oracle --env e2b --jobs-dir jobs {' '.join(more)}"
+    run(folder, INSTALLED / "harbor/bin/harbor", *arguments.split(), HARBOR_TELEMETRY="off")
+    trials = [json.loads(path.read_text()) for path in folder.glob("jobs/*/*/result.json")]
+    assert [trial["exception_info"] for trial in trials] == [None] * len(trials)
+    return sorted((it["task_name"], it["verifier_result"]["rewards"]["reward"]) for it in trials)
+
+
 @pytest.mark.usefixtures("debian")
 def test_harbor_rewards_the_right_solution_only(node, tmp_path):
     for name in ("right", "wrong"):
         shutil.copytree(HERE / "task", tmp_path / "tasks" / name)
     (tmp_path / "tasks/wrong/solution/solve.sh").write_text('#!/bin/bash\necho 41 >"$ANSWER"\n')
-    arguments = [
-        "run",
-        "--path",
-        "tasks",
-        "--agent",
-        "oracle",
-        "--env",
-        "e2b",
-        "--jobs-dir",
-        "jobs",
-    ]
-    run(tmp_path, INSTALLED / "harbor/bin/harbor", *arguments, HARBOR_TELEMETRY="off")
-    trials = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
-    assert [trial["exception_info"] for trial in trials] == [None, None]
-    rewards = {
-        trial["task_name"]: trial["verifier_result"]["rewards"]["reward"] for trial in trials
-    }
-    assert rewards == {"right": 1, "wrong": 0}
+    assert harbor(tmp_path) == [("right", 1), ("wrong", 0)]
     assert not node.states()
+
+
+@pytest.mark.usefixtures("debian")
+def test_a_burst_of_twice_the_capacity_fails_no_harbor_trial(node, host, tmp_path):
+    """Each trial holds 128 MiB with its VMM, and four times that is all there is."""
+    for folder in ("first", "burst"):
+        shutil.copytree(HERE / "task", tmp_path / folder / "tasks/right")
+    harbor(tmp_path / "first")
+    solution = tmp_path / "burst/tasks/right/solution/solve.sh"
+    held = {"qemu": 90, "firecracker": 124}[host.engine]
+    ballast = f"head -c {held}M /dev/zero >/dev/shm/ballast; sleep 20"
+    solution.write_text(f"{solution.read_text()}{ballast}\n")
+    with node.configured("--memory-limit 512"), sampled(node) as samples:
+        rewards = harbor(tmp_path / "burst", "--n-attempts 8 --n-concurrent 8")
+    draw(samples, LOGS / f"{host.engine}-burst.svg")
+    assert rewards == [("right", 1)] * 8
+    assert max(sample["waiting"] for sample in samples) > 0
 
 
 def test_verifiers_runs_a_rollout(node, debian, tmp_path):

@@ -73,6 +73,7 @@ def census(node: Node) -> Counter[str]:
         "interfaces": "ip -o link | grep ' cop[0-9]'",
         "firewall lines": "nft list ruleset",
         "ublk devices": "ls /dev | grep '^ublk[bc]'" if host.block == "ublk" else "true",
+        "cgroups": f"find /sys/fs/cgroup -type d -path '*/{host.cgroup}/*'",
         "mounts": f"grep {node.data}/ /proc/mounts",
         "files": f"find {node.data} ! -name 'catalog.db*'",
         "descriptors": f"find {daemons} -type l" if daemons else "true",

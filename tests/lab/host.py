@@ -6,7 +6,7 @@ import socket
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,6 +60,8 @@ class Host(ABC):
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self.console = scratch / "console.log"
+        # Its nodes' cgroups go under this one.
+        self.cgroup = f"coppice-{scratch.name}"
         self._process: subprocess.Popen[bytes] | None = None
 
     @abstractmethod
@@ -67,6 +69,7 @@ class Host(ABC):
 
     def _launch(self, *argv: str | Path) -> int:
         env = {k: v for k, v in os.environ.items() if not k.startswith(("COPPICE_", "E2B_"))}
+        env["COPPICE_CGROUP"] = self.cgroup
         with self.console.open("ab") as log:
             self._process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env
@@ -164,3 +167,16 @@ class NamespaceHost(Host):
         call("ip", "link", "add", "host", "type", "veth", "peer", "eth0", "netns", str(pid))
         call("ip", "link", "set", "host", "master", BRIDGE, "up")
         self._await_agent()
+
+    def power_off(self) -> None:
+        """Cgroups are the one thing that no namespace takes with it."""
+        super().power_off()
+
+        def removed() -> bool:
+            tops = list(Path("/sys/fs/cgroup").rglob(self.cgroup))
+            for folder, _, _ in (entry for top in tops for entry in os.walk(top, topdown=False)):
+                with suppress(OSError):
+                    Path(folder).rmdir()
+            return not tops
+
+        until("the host's cgroups to empty", removed)

@@ -57,7 +57,7 @@ class Node:
         if flags is None:
             flags = f"{self.flags} {self.size} --listen 0.0.0.0:{self.port} --dns {OUTSIDE}"
             flags += f" --fault-file {self.fault_file} {self.more[0]}"
-        env += f" {self.more[1]}"
+        env = f"COPPICE_LOG={os.environ.get('LAB_LOG', 'info')} {env} {self.more[1]}"
         pid = self.pid = self.host.spawn(f"env {env} {self.host.coppice} serve {flags}", self.log)
 
         def up() -> bool:
@@ -218,9 +218,10 @@ class Node:
 
 
 @contextmanager
-def running_node(host: Host) -> Iterator[Node]:
+def running_node(host: Host, size: str = "") -> Iterator[Node]:
     """A node that is set up and serving. Its log is kept."""
     node = Node(host)
+    node.size += f" {size}"
     node.setup()
     try:
         node.start()

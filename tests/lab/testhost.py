@@ -11,7 +11,6 @@ from pathlib import Path
 from .host import ADDRESS, AGENT, AGENT_PORT, BRIDGE, OUTSIDE, Host, copy_seed
 from .util import COPPICE, SEED, asset, call, program
 
-MEMORY_MIB = 6144
 DISK = "24G"
 # Emulated AMD-V does not tell KVM which register sets a guest turns on. With only SSE, a guest
 # then uses XSAVE and loses its vector registers. With protection keys left on, it finds its XSAVE
@@ -19,7 +18,7 @@ DISK = "24G"
 CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off"
 PROGRAMS = ["nft", "docker-registry"]
 MODULES = [
-    *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"),
+    *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth", "sch_tbf"),
     *("nf_tables", "nft_chain_nat", "nft_ct", "nft_masq", "nft_nat", "nft_redir", "nft_limit"),
     *("nft_reject_inet", "nft_reject_ipv4", "nft_fib_inet", "nf_conntrack_netlink"),
     *("nft_log", "nfnetlink_log"),
@@ -101,12 +100,14 @@ class TestHost(Host):
     engine = "firecracker"
     block = "ublk"
     home = "/srv"
+    memory_mib = 6144
     coppice = "/usr/local/bin/coppice"
 
     def __init__(
         self, scratch: Path, kernel: Path | None = None, extra: Iterable[Path] = ()
     ) -> None:
         super().__init__(scratch)
+        self.cgroup = "coppice"
         package = kernel or asset("debian", "kernel_package")
         if package is None:
             raise RuntimeError(f"no kernel package in {SEED}; `make seed` gets it")
@@ -156,7 +157,7 @@ class TestHost(Host):
         # One CPU: with two, the emulated kernel panics now and then while it patches its own code.
         self._launch(
             *("qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-cpu", CPU, "-smp", "1"),
-            *("-m", str(MEMORY_MIB), "-nodefaults", "-display", "none", "-no-reboot"),
+            *("-m", str(self.memory_mib), "-nodefaults", "-display", "none", "-no-reboot"),
             *("-serial", "stdio", "-kernel", self.scratch / "vmlinuz"),
             *("-initrd", self.scratch / "initramfs"),
             *("-append", "console=ttyS0 loglevel=5 panic=-1 mitigations=off tsc=reliable"),
