@@ -46,10 +46,11 @@ def test_a_waiting_agent_is_paged_out_and_goes_on(node, host, scale):
     sibling, sandbox = create(), create()
     before, pid = mark(sibling), vmm(host, sandbox.sandbox_id)
     detach(sibling, "sleep 3600")
-    agent = Agent(sandbox, scale(100, 200))
+    heap = scale(100, 200)
+    agent = Agent(sandbox, heap)
     held = private_mib(host, sandbox)
-    with limited(host, held + private_mib(host, sibling) + 180):
-        until("its memory to halve", lambda: private_mib(host, sandbox) <= held / 2)
+    with limited(node, sandbox, 170):
+        until("half its heap to go", lambda: private_mib(host, sandbox) <= held - heap / 2)
     assert "swap" not in sh(sandbox, "ls -A /.coppice /")
     agent.check()
     assert vmm(host, sandbox.sandbox_id) == pid
@@ -71,8 +72,9 @@ def test_creates_wait_for_room_and_are_refused_last(node, host):
         sh(first, f"head -c {240 - OVERHEAD[host.engine]}M /dev/zero >/dev/shm/ballast")
         until("the governor to see it", lambda: memory(node)["pressure"] != "none")
         time.sleep(1)
-        refusal = node.error(429, "POST", "/v2/sandboxes", {"templateID": "base"})
-        assert "maximum number of concurrent" in refusal
+        refusal = node.request("POST", "/v2/sandboxes", {"templateID": "base"})
+        assert (refusal.status_code, refusal.headers["Should-Retry"]) == (429, "false")
+        assert "maximum number of concurrent" in refusal.json()["message"]
         assert list(node.states()) == [first.sandbox_id]
 
         node.more = (f"{flags} --queue-time 170", "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 from e2b import Sandbox
@@ -10,6 +11,7 @@ from .census import status, vmm
 from .host import OUTSIDE, Host
 from .node import Node
 from .outside import ECHO_PORT
+from .util import until
 
 # Holds a heap that does not compress, and a connection. For each line of input it asks the
 # server, which echoes, and says whether the reply and the heap are intact.
@@ -58,16 +60,20 @@ def private_mib(host: Host, sandbox: Sandbox) -> int:
 
 
 @contextmanager
-def limited(host: Host, mib: int) -> Iterator[None]:
-    """Limits the cgroup above the node's VMs, as an operator might while it runs."""
-    names = "-name memory.max -o -name memory.limit_in_bytes"
-    found = host.run(f"find /sys/fs/cgroup -path '*/{host.cgroup}/*' \\( {names} \\)").split()
-    file = sorted(found, key=lambda path: path.count("/"))[1]
-    host.run(f"echo {mib << 20} >{file}")
+def limited(node: Node, sandbox: Sandbox, spare_mib: int) -> Iterator[None]:
+    """Limits the cgroup above a sandbox's to what it holds and `spare_mib`."""
+    host, names = node.host, "-name memory.max -o -name memory.limit_in_bytes"
+    own = PurePath(
+        host.run(f"find /sys/fs/cgroup -path '*/{sandbox.sandbox_id}-*' \\( {names} \\)")
+    )
+    file = own.parents[1] / own.name
     try:
+        host.run(f"echo {2048 << 20} >{file}")
+        seen = until("the limit to count", lambda: (it := memory(node))["totalMiB"] == 2048 and it)
+        host.run(f"echo {(2048 - seen['availableMiB'] + spare_mib) << 20} >{file}")
         yield
     finally:
-        host.run(f"echo {'max' if file.endswith('max') else -1} >{file}")
+        host.run(f"echo {'max' if own.suffix == '.max' else -1} >{file}")
 
 
 def memory(node: Node) -> Any:

@@ -13,13 +13,16 @@ pub(crate) struct ApiError {
     pub(crate) message: String,
     /// One of the few that E2B defines.
     code: Option<&'static str>,
+    /// The request has used up most of the time that the SDKs give it. They would repeat it in what
+    /// is left, and then report a time-out in place of this answer.
+    is_late: bool,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: None }
+        Self { status, message: message.into(), code: None, is_late: false }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -42,7 +45,7 @@ impl From<Error> for ApiError {
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Conflict(_) | Error::Unresponsive | Error::Mismatch => StatusCode::CONFLICT,
-            Error::Limited(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::Limited(_) | Error::Full => StatusCode::TOO_MANY_REQUESTS,
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
             // The request chose that server, so its failure is not the node's.
@@ -57,12 +60,13 @@ impl From<Error> for ApiError {
             Error::Mismatch => Some("idempotency_request_mismatch"),
             _ => None,
         };
-        Self { status, message, code }
+        Self { status, message, code, is_late: matches!(error, Error::Full) }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.into_body())).into_response()
+        let no_retry = self.is_late.then_some([("should-retry", "false")]);
+        (self.status, no_retry, Json(self.into_body())).into_response()
     }
 }

@@ -20,6 +20,11 @@ pub enum Error {
     /// The owner is at a quota.
     #[error("{0}")]
     Limited(String),
+    /// The request has waited for memory in vain. Harbor waits for a slot when it sees these words.
+    #[error(
+        "this node has reached the maximum number of concurrent sandboxes that its memory can hold; try again"
+    )]
+    Full,
     #[error("{0}")]
     TooLarge(String),
     #[error("this Idempotency-Key was used for a different request")]
@@ -49,6 +54,7 @@ impl Error {
             Self::Invalid(_) => Self::Invalid(message),
             Self::Unavailable(_) => Self::Unavailable(message),
             Self::Upstream(_) => Self::Upstream(message),
+            Self::Full => Self::Full,
             _ => Self::Internal(message.into()),
         }
     }

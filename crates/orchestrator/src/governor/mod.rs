@@ -75,11 +75,8 @@ impl Node {
     }
 
     async fn room_by(&self, owner: &str, deadline: Instant) -> Result<Ticket> {
-        // Harbor waits for a slot when it sees these words.
-        const FULL: &str = "this node has reached the maximum number of concurrent sandboxes \
-            that its memory can hold; try again";
         let turn = self.governor.admission.enter(owner, deadline);
-        self.until_closing(async { turn.await.ok_or_else(|| Error::Limited(FULL.into())) }).await
+        self.until_closing(async { turn.await.ok_or(Error::Full) }).await
     }
 
     /// Replaces the rules that the node was opened with, and the limit on its VMs' memory.
