@@ -1,17 +1,13 @@
 """The memory governor. All pressure here comes from a limit on the node's own cgroup."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lab.census import vmm, vmms
+from lab.census import vmm
 from lab.guest import connect, create, detach, fork, mark, marks, sh
-from lab.memory import Agent, limited, memory, private_mib
+from lab.memory import Agent, events, limited, memory, private_mib
 from lab.util import call, until
-
-# What a VMM needs for itself.
-OVERHEAD = {"qemu": 48, "firecracker": 8}
 
 
 def test_memory_layers_are_cached_only_in_their_view(node, host):
@@ -66,24 +62,27 @@ def test_a_waiting_agent_is_paged_out_and_goes_on(node, host, scale):
 
 
 def test_creates_wait_for_room_and_are_refused_last(node, host):
-    flags = "--memory-limit 384 --reclaim off --hibernate-after 1"
-    with node.configured(f"{flags} --hibernate never --queue-time 2"):
-        first = create()
-        sh(first, f"head -c {240 - OVERHEAD[host.engine]}M /dev/zero >/dev/shm/ballast")
-        until("the governor to see it", lambda: memory(node)["pressure"] != "none")
-        time.sleep(1)
-        refusal = node.request("POST", "/v2/sandboxes", {"templateID": "base"})
-        assert (refusal.status_code, refusal.headers["Should-Retry"]) == (429, "false")
-        assert "maximum number of concurrent" in refusal.json()["message"]
-        assert list(node.states()) == [first.sandbox_id]
+    def ask():
+        return node.request("POST", "/v2/sandboxes", {"templateID": "base"})
 
-        node.more = (f"{flags} --queue-time 170", "")
-        node.restart()
-        second = create()
-        assert not vmms(host, first.sandbox_id)
-        assert set(node.states().values()) == {"running"}
-        assert sh(second, "echo room") == "room"
-        assert first.files.get_info("/dev/shm/ballast").size > 150 << 20
+    with node.configured("--reclaim off --hibernate-after 1 --queue-time 8"):
+        first = create()
+        sh(first, "head -c 80M /dev/zero >/dev/shm/ballast")
+        sleeper = detach(first, "exec sleep 3600")
+        with limited(node, first, 120), ThreadPoolExecutor() as pool:
+            until("the node to be full", lambda: memory(node)["pressure"] == "hold")
+            asked = pool.submit(ask)
+            until("it to wait", lambda: memory(node)["waiting"] == 1)
+            refusal = asked.result()
+            assert (refusal.status_code, refusal.headers["Should-Retry"]) == (429, "false")
+            assert "maximum number of concurrent" in refusal.json()["message"]
+            assert list(node.states()) == [first.sandbox_id]
+
+            first.commands.kill(sleeper)
+            until("room for another", lambda: ask().status_code == 201)
+            until("the record of why", lambda: "hibernated" in events(node, first))
+        assert list(node.states().values()) == ["running"] * 2
+        assert first.files.get_info("/dev/shm/ballast").size == 80 << 20
         node.clear()
 
 
