@@ -67,8 +67,12 @@ impl Gauge {
         Ok(Self(free))
     }
 
+    pub fn change_mib(&self) -> Result<f64> {
+        Ok(self.0 - free_mib()?)
+    }
+
     pub fn growth_mib(&self) -> Result<f64> {
-        let growth = self.0 - free_mib()?;
+        let growth = self.change_mib()?;
         ensure!(growth > 0.0, "another program freed memory during the measure: use a quiet host");
         Ok(growth)
     }

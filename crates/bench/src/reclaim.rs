@@ -94,25 +94,31 @@ impl Run<'_> {
         let vmm = meter().context("the agent has no VM")?;
         let command =
             format!("python3 -Sc '{AGENT}' {GATEWAY} {}", self.model.local_addr()?.port());
+        let private_mib = || {
+            let bytes = vmm.private_bytes().context("the agent's VM has ended")?;
+            anyhow::Ok(u32::try_from(bytes >> 20)?)
+        };
         let model = async {
             let mut call = self.model.accept().await?.0;
             call.read_u8().await?;
             call.write_all(b"first,").await?;
             sleep(SETTLE).await;
-            let held =
-                u32::try_from(vmm.private_bytes().context("the agent's VM has ended")? >> 20)?;
-            let before = gauge.growth_mib()?;
+            let (held, grown) = (private_mib()?, gauge.growth_mib()?);
+            let before = [grown, held.into()];
             self.node.govern(config.rules, Some(held + 200))?;
             sleep(Duration::from_secs(90)).await;
-            let after = gauge.growth_mib()?;
+            // The limit also evicts template pages that were cached before, so this may be negative.
+            let after = [gauge.change_mib()?, private_mib()?.into()];
             self.node.govern(config.rules, config.memory_limit_mib)?;
             call.write_all(b"second").await?;
             Ok((before, after))
         };
         let ((before, after), ()) = tokio::try_join!(model, self.coppice.run(&sandbox, &command))?;
         ensure!(meter() == Some(vmm), "the agent's VM was replaced");
-        let measure = self.report.add("a waiting agent under pressure", "MiB", &[after]);
-        measure.against("before", &[before]).within(0.5);
+        let names = ["a waiting agent under pressure", "its VM's private memory"];
+        for ((name, before), after) in names.into_iter().zip(before).zip(after) {
+            self.report.add(name, "MiB", &[after]).against("before", &[before]).within(0.5);
+        }
         self.coppice.tidy().await
     }
 }
