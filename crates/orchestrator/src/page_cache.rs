@@ -73,8 +73,8 @@ impl ViewFile {
     }
 }
 
-/// Drops the layers that a sandbox's last capture added, and the memory that it had apart from
-/// its template's. They are synced, and it will not read them soon.
+/// Drops the layers that a sandbox's last capture added, and all of its memory layers. They are
+/// synced, and other VMs read the template's through their view.
 pub(crate) async fn uncache_saved(node: &Node, before: &Manifest, saved: &Manifest) -> Result<()> {
     let (dir, known) = (node.store.dir.clone(), before.layers());
     let memory = saved.memory.iter().flat_map(|memory| memory.chain.layers.iter().copied());
