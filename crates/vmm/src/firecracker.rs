@@ -38,7 +38,7 @@ impl Engine for Firecracker {
         match start {
             Start::Boot { .. } => boot(process, machine, &kernel_args(start)).await?,
             Start::Restore { state, delta, .. } => {
-                process.root.write(STATE, state, 0o444)?;
+                process.root.write(STATE, &crate::state::unpack(state)?, 0o444)?;
                 let load = json!({
                     "snapshot_path": STATE,
                     "mem_backend": {"backend_type": "File", "backend_path": MEMORY},

@@ -16,6 +16,7 @@ mod process;
 mod qemu;
 mod root;
 mod seccomp;
+mod state;
 mod vm;
 
 pub use cgroup::{Cgroups, Room};

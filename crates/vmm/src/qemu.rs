@@ -64,8 +64,10 @@ impl Engine for Qemu {
         match start {
             Start::Boot { .. } => {
                 // Emulation does not speculate, so the guest's mitigations would only cost time.
+                // Replacing the enums in tracepoints' formats with numbers takes an eighth of a boot.
+                let quicker = "mitigations=off initcall_blacklist=trace_eval_init";
                 let append =
-                    format!("{} mitigations=off {}", kernel_args(start), arch::qemu_kernel_args());
+                    format!("{} {quicker} {}", kernel_args(start), arch::qemu_kernel_args());
                 let boot = ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &append];
                 args.extend(boot.map(Into::into));
             }
@@ -89,7 +91,7 @@ impl Engine for Qemu {
             blocking(move || mapping.write(&delta, 0..0)).await?;
         }
         let mut incoming = process.root.connect(MIGRATION).await?;
-        incoming.write_all(state).await?;
+        incoming.write_all(&crate::state::unpack(state)?).await?;
         drop(incoming);
         while qmp.next().await?["event"] != "RESUME" {}
         Ok(())

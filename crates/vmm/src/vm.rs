@@ -261,7 +261,8 @@ impl Vm {
                 Some(mapping) => Pages::InPlace(mapping),
                 None => Pages::Copied(root.file(file, OFlags::RDONLY)?),
             };
-            Ok((root.read(STATE)?.into(), Dirty { pages, size: machine.memory_bytes() }))
+            let state = crate::state::pack(&root.read(STATE)?)?;
+            Ok((state, Dirty { pages, size: machine.memory_bytes() }))
         })
         .await
     }
