@@ -7,7 +7,7 @@
 //! The footer's checksum covers the header, the index and the trailer. The table needs none of its
 //! own, since damage to it fails the block it speaks of, so it can be read a page at a time.
 
-use std::{io, sync::OnceLock};
+use std::{io, ops::Range, sync::OnceLock};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U32};
 
@@ -95,11 +95,21 @@ impl Table {
         }
         source.read_at(buf, position)?;
         for (number, block) in ((position - RECORD) / BLOCK..).zip(buf.chunks(BLOCK_LEN)) {
-            if crc::of_block(block) != self.expected(source, number)? {
+            let crc = crc::of_block(block);
+            // The loaded page may hold damage that has been repaired since.
+            if crc != self.expected(source, number)?
+                && crc != read_value::<U32>(source, self.offset + 4 * number)?.get()
+            {
                 return Err(damage(format!("its stored block {number} fails its checksum")));
             }
         }
         Ok(())
+    }
+
+    /// Where the checksums of a range of the data area lie.
+    pub fn range_for(&self, data: &Range<u64>) -> Range<u64> {
+        let (first, end) = ((data.start - RECORD) / BLOCK, (data.end - RECORD).div_ceil(BLOCK));
+        self.offset + 4 * first..self.offset + 4 * end
     }
 
     fn expected(&self, source: &dyn Source, block: u64) -> io::Result<u32> {

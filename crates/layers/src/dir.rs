@@ -10,45 +10,69 @@ use std::{
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
-use crate::{Error, FileSource, Layer, LayerId, LayerWriter, Result, Stack};
+use crate::{
+    Error, Fetch, Layer, LayerId, LayerWriter, REPAIRS, Result, Stack, Wanted,
+    sparse::{LayerFile, Touched, is_marked},
+};
 
 /// The extension of a file that is about to replace a damaged layer.
 const UNFINISHED: &str = "unfinished";
+/// How many closed layers' reads are remembered for [`LayerDir::take_touched`].
+const TOUCHED_KEPT: usize = 4096;
 
 /// A folder of sealed layers: one read-only file each, named by its ID.
 ///
 /// Clones share their open layers. Several processes may use one folder.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct LayerDir(Arc<Shared>);
 
-#[derive(Debug)]
 struct Shared {
     path: PathBuf,
+    fetch: Option<Arc<dyn Fetch>>,
+    touched: Mutex<HashMap<LayerId, Arc<Touched>>>,
     open: Mutex<HashMap<LayerId, (Stamp, Weak<Layer>)>>,
     synced: Mutex<HashMap<LayerId, Stamp>>,
 }
 
 /// Tells whether a name still leads to the same, unchanged file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 struct Stamp {
     inode: u64,
     len: u64,
-    modified: (i64, i64),
+    /// Absent for a cache, which is written to all the time.
+    modified: Option<(i64, i64)>,
+}
+
+impl Stamp {
+    fn is_still(self, now: Self) -> bool {
+        (self.inode, self.len) == (now.inode, now.len)
+            && (now.modified.is_none() || self.modified == now.modified)
+    }
 }
 
 impl From<Metadata> for Stamp {
     fn from(file: Metadata) -> Self {
-        Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+        let modified = (!is_marked(&file)).then(|| (file.mtime(), file.mtime_nsec()));
+        Self { inode: file.ino(), len: file.len(), modified }
     }
 }
 
 impl LayerDir {
     /// Opens the folder, and creates it if need be.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref().to_owned();
-        let dir = Self(Arc::new(Shared { path, open: Mutex::default(), synced: Mutex::default() }));
+        let dir = Self::new(path.as_ref(), None);
         fs::create_dir_all(dir.path()).map_err(|error| dir.error("create", error))?;
         Ok(dir)
+    }
+
+    /// The same folder, for readers that ask `fetch` for the layers and chunks that it lacks.
+    pub fn fetching(&self, fetch: Arc<dyn Fetch>) -> Self {
+        Self::new(self.path(), Some(fetch))
+    }
+
+    fn new(path: &Path, fetch: Option<Arc<dyn Fetch>>) -> Self {
+        let (touched, open, synced) = Default::default();
+        Self(Arc::new(Shared { path: path.to_owned(), fetch, touched, open, synced }))
     }
 
     pub fn path(&self) -> &Path {
@@ -68,12 +92,12 @@ impl LayerDir {
     pub fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
         let stamp = self.metadata(id)?.into();
         let shared = |open: &HashMap<_, (Stamp, Weak<Layer>)>| {
-            open.get(&id).filter(|(seen, _)| *seen == stamp).and_then(|(_, layer)| layer.upgrade())
+            open.get(&id).filter(|(seen, _)| seen.is_still(stamp))?.1.upgrade()
         };
         if let Some(layer) = shared(&self.0.open.lock()) {
             return Ok(layer);
         }
-        let layer = Arc::new(self.load(id)?);
+        let layer = Arc::new(self.load(id, Some(self.touched(id, stamp.len)))?);
         let mut open = self.0.open.lock();
         if let Some(loaded_meanwhile) = shared(&open) {
             return Ok(loaded_meanwhile);
@@ -118,7 +142,7 @@ impl LayerDir {
         let mut pending = Vec::new();
         for &id in ids {
             let stamp = self.metadata(id)?.into();
-            if self.0.synced.lock().get(&id) != Some(&stamp) {
+            if !self.is_synced(id, stamp) {
                 let file = File::open(self.file(id)).map_err(|error| Error::reading(id, error))?;
                 start_writeback(&file);
                 pending.push((id, stamp, file));
@@ -135,15 +159,19 @@ impl LayerDir {
         Ok(())
     }
 
-    /// Reads a layer afresh and checks every checksum.
+    /// A cache has nothing to lose.
+    fn is_synced(&self, id: LayerId, now: Stamp) -> bool {
+        now.modified.is_none() || self.0.synced.lock().get(&id).is_some_and(|it| it.is_still(now))
+    }
+
+    /// Reads a layer afresh and checks every checksum, unless it is a cache: that mends itself.
     pub fn verify(&self, id: LayerId) -> Result<()> {
-        self.load(id)?.verify()
+        if is_marked(&self.metadata(id)?) { Ok(()) } else { self.load(id, None)?.verify() }
     }
 
     /// Verifies a layer, unless this process has synced it and its file has not changed since.
     pub fn verify_unless_known(&self, id: LayerId) -> Result<()> {
-        let stamp = self.metadata(id)?.into();
-        if self.0.synced.lock().get(&id) != Some(&stamp) {
+        if !self.is_synced(id, self.metadata(id)?.into()) {
             self.verify(id)?;
             self.sync(&[id])?;
         }
@@ -155,9 +183,39 @@ impl LayerDir {
         let _ = File::open(self.file(id)).map(|file| uncache(&file));
     }
 
-    /// The disk space that a layer takes.
+    /// The disk space that a layer takes when all of it is here.
     pub fn stored_bytes(&self, id: LayerId) -> Result<u64> {
-        Ok(self.metadata(id)?.blocks() * 512)
+        let file = self.metadata(id)?;
+        Ok(if is_marked(&file) { file.len() } else { file.blocks() * 512 })
+    }
+
+    /// Stores a blob from a registry as layer `id`, unsynced, with a checksum for each block.
+    pub fn add_blob(&self, id: LayerId, blob: &Layer) -> Result<()> {
+        let store = || {
+            let (file, codec) = (self.unnamed_file()?, crate::zfile::Codec::Lz4);
+            crate::zfile::compress(blob.lsmt(), io::BufWriter::new(&file), codec, 4096)?;
+            self.publish(id, &file)
+        };
+        store().map_err(|error| Error::io("store", id, error))
+    }
+
+    /// The chunks of each layer that this process has read since it last asked.
+    pub fn take_touched(&self) -> Vec<(LayerId, Vec<u64>)> {
+        let mut taken = Vec::new();
+        self.0.touched.lock().retain(|&id, touched| {
+            let is_open = Arc::strong_count(touched) > 1;
+            taken.extend(Some((id, touched.take())).filter(|(_, chunks)| !chunks.is_empty()));
+            is_open
+        });
+        taken
+    }
+
+    fn touched(&self, id: LayerId, size: u64) -> Arc<Touched> {
+        let mut all = self.0.touched.lock();
+        if all.len() >= TOUCHED_KEPT && all.len() == all.capacity() {
+            all.retain(|_, touched| Arc::strong_count(touched) > 1);
+        }
+        all.entry(id).or_insert_with(|| Arc::new(Touched::new(size))).clone()
     }
 
     /// Removes a layer if it is there. Whoever has it open can go on reading.
@@ -204,10 +262,27 @@ impl LayerDir {
         }
     }
 
-    fn load(&self, id: LayerId) -> Result<Layer> {
-        let source = File::open(self.file(id)).and_then(FileSource::new);
+    /// A cache that makes no sense is emptied, and tried again.
+    fn load(&self, id: LayerId, touched: Option<Arc<Touched>>) -> Result<Layer> {
+        for _ in 0..REPAIRS {
+            match (self.parse(id, touched.clone()), &self.0.fetch) {
+                (Err(Error::Damaged { .. }), Some(fetcher)) if !self.is_whole(id) => {
+                    let all = Wanted::Discard(id, std::iter::once(0..u64::MAX).collect());
+                    fetcher.fetch(all).map_err(|error| Error::reading(id, error))?;
+                }
+                (parsed, _) => return parsed,
+            }
+        }
+        self.parse(id, touched)
+    }
+
+    fn parse(&self, id: LayerId, touched: Option<Arc<Touched>>) -> Result<Layer> {
+        let source = File::open(self.file(id)).and_then(|file| {
+            let (size, fetch) = (file.metadata()?.len(), self.0.fetch.clone());
+            Ok(LayerFile { id, file, size, fetch, touched })
+        });
         let layer = Layer::open(&id.to_string(), source.map_err(|e| Error::reading(id, e))?)?;
-        if layer.id() != Some(id) {
+        if layer.id() != Some(id) && !layer.is_wrapped() {
             let reason = "its file holds another layer".into();
             return Err(Error::Damaged { layer: id.to_string(), reason });
         }
@@ -215,7 +290,14 @@ impl LayerDir {
     }
 
     fn metadata(&self, id: LayerId) -> Result<Metadata> {
-        fs::metadata(self.file(id)).map_err(|error| Error::reading(id, error))
+        let look = || fs::metadata(self.file(id));
+        let found = look().or_else(|error| match &self.0.fetch {
+            Some(fetcher) if error.kind() == io::ErrorKind::NotFound => {
+                fetcher.fetch(Wanted::File(id)).and_then(|()| look())
+            }
+            _ => Err(error),
+        });
+        found.map_err(|error| Error::reading(id, error))
     }
 
     fn entries(&self) -> Result<Vec<PathBuf>> {
@@ -226,6 +308,12 @@ impl LayerDir {
 
     fn error(&self, verb: &str, source: io::Error) -> Error {
         Error::Io { action: format!("{verb} the layer folder {}", self.path().display()), source }
+    }
+}
+
+impl std::fmt::Debug for LayerDir {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("LayerDir").field(&self.path()).finish()
     }
 }
 

@@ -1,5 +1,7 @@
 use std::{fmt::Display, io};
 
+use crate::Wanted;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +18,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// What a [`Fetch`](crate::Fetch) was asked for, if it gave that back as its error.
+    pub fn wanted(&self) -> Option<&Wanted> {
+        let Self::Io { source, .. } = self else { return None };
+        source.get_ref()?.downcast_ref()
+    }
+
     /// Sorts a failure to read `layer` into damage and trouble with the medium.
     pub(crate) fn reading(layer: impl Display, source: io::Error) -> Self {
         let layer = layer.to_string();

@@ -3,7 +3,7 @@ use std::{fmt, io};
 use zerocopy::IntoBytes;
 
 use crate::{
-    Error, LayerId, Result, Source,
+    Error, LayerId, REPAIRS, Result, Source,
     checksums::Table,
     error::ensure,
     lsmt::{self, Entry, MAX_STORED_ENTRIES, RECORD, Record, Segment},
@@ -15,6 +15,7 @@ use crate::{
 pub struct Layer {
     name: String,
     id: Option<LayerId>,
+    is_wrapped: bool,
     virtual_size: u64,
     source: Box<dyn Source>,
     index: Vec<Segment>,
@@ -29,6 +30,7 @@ impl Layer {
     }
 
     fn parse(name: &str, blob: Box<dyn Source>) -> io::Result<Self> {
+        let is_wrapped = read_value::<[u8; 4]>(&*blob, 0)? != *b"LSMT";
         let source = zfile::unwrap(tar::unwrap(blob)?)?;
         ensure(source.size() >= 2 * RECORD, "it is cut short")?;
         let header: Record = read_value(&*source, 0)?;
@@ -48,6 +50,7 @@ impl Layer {
         Ok(Self {
             name: name.to_owned(),
             id: trailer.id(),
+            is_wrapped,
             virtual_size: trailer.virtual_size.get(),
             checksums: Table::open(&*source, &header, entries.as_bytes(), &trailer)?,
             index: lsmt::decode_index(&entries, data_end)?,
@@ -58,6 +61,16 @@ impl Layer {
     /// The UUID that the layer carries, if it is well formed.
     pub fn id(&self) -> Option<LayerId> {
         self.id
+    }
+
+    /// Whether its file has a ZFile or a tar around the LSMT layer, as those from a registry do.
+    pub(crate) fn is_wrapped(&self) -> bool {
+        self.is_wrapped
+    }
+
+    /// The LSMT layer itself. Reading it skips the layer's own checksums.
+    pub fn lsmt(&self) -> &dyn Source {
+        &*self.source
     }
 
     pub fn virtual_size(&self) -> u64 {
@@ -87,12 +100,34 @@ impl Layer {
 
     /// Reads from a position that the index gave.
     pub(crate) fn read_stored(&self, buf: &mut [u8], position: u64) -> Result<()> {
-        match &self.checksums {
-            Some(table) => table.read_at(&*self.source, buf, position),
-            None => self.source.read_at(buf, position),
-        }
-        .map_err(|error| Error::reading(&self.name, error))
+        self.read_repairing(buf, position).map_err(|error| Error::reading(&self.name, error))
     }
+
+    fn read_repairing(&self, buf: &mut [u8], position: u64) -> io::Result<()> {
+        let mut repairs = 0;
+        loop {
+            let read = match &self.checksums {
+                Some(table) => table.read_at(&*self.source, buf, position),
+                None => self.source.read_at(buf, position),
+            };
+            let is_damage = |error: &io::Error| error.kind() == io::ErrorKind::InvalidData;
+            if repairs == REPAIRS || !read.as_ref().is_err_and(is_damage) {
+                return read;
+            }
+            let data = position..position + buf.len() as u64;
+            let sums = self.checksums.as_ref().map(|table| table.range_for(&data));
+            if !self.source.repair([data].into_iter().chain(sums).collect())? {
+                return read;
+            }
+            repairs += 1;
+        }
+    }
+}
+
+/// Whether any range of a blob can be checked by itself, going by the blob's first 2 KiB.
+pub fn has_block_checksums(head: Vec<u8>) -> bool {
+    let Ok(payload) = tar::payload(&head) else { return false };
+    zfile::has_block_crcs(&head, payload.map_or(0, |(start, _)| start))
 }
 
 impl fmt::Debug for Layer {

@@ -1,4 +1,4 @@
-use std::{fs::File, io, os::unix::fs::FileExt};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -10,6 +10,11 @@ pub trait Source: Send + Sync {
 
     /// Fills `buf`. A range past the end is `UnexpectedEof`, and damage is `InvalidData`.
     fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Has ranges that were found damaged read afresh from another copy. Says if there is one.
+    fn repair(&self, _ranges: Vec<Range<u64>>) -> io::Result<bool> {
+        Ok(false)
+    }
 }
 
 /// A local file that no longer changes.

@@ -4,7 +4,10 @@
 //! header (512) | blocks, each compressed by itself | their stored lengths | trailer (512)
 //! ```
 
-use std::io::{self, Seek, SeekFrom, Write};
+use std::{
+    io::{self, Seek, Write},
+    ops::Range,
+};
 
 use zerocopy::{
     FromBytes, FromZeros, Immutable, IntoBytes,
@@ -14,7 +17,7 @@ use zerocopy::{
 use crate::{
     Source,
     error::{damage, ensure},
-    source::{check_bounds, read_value, read_values},
+    source::{read_value, read_values},
     to_usize,
 };
 
@@ -26,7 +29,8 @@ const SEALED: u64 = 1 << 2;
 const HEADER_IS_FINAL: u64 = 1 << 3;
 const HAS_DIGESTS: u64 = 1 << 4;
 const BLOCK_SEED: u32 = 100_007;
-const MAX_BLOCKS: u64 = 1_000_000_000;
+/// 256 GiB in blocks of the usual size. It bounds the memory that a table takes.
+const MAX_BLOCKS: u64 = 1 << 26;
 const ZSTD_LEVEL: i32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +81,12 @@ impl Record {
         ensure(record.magic == MAGIC && intact, "its ZFile header or trailer is corrupt")?;
         Ok(record)
     }
+
+    fn trailer(source: &dyn Source) -> io::Result<Self> {
+        let record = Self::read(source, source.size().saturating_sub(RECORD))?;
+        ensure(!record.has(HEADER) && record.has(DATA_FILE | SEALED), "its ZFile is unsealed")?;
+        Ok(record)
+    }
 }
 
 /// CRC-32C without the usual inversions on entry and exit.
@@ -90,9 +100,19 @@ pub(crate) fn unwrap(source: Box<dyn Source>) -> io::Result<Box<dyn Source>> {
     Ok(if is_zfile { Box::new(Reader::open(source)?) } else { source })
 }
 
+/// Whether a ZFile starts at `offset`, and has a checksum for each block.
+pub(crate) fn has_block_crcs(source: &dyn Source, offset: u64) -> bool {
+    Record::read(source, offset).is_ok_and(|header| header.has_block_crcs != 0)
+}
+
 /// The original bytes of a ZFile.
 pub struct Reader {
     source: Box<dyn Source>,
+    table: Table,
+}
+
+/// Where a ZFile's blocks lie, and how to expand them.
+pub struct Table {
     codec: Codec,
     block_size: usize,
     size: u64,
@@ -106,9 +126,24 @@ impl Reader {
         let mut record = Record::read(&*source, 0)?;
         ensure(record.has(HEADER), "its ZFile starts with a trailer")?;
         if !record.has(HEADER_IS_FINAL) {
-            record = Record::read(&*source, source.size().saturating_sub(RECORD))?;
-            ensure(!record.has(HEADER) && record.has(DATA_FILE | SEALED), "its ZFile is unsealed")?;
+            record = Record::trailer(&*source)?;
         }
+        Ok(Self { table: Table::read(&record, &*source, record.table_offset.get())?, source })
+    }
+}
+
+impl Table {
+    /// How many bytes the table and the trailer take in a ZFile of `original_size`.
+    pub fn tail_len(original_size: u64, block_size: u32) -> u64 {
+        4 * original_size.div_ceil(block_size.into()) + RECORD
+    }
+
+    /// Reads it from just those bytes.
+    pub fn from_tail(tail: &dyn Source) -> io::Result<Self> {
+        Self::read(&Record::trailer(tail)?, tail, 0)
+    }
+
+    fn read(record: &Record, source: &dyn Source, offset: u64) -> io::Result<Self> {
         let codec = match record.codec {
             1 => Codec::Lz4,
             2 => Codec::Zstd,
@@ -123,7 +158,7 @@ impl Reader {
             "its ZFile has an impossible block size or count",
         )?;
 
-        let table: Vec<U32> = read_values(&*source, blocks, record.table_offset.get())?;
+        let table: Vec<U32> = read_values(source, blocks, offset)?;
         ensure(
             !record.has(HAS_DIGESTS) || raw_crc(0, table.as_bytes()) == record.table_crc.get(),
             "its ZFile jump table fails its checksum",
@@ -138,11 +173,43 @@ impl Reader {
             bounds.push(end);
         }
         ensure(end <= record.table_offset.get(), "its ZFile blocks run into the jump table")?;
-        Ok(Self { source, codec, block_size: to_usize(block_size), size, has_block_crcs, bounds })
+        Ok(Self { codec, block_size: to_usize(block_size), size, has_block_crcs, bounds })
+    }
+
+    fn blocks(&self, original: &Range<u64>) -> io::Result<Range<usize>> {
+        if original.start > original.end || original.end > self.size {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let (start, end) = (to_usize(original.start), to_usize(original.end));
+        Ok(start / self.block_size..end.div_ceil(self.block_size))
+    }
+
+    /// The bytes of the ZFile that hold a range of the original.
+    pub fn stored(&self, original: &Range<u64>) -> io::Result<Range<u64>> {
+        self.blocks(original).map(|blocks| self.bounds[blocks.start]..self.bounds[blocks.end])
+    }
+
+    /// Fills `buf` with the original at `offset`, from the bytes that [`Self::stored`] named.
+    pub fn expand(&self, stored: &[u8], buf: &mut [u8], offset: u64) -> io::Result<()> {
+        let blocks = self.blocks(&(offset..offset.saturating_add(buf.len() as u64)))?;
+        let (start, end) = (to_usize(offset), to_usize(offset) + buf.len());
+        let base = self.bounds[blocks.start];
+        let at = |block: usize| to_usize(self.bounds[block] - base);
+        let (mut scratch, mut zstd) = (vec![0; self.block_size], None);
+        for block in blocks {
+            let first = block * self.block_size;
+            let original = &mut scratch[..self.block_size.min(to_usize(self.size) - first)];
+            (stored.get(at(block)..at(block + 1)))
+                .and_then(|stored| self.expand_block(stored, original, &mut zstd))
+                .ok_or_else(|| damage(format!("its ZFile block {block} is corrupt")))?;
+            let (from, to) = (first.max(start), end.min(first + original.len()));
+            buf[from - start..to - start].copy_from_slice(&original[from - first..to - first]);
+        }
+        Ok(())
     }
 
     /// Checks one stored block and expands it to fill `out`. `zstd` is made on first use.
-    fn expand(
+    fn expand_block(
         &self,
         mut stored: &[u8],
         out: &mut [u8],
@@ -163,27 +230,19 @@ impl Reader {
 
 impl Source for Reader {
     fn size(&self) -> u64 {
-        self.size
+        self.table.size
     }
 
     fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        check_bounds(self, buf.len(), offset)?;
-        let (start, end) = (to_usize(offset), to_usize(offset) + buf.len());
-        let blocks = start / self.block_size..end.div_ceil(self.block_size);
+        let range = self.table.stored(&(offset..offset.saturating_add(buf.len() as u64)))?;
         // One request for all the blocks, since the source may be remote.
-        let base = self.bounds[blocks.start];
-        let stored: Vec<u8> = read_values(&*self.source, self.bounds[blocks.end] - base, base)?;
-        let at = |block: usize| to_usize(self.bounds[block] - base);
-        let (mut scratch, mut zstd) = (vec![0; self.block_size], None);
-        for block in blocks {
-            let first = block * self.block_size;
-            let original = &mut scratch[..self.block_size.min(to_usize(self.size) - first)];
-            self.expand(&stored[at(block)..at(block + 1)], original, &mut zstd)
-                .ok_or_else(|| damage(format!("its ZFile block {block} is corrupt")))?;
-            let (from, to) = (first.max(start), end.min(first + original.len()));
-            buf[from - start..to - start].copy_from_slice(&original[from - first..to - first]);
-        }
-        Ok(())
+        let stored: Vec<u8> = read_values(&*self.source, range.end - range.start, range.start)?;
+        self.table.expand(&stored, buf, offset)
+    }
+
+    fn repair(&self, ranges: Vec<Range<u64>>) -> io::Result<bool> {
+        let stored = ranges.iter().map(|range| self.table.stored(range));
+        self.source.repair(stored.collect::<io::Result<_>>()?)
     }
 }
 
@@ -196,6 +255,30 @@ pub fn compress(
     codec: Codec,
     block_size: u32,
 ) -> io::Result<()> {
+    out.rewind()?;
+    let record = write(original, &mut out, codec, block_size)?;
+    out.rewind()?;
+    out.write_all(record.signed(HEADER | DATA_FILE | HEADER_IS_FINAL | HAS_DIGESTS).as_bytes())?;
+    out.flush()
+}
+
+/// Like [`compress`], in one pass: only the trailer locates the table. Returns the bytes written.
+pub fn stream(
+    original: &dyn Source,
+    out: impl Write,
+    codec: Codec,
+    block_size: u32,
+) -> io::Result<u64> {
+    let record = write(original, out, codec, block_size)?;
+    Ok(record.table_offset.get() + Table::tail_len(original.size(), block_size))
+}
+
+fn write(
+    original: &dyn Source,
+    mut out: impl Write,
+    codec: Codec,
+    block_size: u32,
+) -> io::Result<Record> {
     if !block_size.is_power_of_two() || !(4096..=32768).contains(&block_size) {
         let reason = format!("ZFile block size {block_size} is not a power of two in 4096..=32768");
         return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
@@ -208,7 +291,6 @@ pub fn compress(
         has_block_crcs: 1,
         ..Record::new_zeroed()
     };
-    out.rewind()?;
     out.write_all(record.signed(HEADER | DATA_FILE | HAS_DIGESTS).as_bytes())?;
 
     let mut zstd = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
@@ -226,15 +308,13 @@ pub fn compress(
         table.push(u32::try_from(stored.len()).map_err(io::Error::other)?.into());
     }
 
-    record.table_offset = out.stream_position()?.into();
+    record.table_offset = table.iter().fold(RECORD, |end, len| end + u64::from(len.get())).into();
     record.blocks = (table.len() as u64).into();
     record.original_size = original.size().into();
     record.table_crc = raw_crc(0, table.as_bytes()).into();
     out.write_all(table.as_bytes())?;
     out.write_all(record.signed(DATA_FILE | SEALED | HAS_DIGESTS).as_bytes())?;
-    out.seek(SeekFrom::Start(0))?;
-    out.write_all(record.signed(HEADER | DATA_FILE | HEADER_IS_FINAL | HAS_DIGESTS).as_bytes())?;
-    out.flush()
+    Ok(record)
 }
 
 #[cfg(test)]
