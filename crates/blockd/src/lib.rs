@@ -16,7 +16,7 @@ mod ublk;
 
 use std::fmt;
 
-pub use client::{Blockd, Config, Disk, View};
+pub use client::{Blockd, Config, Disk, View, supply};
 pub use daemon::{DaemonArgs, run};
 pub use error::{Error, Result};
 pub use fuse::usable as fuse_usable;

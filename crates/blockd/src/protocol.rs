@@ -67,6 +67,8 @@ pub enum Request {
     WriteErrors { key: Key },
     /// `()`. The writable layer is flushed, and leaves the page cache.
     Uncache { key: Key },
+    /// `Vec<(LayerId, Vec<u64>)>`: the chunks that were read since the last such request.
+    Touched,
     /// `()`, also if the key is unknown.
     Release { key: Key },
     /// `()` if something is attached. Otherwise the daemon exits, which closes the connection.

@@ -1,6 +1,7 @@
 //! The server's side: a client, and handles that own what it attached.
 
 mod handles;
+mod supply;
 mod transport;
 
 use std::collections::{HashMap, HashSet};
@@ -18,8 +19,11 @@ use tokio_util::{
     task::{AbortOnDropHandle, TaskTracker},
 };
 
-pub use self::handles::{Disk, View};
 use self::{handles::Claim, transport::Transport};
+pub use self::{
+    handles::{Disk, View},
+    supply::supply,
+};
 use crate::{
     Backend, Rate, Result,
     error::Context,
@@ -98,6 +102,12 @@ impl Blockd {
         let key = Key::random();
         let request = Request::View { key, name: name.into(), layers: layers.into() };
         self.acquire(key, request, View::new).await
+    }
+
+    /// The chunks of each layer that guests have read since this was last asked. A daemon that is
+    /// too old to read layers with holes refuses.
+    pub async fn touched(&self) -> Result<Vec<(LayerId, Vec<u64>)>> {
+        self.call(&Request::Touched).await
     }
 
     /// Takes over all that is attached and has no handle in this client.

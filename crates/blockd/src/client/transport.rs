@@ -103,7 +103,7 @@ impl Transport {
     }
 
     async fn connect(&self) -> io::Result<Connection> {
-        let (_folder, path) = layout::short_socket_path(&self.config.dir)?;
+        let (_folder, path) = layout::short_path(&self.config.dir, layout::SOCKET)?;
         Ok(BufReader::new(UnixStream::connect(path).await?))
     }
 

@@ -13,6 +13,7 @@ use coppice_layers::{LayerDir, LayerId, Stack};
 use parking_lot::Mutex;
 use rustix::fs::inotify;
 
+use super::{fetch::Supplier, volume::View};
 use crate::{
     Result,
     error::Context,
@@ -43,6 +44,7 @@ impl Entry {
 
 pub struct Cache {
     dir: LayerDir,
+    supplier: Supplier,
     files: Arc<Files>,
     entries: Mutex<HashMap<Vec<LayerId>, Entry>>,
     /// Requests for one stack take turns, so a burst opens it once and holds up few others.
@@ -52,13 +54,13 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(dir: LayerDir, files: Arc<Files>) -> Result<Self> {
+    pub fn new(dir: LayerDir, supplier: Supplier, files: Arc<Files>) -> Result<Self> {
         let flags = inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK;
         let deletions = inotify::init(flags).cannot("start inotify")?;
         inotify::add_watch(&deletions, dir.path(), inotify::WatchFlags::DELETE)
             .cannot("watch the layer folder")?;
         let (entries, turns, hasher) = Default::default();
-        Ok(Self { dir, files, entries, turns, hasher, deletions })
+        Ok(Self { dir, supplier, files, entries, turns, hasher, deletions })
     }
 
     pub fn stack(&self, ids: &[LayerId]) -> Result<Arc<Stack>> {
@@ -70,7 +72,8 @@ impl Cache {
         self.with_entry(ids, |entry| {
             entry.view.take_if(|view| key.is_some_and(|key| key != view.key()));
             let publish = || {
-                let content = Content::View(entry.stack.clone(), Arc::default());
+                let content =
+                    Content::View(Arc::new(View::new(entry.stack.clone(), &self.supplier)));
                 Arc::new(self.files.publish(key.unwrap_or_else(Key::random), content))
             };
             entry.view.get_or_insert_with(publish).clone()
@@ -93,7 +96,8 @@ impl Cache {
         let _turn = self.turns[usize::from(self.hasher.hash_one(ids).to_le_bytes()[0] % 32)].lock();
         // The folder shares a layer only while its file is unchanged, which makes this the check
         // that an entry is still good.
-        let layers = ids.iter().map(|&id| self.dir.layer(id)).collect::<Result<Vec<_>, _>>()?;
+        let open = |&id| self.supplier.patiently(|| true, || self.dir.layer(id));
+        let layers = ids.iter().map(open).collect::<Result<Vec<_>, _>>()?;
         let is_current = |entry: &&mut Entry| {
             entry.stack.layers().iter().zip(&layers).all(|(had, has)| Arc::ptr_eq(had, has))
         };

@@ -161,6 +161,7 @@ impl Worker {
             Request::Restack { key, from, to } => encode(service.restack(key, &from, to)),
             Request::WriteErrors { key } => encode(service.write_errors(key)),
             Request::Uncache { key } => encode(service.uncache(key)),
+            Request::Touched => encode(Ok(service.touched())),
             Request::Release { key } => encode(service.release(key)),
             Request::Shutdown => encode(Ok(())),
         }

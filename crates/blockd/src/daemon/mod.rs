@@ -13,6 +13,7 @@
 
 mod cache;
 mod control;
+pub(crate) mod fetch;
 mod peer;
 mod records;
 mod service;
@@ -67,7 +68,7 @@ fn launch(mut args: DaemonArgs) -> Result<()> {
     let Some(lock) = claim(&args).cannot(format_args!("prepare {}", args.dir.display()))? else {
         return Ok(());
     };
-    let listener = layout::short_socket_path(&args.dir)
+    let listener = layout::short_path(&args.dir, layout::SOCKET)
         .and_then(|(_folder, path)| UnixListener::bind(path))
         .cannot(format_args!("listen in {}", args.dir.display()))?;
     let mount = args.dir.join(layout::MOUNT);

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::{
     DaemonArgs,
     cache::Cache,
+    fetch::{Deferred, Supplier},
     log,
     records::{Record, Records, Served},
     volume::Volume,
@@ -32,6 +33,7 @@ use crate::{
 
 pub struct Service {
     dir: LayerDir,
+    supplier: Supplier,
     writable_folder: PathBuf,
     records: Records,
     files: Arc<Files>,
@@ -71,10 +73,12 @@ impl Attached {
 impl Service {
     /// Takes up all that the last worker served.
     pub fn recover(args: &DaemonArgs, files: Arc<Files>) -> Result<Self> {
-        let dir = LayerDir::open(&args.layers)?;
+        let dir = LayerDir::open(&args.layers)?.fetching(Arc::new(Deferred));
+        let supplier = Supplier(args.dir.clone());
         let service = Self {
-            cache: Cache::new(dir.clone(), files.clone())?,
+            cache: Cache::new(dir.clone(), supplier.clone(), files.clone())?,
             dir,
+            supplier,
             writable_folder: args.dir.join(layout::WRITABLE),
             records: Records(args.dir.join(layout::RECORDS)),
             files,
@@ -127,7 +131,7 @@ impl Service {
             Served::Disk { writable, ublk, rate } => {
                 let (folder, base) = (&self.writable_folder, self.cache.stack(&record.layers)?);
                 let writable = Writable::reopen(folder, writable, base, &self.dir, Crash::Process)?;
-                let volume = Volume::new(&record.name, writable, rate);
+                let volume = Volume::new(&record.name, writable, rate, &self.supplier);
                 let front = match ublk {
                     Some(id) => Front::Device(
                         self.devices.recover(id, &volume).cannot("recover its ublk device")?,
@@ -165,8 +169,8 @@ impl Service {
     ) -> Result<Attachment> {
         self.add(key, layers, |layers| {
             let (writable, base) = (LayerId::random(), self.cache.stack(&layers)?);
-            let volume =
-                Volume::new(&name, Writable::new(&self.writable_folder, writable, base)?, rate);
+            let empty = Writable::new(&self.writable_folder, writable, base)?;
+            let volume = Volume::new(&name, empty, rate, &self.supplier);
             let device = (backend == Backend::Ublk).then(|| self.devices.add(&volume));
             let (ublk, front) = match device {
                 Some(Ok(device)) => (Some(device.id()), Front::Device(device)),
@@ -239,6 +243,10 @@ impl Service {
         Ok(volume.writable.uncache()?)
     }
 
+    pub fn touched(&self) -> Vec<(LayerId, Vec<u64>)> {
+        self.dir.take_touched()
+    }
+
     pub fn release(&self, key: Key) -> Result<()> {
         let Some(slot) = self.attached.lock().get(&key).cloned() else { return Ok(()) };
         let mut slot = slot.lock();
@@ -246,6 +254,7 @@ impl Service {
         self.attached.lock().remove(&key);
         let Some(Attached { record, front, volume }) = slot.take() else { return Ok(()) };
         self.cache.touch(&record.layers);
+        volume.iter().for_each(|volume| volume.stop_waiting());
         drop(front);
         Ok(volume.map_or(Ok(()), |volume| volume.writable.discard())?)
     }

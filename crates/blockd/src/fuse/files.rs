@@ -2,25 +2,24 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use coppice_layers::Stack;
 use parking_lot::RwLock;
 
 use crate::{
-    daemon::volume::{ErrorLog, Volume},
+    daemon::volume::{View, Volume},
     protocol::Key,
 };
 
 #[derive(Clone)]
 pub enum Content {
     Disk(Arc<Volume>),
-    View(Arc<Stack>, Arc<ErrorLog>),
+    View(Arc<View>),
 }
 
 impl Content {
     pub fn size(&self) -> u64 {
         match self {
             Self::Disk(volume) => volume.writable.size(),
-            Self::View(stack, _) => stack.size(),
+            Self::View(view) => view.stack.size(),
         }
     }
 }

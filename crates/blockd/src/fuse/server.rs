@@ -2,6 +2,7 @@
 //! answer any request.
 
 use std::{
+    cell::Cell,
     fs::File,
     io::{self, Read},
     os::fd::AsRawFd,
@@ -92,10 +93,17 @@ impl Server {
             {
                 log(format_args!("cannot start another FUSE thread: {error}"));
             }
+            // A thread that has to wait for a fetch hands its place to a new one, so that however
+            // many wait, guests whose layers are cached go on.
+            let is_replaced = Cell::new(false);
+            let on_wait = || is_replaced.set(is_replaced.get() || self.add_thread().is_ok());
             if let Ok((header, _)) = abi::InHeader::read_from_prefix(&buffer[..len])
-                && let Err(errno) = self.answer(&header, &mut buffer, len)
+                && let Err(errno) = self.answer(&header, &mut buffer, len, &on_wait)
             {
                 self.reply(header.unique, Err(errno));
+            }
+            if is_replaced.get() {
+                return;
             }
             self.waiting.fetch_add(1, SeqCst);
         }
@@ -107,6 +115,7 @@ impl Server {
         header: &abi::InHeader,
         buffer: &mut [u8],
         len: usize,
+        on_wait: &dyn Fn(),
     ) -> Result<(), Errno> {
         let body = &buffer[size_of::<abi::InHeader>()..len];
         let file = || self.files.get(Key(header.node)).ok_or(Errno::IO);
@@ -119,10 +128,8 @@ impl Server {
                 let data = buffer.get_mut(..len).ok_or(Errno::INVAL)?;
                 match &file {
                     _ if data.is_empty() => {}
-                    Content::Disk(volume) => volume.read(data, request.offset)?,
-                    Content::View(stack, errors) => stack
-                        .read_at(data, request.offset)
-                        .map_err(|error| errors.report(format_args!("a memory view"), error))?,
+                    Content::Disk(volume) => volume.read(data, request.offset, on_wait)?,
+                    Content::View(view) => view.read(data, request.offset, on_wait)?,
                 }
                 match &file {
                     Content::Disk(volume) => self.reply_paced(unique, volume, len, data),
@@ -135,7 +142,7 @@ impl Server {
                 if request.offset.saturating_add(data.len() as u64) > volume.writable.size() {
                     return Err(Errno::FBIG);
                 }
-                volume.write(data, request.offset)?;
+                volume.write(data, request.offset, on_wait)?;
                 self.reply_paced(unique, &volume, data.len(), [request.size, 0].as_bytes());
             }
             abi::FSYNC => match file()? {

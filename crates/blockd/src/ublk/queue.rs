@@ -133,12 +133,12 @@ impl Queue {
             (request.start_sector.saturating_mul(512), abi::data_position(tag));
         match operation {
             abi::OP_READ => {
-                volume.read(data, offset)?;
+                volume.read(data, offset, &|| ())?;
                 self.device.write_all_at(data, position).map_err(|_| Errno::IO)?;
             }
             abi::OP_WRITE => {
                 self.device.read_exact_at(data, position).map_err(|_| Errno::IO)?;
-                volume.write(data, offset)?;
+                volume.write(data, offset, &|| ())?;
             }
             _ => return Err(Errno::OPNOTSUPP),
         }
