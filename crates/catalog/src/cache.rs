@@ -39,7 +39,7 @@ impl Catalog {
 
     /// Removes what was not used for so long, and returns the layers that it named.
     pub async fn expire_cached(&self, seconds: u32) -> Result<Vec<LayerId>> {
-        let query = "DELETE FROM cache WHERE used_at < unixepoch() - $1 RETURNING layers";
+        let query = "DELETE FROM cache WHERE used_at <= unixepoch() - $1 RETURNING layers";
         let query = sqlx::query_scalar(query).bind(seconds);
         let lists = crate::parse_all::<Vec<_>>(query.fetch_all(&mut *self.db.lock().await).await?)?;
         Ok(lists.concat())

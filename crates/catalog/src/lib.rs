@@ -4,12 +4,14 @@
 //! [`Catalog::sync`] returns. Changes are never reordered, and each is whole or absent.
 
 mod cache;
+mod copies;
 mod histories;
 mod keys;
 mod sandboxes;
 mod templates;
 mod volumes;
 
+pub use copies::{Holder, ObjectRow, Totals};
 pub use histories::{EventRow, HistoryRow};
 pub use keys::KeyRow;
 pub use sandboxes::SandboxRow;
@@ -23,8 +25,11 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
 use tokio::sync::Mutex;
 
 /// Applied in order. The database's `user_version` counts those that it has had.
-const MIGRATIONS: &[&str] =
-    &[include_str!("../migrations/1.sql"), include_str!("../migrations/2.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/1.sql"),
+    include_str!("../migrations/2.sql"),
+    include_str!("../migrations/3.sql"),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -3,8 +3,8 @@
 use coppice_layers::LayerId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
+use sqlx::{AssertSqlSafe, Row};
 
 use crate::{Catalog, Result};
 
@@ -117,13 +117,21 @@ impl Catalog {
         owner: &str,
         filter: &Filter,
     ) -> Result<Vec<TemplateRow<R>>> {
-        let query = sqlx::query(
+        // A filter that is sure to be given can use an index, and `+` keeps the others out of it.
+        let rows = match filter {
+            Filter { name: Some(_), .. } => {
+                "+owner = $1 AND id IN (SELECT $4 UNION SELECT id FROM templates WHERE owner = $1 AND name = $4)"
+            }
+            Filter { source: Some(_), .. } => "+owner = $1 AND source = $3",
+            _ => "owner = $1",
+        };
+        let query = sqlx::query(AssertSqlSafe(format!(
             "SELECT id, tag, owner, name, source, created_at, spawn_count, last_spawned_at, record \
-             FROM templates WHERE owner = $1 AND (source IS NULL) = $2 \
+             FROM templates WHERE {rows} AND (source IS NULL) = $2 \
              AND ($3 IS NULL OR source = $3) AND ($4 IS NULL OR $4 IN (name, id)) \
              AND ($5 IS NULL OR tag = $5) AND (created_at, id, tag) < ($6, $7, $8) \
              ORDER BY created_at DESC, id DESC, tag DESC LIMIT $9",
-        );
+        )));
         let newest = || Cursor(i64::MAX, String::new(), String::new());
         let Cursor(created_at, id, tag) = filter.after.clone().unwrap_or_else(newest);
         let query = query.bind(owner).bind(!filter.snapshots).bind(&filter.source);
