@@ -1,16 +1,18 @@
 //! Where a client may make the node fetch from, and with whose credentials.
 
 use std::net::IpAddr;
+use std::path::Path;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_protocol::ranges::is_private;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Client, Response, Url, redirect};
+use reqwest::{Certificate, Client, Response, Url, redirect};
 
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
-use crate::reference::is_loopback;
+use crate::reference::{HUB, Reference, canonical, is_loopback};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server may stay silent.
@@ -26,18 +28,76 @@ pub struct Access {
     pub is_operator: bool,
     /// `host` or `host:port`. These may be private, and may send the node anywhere.
     pub allowed: Vec<String>,
-    /// A registry to ask in place of Docker Hub.
-    pub mirror: Option<String>,
+    /// Asked in place of the registries that they stand for, in this order.
+    pub mirrors: Vec<Mirror>,
+    /// If there are any, images may be named only in these registries, or under these paths of them.
+    pub only: Vec<String>,
+    /// Trusted besides the system's.
+    pub authorities: Vec<Certificate>,
+}
+
+/// `[REGISTRY=]HOST[:PORT][/PATH]`. The registry is Docker Hub unless it is named.
+#[derive(Clone, Debug)]
+pub struct Mirror {
+    of: String,
+    at: String,
+}
+
+impl FromStr for Mirror {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let (of, at) = text.split_once('=').unwrap_or((HUB, text));
+        let is_valid = |name: &str| Reference::parse(&format!("{name}/a")).is_ok();
+        let mirror = Self { of: canonical(of), at: at.to_owned() };
+        let is_valid = is_valid(of) && !of.contains('/') && is_valid(at);
+        is_valid.then_some(mirror).ok_or("expected [REGISTRY=]HOST[:PORT][/PATH], with no scheme")
+    }
+}
+
+/// The certificates in a PEM file.
+pub fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
+    let found = Certificate::from_pem_bundle(&std::fs::read(path).map_err(Error::file(path))?).ok();
+    let none = || Error::invalid(format!("{} holds no certificate in PEM", path.display()));
+    found.filter(|found| !found.is_empty()).ok_or_else(none)
 }
 
 impl Access {
+    /// Fails unless the allowlist lets requests name this image.
+    pub fn permits(&self, image: &str) -> Result<()> {
+        self.permitted(Reference::parse(image)?).map(drop)
+    }
+
+    pub(crate) fn permitted(&self, reference: Reference) -> Result<Reference> {
+        let Reference { registry, repository, .. } = &reference;
+        let covers = |entry: &String| {
+            let (host, path) = entry.split_once('/').unwrap_or((entry, ""));
+            canonical(host) == *registry && Path::new(repository).starts_with(path)
+        };
+        if self.only.is_empty() || self.only.iter().any(covers) {
+            return Ok(reference);
+        }
+        Err(Error::invalid(format!(
+            "{registry}/{repository} is not among the registries that this node may use (--only-registry)"
+        )))
+    }
+
+    /// Where to ask for an image first, and where to ask next if it is not there.
+    pub(crate) fn places(&self, reference: Reference) -> Result<(Reference, Vec<Reference>)> {
+        let reference = self.permitted(reference)?;
+        let mirrors = self.mirrors.iter().filter(|mirror| mirror.of == reference.registry);
+        let places = mirrors.map(|mirror| Reference::parse(&format!("{}/{reference}", mirror.at)));
+        let mut places = places.collect::<Result<Vec<_>>>()?.into_iter();
+        Ok((places.next().unwrap_or(reference), places.collect()))
+    }
+
     fn trusts(&self, origin: &Url) -> bool {
         let host = origin.host_str().unwrap_or_default();
         let with_port = format!("{host}:{}", origin.port_or_known_default().unwrap_or(0));
-        let names =
-            |entry: &String| [host, &with_port].iter().any(|n| n.eq_ignore_ascii_case(entry));
+        let names = |entry: &str| [host, &with_port].iter().any(|n| n.eq_ignore_ascii_case(entry));
+        let mirrors = self.mirrors.iter().filter_map(|mirror| mirror.at.split('/').next());
         self.is_operator && is_loopback(origin)
-            || self.allowed.iter().chain(&self.mirror).any(names)
+            || self.allowed.iter().map(String::as_str).chain(mirrors).any(names)
     }
 }
 
@@ -71,8 +131,9 @@ impl Bounds {
 }
 
 impl Fetcher {
-    /// It blocks, to read the system's CA certificates.
-    pub(crate) fn new(origin: &Url, access: &Access) -> Result<Self> {
+    /// It blocks, to read the system's CA certificates. A server is silent while it takes an
+    /// upload, so a client for those has no limit on silence.
+    pub(crate) fn new(origin: &Url, access: &Access, uploads: bool) -> Result<Self> {
         #[allow(deprecated, reason = "the other provider needs a long C build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let bounds = Bounds { origin: origin.clone(), is_trusted: access.trusts(origin) };
@@ -91,16 +152,21 @@ impl Fetcher {
             let mut builder = Client::builder()
                 .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
                 .connect_timeout(CONNECT_TIMEOUT)
-                .read_timeout(READ_TIMEOUT)
+                .http1_only()
                 .referer(false)
                 .redirect(policy);
+            if !uploads {
+                builder = builder.read_timeout(READ_TIMEOUT);
+            }
             if !bounds.is_trusted {
                 builder = builder.dns_resolver(Arc::new(PublicOnly));
             }
             if is_loopback(origin) { builder.no_proxy() } else { builder }
         };
         // A host without CA certificates can still use plain HTTP.
-        let client = builder().build().or_else(|_| builder().tls_certs_only([]).build());
+        let ours = || access.authorities.iter().cloned();
+        let client = builder().tls_certs_merge(ours()).build();
+        let client = client.or_else(|_| builder().tls_certs_only(ours()).build());
         Ok(Self { client: client.map_err(|error| unreachable(host, error))?, bounds })
     }
 }
@@ -136,7 +202,8 @@ pub(crate) fn unreachable(host: &str, error: reqwest::Error) -> Error {
 pub async fn download(url: &str, access: Access) -> Result<Response> {
     let parsed = Url::parse(url).map_err(|error| Error::invalid(format!("{url}: {error}")))?;
     let origin = parsed.clone();
-    let fetcher = tokio::task::spawn_blocking(move || Fetcher::new(&origin, &access)).await??;
+    let fetcher =
+        tokio::task::spawn_blocking(move || Fetcher::new(&origin, &access, false)).await??;
     let response = fetcher.client.get(parsed).send().await.and_then(Response::error_for_status);
     response.map_err(|error| Error::invalid(coppice_protocol::error_chain(&error)))
 }
@@ -147,6 +214,26 @@ mod tests {
 
     fn follows(is_trusted: bool, from: &str, to: &str) -> bool {
         Bounds { origin: from.parse().unwrap(), is_trusted }.check(&to.parse().unwrap()).is_ok()
+    }
+
+    #[test]
+    fn mirrors_stand_in_for_their_registry_within_the_allowlist() {
+        let mirrors = ["m.example/hub", "r.example=m.example:5000", "r.example=r.example"];
+        let access = Access {
+            mirrors: mirrors.map(|text| text.parse().unwrap()).into(),
+            only: ["index.docker.io/library", "R.example", "s.example/team"].map(Into::into).into(),
+            ..Access::default()
+        };
+        let places = |image| {
+            let (first, others) = access.places(Reference::parse(image).unwrap()).ok()?;
+            Some(
+                [first].iter().chain(&others).map(Reference::in_full).collect::<Vec<_>>().join(" "),
+            )
+        };
+        assert_eq!(places("a:1").unwrap(), "m.example/hub/library/a:1");
+        assert_eq!(places("r.example/a:1").unwrap(), "m.example:5000/a:1 r.example/a:1");
+        assert_eq!(places("s.example/team/a:1").unwrap(), "s.example/team/a:1");
+        assert_eq!([places("team/a"), places("s.example/teams/a")], [None, None]);
     }
 
     #[test]

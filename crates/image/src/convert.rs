@@ -36,24 +36,14 @@ impl Step {
             let chain = chain_id.map_or(diff_id, |below| Digest::of(format!("{below} {diff_id}")));
             chain_id = Some(chain);
             let key = Digest::of(format!("coppice {VERSION} {} {chain}", coppice_ext4::VERSION));
-            let name = std::array::from_fn(|index| key.0[index]);
             let parents = steps.iter().map(Self::id).collect();
-            steps.push(Self { blob, diff_id, name, parents, count: diff_ids.len() });
+            steps.push(Self { blob, diff_id, name: key.half(), parents, count: diff_ids.len() });
         }
         steps
     }
 
     pub fn id(&self) -> LayerId {
         LayerId::from_bytes(self.name)
-    }
-
-    /// Whether the layer exists, intact and durable. A file has its name before it is synced, so
-    /// after a power cut only its checksums can tell. Converting again replaces a damaged one.
-    pub fn is_cached(&self, dir: &LayerDir) -> Result<bool> {
-        if dir.verify(self.id()).is_err() {
-            return Ok(false);
-        }
-        dir.sync(&[self.id()]).map(|()| true).map_err(Error::store)
     }
 
     /// Writes the layer. It appears only once its source has been verified.
@@ -108,6 +98,15 @@ impl Step {
     }
 }
 
+/// Whether a layer exists, intact and durable. A file has its name before it is synced, so after a
+/// power cut only its checksums can tell. Converting again replaces a damaged one.
+pub fn is_stored(dir: &LayerDir, layer: LayerId) -> Result<bool> {
+    if dir.verify(layer).is_err() {
+        return Ok(false);
+    }
+    dir.sync(&[layer]).map(|()| true).map_err(Error::store)
+}
+
 /// An image with no files, whose root has `mode`. Blocks.
 pub fn empty(mode: u32, dir: &LayerDir, observer: &dyn Observer) -> Result<Converted> {
     let mut root = tar::Header::new_ustar();
@@ -123,11 +122,12 @@ pub fn empty(mode: u32, dir: &LayerDir, observer: &dyn Observer) -> Result<Conve
     let steps = Step::plan([blob], &[Digest::of(&archive)]);
     for step in &steps {
         observer.claim(step.id());
-        if !step.is_cached(dir)? {
+        if !is_stored(dir, step.id())? {
             step.convert(&archive[..], dir, observer)?;
         }
     }
-    Ok(Converted { layers: steps.iter().map(Step::id).collect(), config: Config::default() })
+    let layers = steps.iter().map(Step::id).collect();
+    Ok(Converted { layers, config: Config::default(), remote: Vec::new() })
 }
 
 struct Reporting<'a, R> {

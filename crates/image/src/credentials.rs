@@ -1,19 +1,30 @@
 //! Registry credentials, and Docker's file of them.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::{env, fmt, fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::reference::{Reference, canonical};
+use crate::reference::{HUB, Reference, canonical};
 
-#[derive(Clone, PartialEq, Eq)]
+/// The name under which Docker keeps an OAuth2 refresh token.
+const IDENTITY_TOKEN: &str = "<token>";
+
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Credentials {
     pub username: String,
     pub password: String,
+}
+
+impl Credentials {
+    pub(crate) fn identity_token(&self) -> Option<&str> {
+        (self.username == IDENTITY_TOKEN).then_some(&self.password)
+    }
 }
 
 impl fmt::Debug for Credentials {
@@ -25,7 +36,8 @@ impl fmt::Debug for Credentials {
     }
 }
 
-/// What `config.json` in `$DOCKER_CONFIG`, or else in `~/.docker`, holds for an image's registry.
+/// What `config.json` in `$DOCKER_CONFIG`, or else in `~/.docker`, holds for an image's registry,
+/// or what the helper that it names does. It blocks.
 pub fn docker_credentials(reference: &str) -> Result<Option<Credentials>> {
     let registry = Reference::parse(reference)?.registry;
     let named = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
@@ -35,8 +47,11 @@ pub fn docker_credentials(reference: &str) -> Result<Option<Credentials>> {
 
 fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>> {
     #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
     struct File {
         auths: Option<BTreeMap<String, Login>>,
+        cred_helpers: Option<BTreeMap<String, String>>,
+        creds_store: Option<String>,
     }
     #[derive(Default, Deserialize)]
     #[serde(default)]
@@ -44,6 +59,7 @@ fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>> {
         auth: String,
         username: String,
         password: String,
+        identitytoken: String,
     }
 
     let bytes = match fs::read(path) {
@@ -54,11 +70,26 @@ fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>> {
     let malformed = |place| Error::invalid(format!("{} is malformed {place}", path.display()));
     let file: File = serde_json::from_slice(&bytes)
         .map_err(|error| malformed(format!("at line {}", error.line())))?;
-    for (key, Login { auth, username, password }) in file.auths.unwrap_or_default() {
-        // Keys are hosts, or URLs such as https://index.docker.io/v1/.
+    // Keys are hosts, or URLs such as https://index.docker.io/v1/.
+    let is_ours = |key: &str| {
         let host = key.rsplit("://").next().and_then(|rest| rest.split('/').next());
-        if host.map(canonical).as_deref() != Some(registry) {
-            continue;
+        host.map(canonical).as_deref() == Some(registry)
+    };
+    let named = file.cred_helpers.unwrap_or_default().into_iter().find(|(key, _)| is_ours(key));
+    let found = match (named, file.creds_store) {
+        (Some((_, helper)), _) if !helper.is_empty() => ask_helper(&helper, registry)?,
+        // A store serves every registry, so one that is broken must not stop public pulls.
+        (None, Some(store)) => ask_helper(&store, registry).unwrap_or(None),
+        _ => None,
+    };
+    if found.is_some() {
+        return Ok(found);
+    }
+    let logins = file.auths.unwrap_or_default().into_iter().filter(|(key, _)| is_ours(key));
+    for (_, Login { auth, username, password, identitytoken }) in logins {
+        if !identitytoken.is_empty() {
+            let username = IDENTITY_TOKEN.into();
+            return Ok(Some(Credentials { username, password: identitytoken }));
         }
         if !auth.is_empty() {
             let text = BASE64_STANDARD.decode(auth).ok().and_then(|it| String::from_utf8(it).ok());
@@ -71,6 +102,39 @@ fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>> {
         }
     }
     Ok(None)
+}
+
+fn ask_helper(name: &str, registry: &str) -> Result<Option<Credentials>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Answer {
+        username: String,
+        secret: String,
+    }
+
+    let program = format!("docker-credential-{name}");
+    let server = if registry == HUB { "https://index.docker.io/v1/" } else { registry };
+    let run = || {
+        let mut command = Command::new(&program);
+        command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut helper = command.spawn()?;
+        // One that ends without reading says why.
+        let _ = helper.stdin.take().map(|mut input| input.write_all(server.as_bytes()));
+        helper.wait_with_output()
+    };
+    let failed = |why: &str| Error::invalid(format!("{program} failed for {registry}: {why:.300}"));
+    let output = run().map_err(|error| failed(&error.to_string()))?;
+    if !output.status.success() {
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        return if said.contains("credentials not found") {
+            Ok(None)
+        } else {
+            Err(failed(said.trim()))
+        };
+    }
+    let Answer { username, secret } =
+        serde_json::from_slice(&output.stdout).map_err(|_| failed("its answer is malformed"))?;
+    Ok(Some(Credentials { username, password: secret }).filter(|it| !it.password.is_empty()))
 }
 
 #[cfg(test)]

@@ -29,6 +29,11 @@ impl Digest {
         hex::encode(self.0)
     }
 
+    /// As much as a layer's ID has room for.
+    pub fn half(self) -> [u8; 16] {
+        std::array::from_fn(|index| self.0[index])
+    }
+
     pub fn verify(self, what: &'static str, actual: Self) -> Result<()> {
         if self == actual {
             return Ok(());

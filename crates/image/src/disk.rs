@@ -14,10 +14,14 @@ const ZEROS: [u8; 4096] = [0; 4096];
 /// Writes layer `id` to go above `layers`, so that a guest can store at least `free_bytes`. Returns
 /// the size of the disk. Blocks.
 ///
-/// `layers` are a converted image's, grown already or not. A disk that has been mounted is refused.
+/// Only a disk that was converted here can grow, and only until it is mounted. Any other keeps its
+/// size, under an empty layer.
 pub fn grow(dir: &LayerDir, layers: &[LayerId], free_bytes: u64, id: LayerId) -> Result<u64> {
     let mut disk = LayerDisk::new(dir, layers, id)?;
-    let size = Editor::open(&mut disk)?.finish(free_bytes)?;
+    let size = match Editor::open(&mut disk).and_then(|editor| editor.finish(free_bytes)) {
+        Err(coppice_ext4::Error::Foreign) => disk.previous_size(),
+        size => size?,
+    };
     disk.finish(size).map(|()| size)
 }
 

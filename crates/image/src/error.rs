@@ -33,7 +33,7 @@ pub enum Error {
     Truncated,
     #[error("{what} is damaged: its digest is {actual}, not {expected}")]
     Mismatch { what: &'static str, expected: String, actual: String },
-    #[error("overlaybd and turboOCI images are not supported yet; use the plain OCI image")]
+    #[error("an overlaybd image can only be pulled from a registry, and with its annotations")]
     Overlaybd,
     #[error("cannot convert layer {number} of {count} ({name})")]
     Layer { number: usize, count: usize, name: String, source: Box<Error> },

@@ -3,9 +3,12 @@
 //! Each layer of an image is applied to its parent's ext4 file system, and the blocks that change
 //! are sealed as one disk layer. Its ID follows from the image layer's chain ID, so images with a
 //! common base share it. Nothing is mounted, and nothing from the image is run.
+//!
+//! The layers of an overlaybd image need no conversion, and are not downloaded: see [`Remote`].
 
 mod access;
 mod archive;
+mod auth;
 mod blob;
 mod convert;
 mod credentials;
@@ -14,9 +17,12 @@ mod disk;
 mod error;
 mod local;
 mod manifest;
+mod overlaybd;
 mod pull;
+mod push;
 mod reference;
 mod registry;
+mod remote;
 mod sparse;
 mod stream;
 mod unpack;
@@ -24,15 +30,18 @@ mod unpack;
 use std::collections::BTreeMap;
 
 use coppice_layers::LayerId;
+use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-pub use access::{Access, download};
+pub use access::{Access, Mirror, download, read_certificates};
 pub use convert::empty;
 pub use credentials::{Credentials, docker_credentials};
 pub use disk::grow;
 pub use error::{Error, ErrorKind};
 pub use local::LocalImage;
 pub use pull::pull;
+pub use push::push;
+pub use remote::{Connections, Remote, RemoteBlob};
 pub use stream::import;
 
 /// What `coppice-fuzz` calls.
@@ -60,6 +69,8 @@ pub struct Converted {
     /// Bottom first.
     pub layers: Vec<LayerId>,
     pub config: Config,
+    /// Those of the layers that are still in their registry.
+    pub remote: Vec<(LayerId, Remote)>,
 }
 
 /// Follows a conversion.
@@ -67,6 +78,10 @@ pub trait Observer: Send + Sync {
     /// Called before a layer is looked up or written. The caller pins it against collection, and
     /// frees it if the conversion fails.
     fn claim(&self, layer: LayerId);
+    /// Waits until no other pull is at this layer. The turn ends when the result is dropped.
+    fn turn(&self, _layer: LayerId) -> BoxFuture<'_, Box<dyn Send>> {
+        Box::pin(async { Box::new(()) as _ })
+    }
     /// Whether the caller has supplied this layer's content before.
     fn has_shown(&self, _layer: LayerId) -> bool {
         false

@@ -95,6 +95,9 @@ impl LocalImage {
                     current =
                         Document::parse(&document("the manifest", manifest::choose(&entries)?)?)?;
                 }
+                Document::Manifest(manifest) if manifest.is_overlaybd() => {
+                    return Err(Error::Overlaybd);
+                }
                 Document::Manifest(manifest) => {
                     let config = document("the configuration", &manifest.config)?;
                     let layers = manifest.layers.iter().map(|it| Ok((blob(it)?, Some(it.digest))));

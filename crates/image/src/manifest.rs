@@ -38,11 +38,13 @@ pub fn too_large(what: &str) -> Error {
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
     #[serde(default)]
-    media_type: String,
+    pub media_type: String,
+    #[serde(default)]
+    pub artifact_type: String,
     pub digest: Digest,
     pub size: u64,
     platform: Option<Platform>,
-    annotations: Option<BTreeMap<String, String>>,
+    pub annotations: Option<BTreeMap<String, String>>,
 }
 
 impl Descriptor {
@@ -52,12 +54,9 @@ impl Descriptor {
     }
 
     fn check_layer(&self) -> Result<()> {
-        let mut keys = self.annotations.iter().flat_map(BTreeMap::keys);
-        if keys.any(|key| key.starts_with("containerd.io/snapshot/overlaybd/")) {
-            return Err(Error::Overlaybd);
-        }
         let kind = &self.media_type;
-        if kind.ends_with("+encrypted") || !(kind.is_empty() || kind.contains(".tar")) {
+        let is_known = kind.is_empty() || kind.contains(".tar") || self.is_overlaybd();
+        if kind.ends_with("+encrypted") || !is_known {
             return Err(Error::invalid(format!("layers of type {kind:?} are not supported")));
         }
         Ok(())
@@ -98,6 +97,17 @@ pub fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
 pub struct Manifest {
     pub config: Descriptor,
     pub layers: Vec<Descriptor>,
+}
+
+impl Manifest {
+    pub fn check_length(&self) -> Result<()> {
+        check_length(self.layers.len())
+    }
+}
+
+fn check_length(layers: usize) -> Result<()> {
+    let refusal = || format!("the image has {layers} layers, and must have 1 to {MAX_LAYERS}");
+    (1..=MAX_LAYERS).contains(&layers).then_some(()).ok_or_else(|| Error::Invalid(refusal()))
 }
 
 /// What a tag or digest can name.
@@ -165,10 +175,7 @@ impl Image {
         if !document.platform.is_ours() {
             return Err(Platform::mismatch([&document.platform].into_iter()));
         }
-        if !(1..=MAX_LAYERS).contains(&layers) {
-            let message = format!("the image has {layers} layers, and must have 1 to {MAX_LAYERS}");
-            return Err(Error::Invalid(message));
-        }
+        check_length(layers)?;
         let diff_ids = document.rootfs.diff_ids.unwrap_or_default();
         if diff_ids.len() != layers {
             let listed = diff_ids.len();

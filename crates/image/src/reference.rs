@@ -9,7 +9,7 @@ use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::local::{ARCHIVE_PREFIX, LAYOUT_PREFIX};
 
-const HUB: &str = "docker.io";
+pub const HUB: &str = "docker.io";
 const HUB_API: &str = "registry-1.docker.io";
 
 #[derive(Debug)]
@@ -71,15 +71,9 @@ impl Reference {
         let repository = format!("{}{repository}", if official { "library/" } else { "" });
         Ok(Self { registry, repository, tag: tag.into(), digest, origin })
     }
-}
 
-impl Reference {
-    /// The same image in `mirror`, if it is one of Docker Hub's.
-    pub fn mirrored(self, mirror: Option<&str>) -> Result<Self> {
-        match mirror.filter(|_| self.registry == HUB) {
-            Some(mirror) => Self::parse(&format!("{mirror}/{self}")),
-            None => Ok(self),
-        }
+    pub fn in_full(&self) -> String {
+        format!("{}/{self}", self.registry)
     }
 }
 

@@ -1,13 +1,16 @@
 //! A client for one repository of an OCI registry.
 
-use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
-use serde::Deserialize;
+use parking_lot::Mutex;
+use reqwest::header::{ACCEPT, RETRY_AFTER};
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep_until};
 
 use crate::access::{Access, Bounds, Fetcher, unreachable};
-use crate::credentials::Credentials;
+use crate::auth::Authorization;
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::manifest::{self, Document, MAX_DOCUMENT, MAX_NESTING, Manifest};
@@ -17,134 +20,148 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
-
-enum Authorization {
-    None,
-    Basic,
-    Bearer(String),
-}
+/// The pauses after a 429 or a 5xx that names none.
+const BACKOFF_MS: [u64; 4] = [100, 300, 900, 2700];
+/// A request fails rather than wait longer than this for a `Retry-After`.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Registry {
-    client: Client,
-    bounds: Bounds,
-    reference: Reference,
-    credentials: Option<Credentials>,
-    authorization: Authorization,
+    pub(crate) client: Client,
+    pub(crate) bounds: Bounds,
+    pub(crate) reference: Reference,
+    pub(crate) access: Access,
+    pub(crate) is_pushing: bool,
+    authorization: tokio::sync::Mutex<Arc<Authorization>>,
+    /// No request is sent before this, since the registry asked for that.
+    quiet_until: Mutex<Instant>,
 }
 
 impl Registry {
-    pub fn new(reference: Reference, access: Access) -> Result<Self> {
-        let Fetcher { client, bounds } = Fetcher::new(&reference.origin, &access)?;
-        let (credentials, authorization) = (access.credentials, Authorization::None);
-        Ok(Self { client, bounds, reference, credentials, authorization })
+    pub(crate) async fn open(
+        reference: Reference,
+        access: Access,
+        is_pushing: bool,
+    ) -> Result<Self> {
+        let open = move || {
+            let Fetcher { client, bounds } = Fetcher::new(&reference.origin, &access, is_pushing)?;
+            let (authorization, quiet_until) = (Default::default(), Mutex::new(Instant::now()));
+            Ok(Self { client, bounds, reference, access, is_pushing, authorization, quiet_until })
+        };
+        spawn_blocking(open).await?
     }
 
-    /// The manifest of the referenced image for this machine.
-    pub async fn manifest(&mut self) -> Result<Manifest> {
-        let mut digest = self.reference.digest;
+    /// The manifest for this machine, and its digest: that of `digest`, or else of the reference.
+    pub(crate) async fn manifest(&self, digest: Option<Digest>) -> Result<(Manifest, Digest)> {
+        let mut digest = digest.or(self.reference.digest);
         for _ in 0..=MAX_NESTING {
             let name = digest.map_or_else(|| self.reference.tag.clone(), String::from);
             let what = format!("image {}", self.reference);
-            let response = self.get(&format!("manifests/{name}"), MANIFEST_TYPES, &what).await?;
-            let bytes = self.body(response, "the manifest").await?;
-            digest.map_or(Ok(()), |digest| digest.verify("the manifest", Digest::of(&bytes)))?;
+            let bytes = self.document(&format!("manifests/{name}"), &what).await?;
+            let actual = Digest::of(&bytes);
+            digest.map_or(Ok(()), |digest| digest.verify("the manifest", actual))?;
             match Document::parse(&bytes)? {
                 Document::Index(entries) => digest = Some(manifest::choose(&entries)?.digest),
-                Document::Manifest(manifest) => return Ok(manifest),
+                Document::Manifest(manifest) => return Ok((manifest, actual)),
             }
         }
         Err(Error::invalid("the image's indexes are nested too deeply"))
     }
 
-    pub async fn config(&mut self, digest: Digest) -> Result<Vec<u8>> {
-        let response = self.blob(digest).await?;
-        let bytes = self.body(response, "the configuration").await?;
+    /// A manifest or an index.
+    pub(crate) async fn document(&self, path: &str, what: &str) -> Result<Vec<u8>> {
+        let request = || Ok(self.client.get(self.url(path)).header(ACCEPT, MANIFEST_TYPES));
+        self.body(self.call(request, what).await?, "the manifest").await
+    }
+
+    pub(crate) async fn config(&self, digest: Digest) -> Result<Vec<u8>> {
+        let bytes = self.body(self.blob(digest).await?, "the configuration").await?;
         digest.verify("the configuration", Digest::of(&bytes)).map(|()| bytes)
     }
 
     /// Starts a download, which the caller verifies.
-    pub async fn blob(&mut self, digest: Digest) -> Result<Response> {
-        self.get(&format!("blobs/{digest}"), "*/*", &format!("blob {digest}")).await
+    pub(crate) async fn blob(&self, digest: Digest) -> Result<Response> {
+        let request = || Ok(self.client.get(self.url(&format!("blobs/{digest}"))));
+        self.call(request, &format!("blob {digest}")).await
     }
 
-    pub fn failed(&self, error: reqwest::Error) -> Error {
-        unreachable(&self.reference.registry, error)
+    pub(crate) fn url(&self, path: &str) -> String {
+        format!("{}v2/{}/{path}", self.reference.origin, self.reference.repository)
     }
 
-    /// Authenticates when challenged, which also replaces an expired token.
-    async fn get(&mut self, path: &str, accept: &str, what: &str) -> Result<Response> {
-        let url = format!("{}v2/{}/{path}", self.reference.origin, self.reference.repository);
-        let mut response = self.send(&url, accept).await?;
-        // Only the registry may ask for credentials, not a server that it redirects to.
-        if response.status() == StatusCode::UNAUTHORIZED
-            && response.url().origin() == self.reference.origin.origin()
-        {
-            self.authorization = self.answer(&response).await?;
-            response = self.send(&url, accept).await?;
-        }
-        let registry = &self.reference.registry;
-        match (response.status(), &self.authorization) {
-            (StatusCode::OK, _) => Ok(response),
-            (StatusCode::NOT_FOUND, _) => {
-                Err(Error::NotFound(format!("the registry {registry} has no {what}")))
+    /// Sends a request until it has a final answer, which must be a success.
+    pub(crate) async fn call(
+        &self,
+        request: impl Fn() -> Result<RequestBuilder>,
+        what: &str,
+    ) -> Result<Response> {
+        let (mut pauses, mut may_log_in) = (BACKOFF_MS.into_iter(), true);
+        loop {
+            let quiet_until = *self.quiet_until.lock();
+            let wait = quiet_until.saturating_duration_since(Instant::now());
+            if wait > LONGEST_WAIT {
+                let seconds = wait.as_secs();
+                return Err(self.misbehaved(&format!("it asked for no requests for {seconds} s")));
+            } else if !wait.is_zero() {
+                sleep_until(quiet_until).await;
             }
-            // Registries with tokens answer alike for what is private and what is missing.
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Authorization::Bearer(_)) => {
-                let message = format!("the registry {registry} has no {what}, or denies access");
-                Err(Error::NotFound(message))
+            let used = self.authorization.lock().await.clone();
+            let response = self.send(request()?, &used).await?;
+            let status = response.status();
+            // Only the registry may ask for credentials, not a server that it redirects to.
+            if status == StatusCode::UNAUTHORIZED
+                && response.url().origin() == self.reference.origin.origin()
+                && std::mem::take(&mut may_log_in)
+            {
+                // This also replaces an expired token, once for all the requests that had it.
+                let mut current = self.authorization.lock().await;
+                if Arc::ptr_eq(&current, &used) {
+                    *current = Arc::new(self.answer(&response).await?);
+                }
+            } else if is_passing(status)
+                && let Some(pause) = pauses.next()
+            {
+                let pause = retry_after(&response).unwrap_or(Duration::from_millis(pause));
+                let mut quiet_until = self.quiet_until.lock();
+                *quiet_until = (Instant::now() + pause).max(*quiet_until);
+                may_log_in = true;
+            } else {
+                return self.accept(response, &used, what).await;
             }
-            _ => Err(self.refusal(response).await),
         }
     }
 
-    async fn send(&self, url: &str, accept: &str) -> Result<Response> {
-        let request = self.client.get(url).header(ACCEPT, accept);
-        let request = match &self.authorization {
-            Authorization::None => request,
-            Authorization::Basic => self.with_credentials(request),
-            Authorization::Bearer(token) => request.bearer_auth(token),
-        };
+    /// Credentials go to the registry alone, and not to a place that it names for an upload.
+    async fn send(&self, request: RequestBuilder, login: &Authorization) -> Result<Response> {
+        let (client, request) = request.build_split();
+        let request = request.map_err(|error| self.failed(error))?;
+        let is_ours = request.url().origin() == self.reference.origin.origin();
+        let request = RequestBuilder::from_parts(client, request);
+        let request = if is_ours { login.sign(request) } else { request };
         request.send().await.map_err(|error| self.failed(error))
     }
 
-    fn with_credentials(&self, request: RequestBuilder) -> RequestBuilder {
-        match &self.credentials {
-            Some(Credentials { username, password }) => {
-                request.basic_auth(username, Some(password))
+    async fn accept(
+        &self,
+        response: Response,
+        used: &Authorization,
+        what: &str,
+    ) -> Result<Response> {
+        let registry = &self.reference.registry;
+        match response.status() {
+            status if status.is_success() => Ok(response),
+            StatusCode::NOT_FOUND => {
+                Err(Error::NotFound(format!("the registry {registry} has no {what}")))
             }
-            None => request,
+            // Registries with tokens answer alike for what is private and what is missing.
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN if used.token.is_some() => {
+                let message = format!("the registry {registry} has no {what}, or denies access");
+                Err(Error::NotFound(message))
+            }
+            _ => Err(self.refusal(response, used).await),
         }
     }
 
-    async fn answer(&self, challenge: &Response) -> Result<Authorization> {
-        #[derive(Deserialize)]
-        struct Grant {
-            token: Option<String>,
-            access_token: Option<String>,
-        }
-
-        let headers = challenge.headers().get_all(WWW_AUTHENTICATE);
-        let bearer = headers.iter().find_map(|value| bearer_parameters(value.to_str().ok()?));
-        let Some(parameters) = bearer else { return Ok(Authorization::Basic) };
-        let realm = parameters.get("realm").and_then(|realm| Url::parse(realm).ok());
-        let realm = realm.filter(|realm| self.bounds.check(realm).is_ok());
-        let mut realm = realm
-            .ok_or_else(|| self.misbehaved("it names no HTTPS token service that may be used"))?;
-        let scope = format!("repository:{}:pull", self.reference.repository);
-        let service = parameters.get("service").map(|service| ("service", service));
-        realm.query_pairs_mut().extend_pairs(service).append_pair("scope", &scope);
-
-        let request = self.with_credentials(self.client.get(realm));
-        let response = request.send().await.map_err(|error| self.failed(error))?;
-        if !response.status().is_success() {
-            return Err(self.refusal(response).await);
-        }
-        let grant = serde_json::from_slice::<Grant>(&self.body(response, "the token").await?).ok();
-        let token = grant.and_then(|it| it.token.filter(|it| !it.is_empty()).or(it.access_token));
-        token.map(Authorization::Bearer).ok_or_else(|| self.misbehaved("it granted no token"))
-    }
-
-    async fn body(&self, mut response: Response, what: &str) -> Result<Vec<u8>> {
+    pub(crate) async fn body(&self, mut response: Response, what: &str) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(|error| self.failed(error))? {
             bytes.extend(chunk);
@@ -155,10 +172,10 @@ impl Registry {
         Ok(bytes)
     }
 
-    async fn refusal(&self, response: Response) -> Error {
+    pub(crate) async fn refusal(&self, response: Response, used: &Authorization) -> Error {
         let status = response.status();
         if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            let cause = match &self.credentials {
+            let cause = match &used.credentials {
                 Some(it) => format!("refused the credentials of {:?}", it.username),
                 None => "needs credentials".into(),
             };
@@ -170,22 +187,22 @@ impl Registry {
         self.misbehaved(&format!("it answered {status}{}", detail.unwrap_or_default()))
     }
 
-    fn misbehaved(&self, how: &str) -> Error {
+    pub(crate) fn failed(&self, error: reqwest::Error) -> Error {
+        unreachable(&self.reference.registry, error)
+    }
+
+    pub(crate) fn misbehaved(&self, how: &str) -> Error {
         Error::Unreachable { registry: self.reference.registry.clone(), source: how.into() }
     }
 }
 
-/// The parameters of `Bearer name="value",name=value`.
-fn bearer_parameters(challenge: &str) -> Option<HashMap<String, String>> {
-    let (scheme, mut rest) = challenge.split_once(' ')?;
-    let mut parameters = HashMap::new();
-    while let Some((name, tail)) = rest.split_once('=') {
-        let (value, tail) = match tail.strip_prefix('"') {
-            Some(quoted) => quoted.split_once('"')?,
-            None => tail.split_once(',').unwrap_or((tail, "")),
-        };
-        parameters.insert(name.trim_matches([' ', ',']).to_ascii_lowercase(), value.into());
-        rest = tail;
-    }
-    scheme.eq_ignore_ascii_case("bearer").then_some(parameters)
+fn is_passing(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 429 | 500 | 502..=504)
+}
+
+/// It is a number of seconds or a date. More than an hour counts as an hour.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let date = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    Some(text.parse().ok().map(Duration::from_secs).or_else(date)?.min(Duration::from_secs(3600)))
 }

@@ -12,7 +12,7 @@ use std::io::{self, Read};
 use coppice_layers::LayerDir;
 
 use crate::blob::Blob;
-use crate::convert::Step;
+use crate::convert::{Step, is_stored};
 use crate::error::{Error, Result};
 use crate::manifest::{self, Image, MAX_DOCUMENT};
 use crate::{Converted, Observer};
@@ -52,7 +52,7 @@ pub fn import(stream: impl Read, dir: &LayerDir, observer: &dyn Observer) -> Res
     let steps = Step::plan(blobs, &image.diff_ids);
     for step in &steps {
         observer.claim(step.id());
-        let outcome = match step.is_cached(dir)? {
+        let outcome = match is_stored(dir, step.id())? {
             true => step.verify(&mut stream, observer),
             false => step.convert(&mut stream, dir, observer),
         };
@@ -61,7 +61,8 @@ pub fn import(stream: impl Read, dir: &LayerDir, observer: &dyn Observer) -> Res
     if io::copy(&mut stream.take(1), &mut io::sink()).map_err(Error::reading)? != 0 {
         return Err(Error::invalid("the stream goes on past the image's last layer"));
     }
-    Ok(Converted { layers: steps.iter().map(Step::id).collect(), config: image.config })
+    let layers = steps.iter().map(Step::id).collect();
+    Ok(Converted { layers, config: image.config, remote: Vec::new() })
 }
 
 /// Marks the stream's own failures, to tell them from damage in a layer.

@@ -60,7 +60,7 @@ fn bad_entries() {
         (sparse("1000000000000000", "0,0").file("a", ""), "more than 256 GiB"),
         (sparse("9", "4,1,2,1").file("a", "xy"), "sparse map"),
         (sparse("9", "0,5").file("a", "xy"), "sparse map"),
-        (tar().file("overlaybd.commit", ""), "not supported yet"),
+        (tar().file("overlaybd.commit", ""), "only be pulled from a registry"),
     ] {
         refused(Image::new(&[tar.finish()]), cause);
     }
@@ -106,7 +106,7 @@ fn bad_documents() {
                 it.layers[0]["annotations"] =
                     json!({"containerd.io/snapshot/overlaybd/version": "0"})
             },
-            "overlaybd and turboOCI images are not supported yet",
+            "an overlaybd image can only be pulled from a registry",
         ),
     ];
     for (edit, cause) in edits {

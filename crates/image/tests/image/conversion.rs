@@ -354,8 +354,11 @@ fn growth_gives_the_space_for_few_bytes() {
     let mut writer = store.dir.writer(LayerId::random(), stack.size()).unwrap();
     writer.write(0, &superblock).unwrap();
     layers.extend(writer.finish().unwrap());
-    assert_fails(grow(&store.dir, &layers, 0, LayerId::random()), ErrorKind::Invalid, "mounted");
     assert_eq!(store.files(), layers.len());
+    // A disk that has been mounted keeps its size.
+    let top = LayerId::random();
+    assert_eq!(grow(&store.dir, &layers, 1 << 40, top).unwrap(), stack.size());
+    assert_eq!(store.dir.layer(top).unwrap().data_bytes(), 0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod bad_input;
 mod build;
 mod conversion;
 mod inspect;
+mod overlaybd;
 mod registry;
 
 use std::process::Command;

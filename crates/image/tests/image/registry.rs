@@ -28,14 +28,14 @@ use crate::{Random, Store, assert_fails, sh};
 /// The user `alice` with the password `secret`.
 const HTPASSWD: &str = "alice:$2b$04$dxEOPN/y6Pd3fSKcpSn1cO/WUCrVJzHSl3V2pr.VerjMCoqvOMUWy";
 
-struct DockerRegistry {
+pub struct DockerRegistry {
     process: Child,
-    address: String,
+    pub address: String,
     dir: TempDir,
 }
 
 impl DockerRegistry {
-    async fn start(private: bool) -> Self {
+    pub async fn start(private: bool) -> Self {
         let dir = TempDir::new().unwrap();
         let path = |name| dir.path().join(name);
         // It does not tell which port it was given, so one is chosen for it.
@@ -66,7 +66,7 @@ impl DockerRegistry {
         fs::read_to_string(self.dir.path().join("log")).unwrap()
     }
 
-    fn push(&self, source: &str, name: &str, format: &str) -> String {
+    pub fn push(&self, source: &str, name: &str, format: &str) -> String {
         let reference = format!("{}/{name}", self.address);
         let script = r#"skopeo --insecure-policy copy --all --dest-tls-verify=false \
             --dest-creds alice:secret --format "$3" "$1" "docker://$2""#;
@@ -91,7 +91,7 @@ impl Drop for DockerRegistry {
 }
 
 impl Store {
-    async fn pull(&self, reference: &str, password: Option<&str>) -> Result<Converted, Error> {
+    pub async fn pull(&self, reference: &str, password: Option<&str>) -> Result<Converted, Error> {
         let credentials =
             password.map(|it| Credentials { username: "alice".into(), password: it.into() });
         let access = coppice_image::Access { credentials, is_operator: true, ..Default::default() };
@@ -99,7 +99,7 @@ impl Store {
     }
 }
 
-fn image(top: &str) -> Image {
+pub fn image(top: &str) -> Image {
     let base = Tar::default().file("base", Random(0).bytes(3 << 20));
     Image::new(&[base.finish(), Tar::default().file("top", top).finish()])
 }
@@ -165,7 +165,7 @@ async fn basic_authentication() {
     assert_eq!(Disk::checked(&store, &layers).cat("top"), "private");
 }
 
-async fn serve(router: impl FnOnce(String) -> Router) -> String {
+pub async fn serve(router: impl FnOnce(String) -> Router) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     tokio::spawn(axum::serve(listener, router(address.clone())).into_future());
