@@ -4,6 +4,7 @@ mod auth;
 mod builds;
 mod error;
 mod extract;
+mod images;
 mod listing;
 mod new_sandbox;
 mod node;

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use coppice_orchestrator::{Error, Record, Reference, Template, TemplateFilter};
+use coppice_orchestrator::{Error, Record, Reference, Safety, Template, TemplateFilter};
 use coppice_protocol::api::{self, Killed, NEXT_TOKEN_HEADER, SandboxInfo};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
@@ -58,11 +58,13 @@ pub(crate) async fn sandboxes(
     let wanted = filter(&caller, &query).await?;
     let records =
         caller.node.list(query.order == Some(Order::Asc), after, usize::from(limit) + 1, wanted);
+    let paused = records.iter().filter(|record| record.is_paused());
+    let safety = caller.node.safety(paused.map(|record| &record.manifest).collect()).await?;
     Ok(page(
         records,
         limit,
         |record| record.position(),
-        |record| views::listed(record, &caller.options),
+        |record| views::listed(record, &caller.options, Some(&safety)),
     ))
 }
 
@@ -77,7 +79,7 @@ pub(crate) async fn running_sandboxes(
     let wanted = filter(&caller, &query).await?;
     let running = |record: &Record| !record.is_paused() && wanted(record);
     let records = caller.node.list(query.order == Some(Order::Asc), None, usize::MAX, running);
-    Ok(Json(records.iter().map(|record| views::listed(record, &caller.options)).collect()))
+    Ok(Json(records.iter().map(|record| views::listed(record, &caller.options, None)).collect()))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -135,7 +137,7 @@ async fn template_page<V: Serialize>(
     caller: &Caller,
     query: TemplateQuery,
     snapshots: bool,
-    view: fn(&Template) -> V,
+    view: fn(&Template, &Safety) -> V,
 ) -> Result<Response> {
     let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
     // A name that nothing can have is looked for as it is, and matches nothing.
@@ -146,7 +148,9 @@ async fn template_page<V: Serialize>(
     let (source, tag) = (query.sandbox_id, tag.flatten());
     let filter =
         TemplateFilter { snapshots, source, name, tag, after, limit: u32::from(limit) + 1 };
-    Ok(page(caller.node.templates(&caller.owner, &filter).await?, limit, Template::cursor, view))
+    let rows = caller.node.templates(&caller.owner, &filter).await?;
+    let safety = caller.node.safety(rows.iter().map(|row| &row.record.manifest).collect()).await?;
+    Ok(page(rows, limit, Template::cursor, |row| view(row, &safety)))
 }
 
 async fn filter(caller: &Caller, query: &SandboxQuery) -> Result<impl Fn(&Record) -> bool + use<>> {

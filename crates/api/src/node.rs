@@ -5,6 +5,7 @@ use axum::http::StatusCode;
 use coppice_protocol::api::{Drained, NodeInfo};
 use coppice_protocol::keys::{Key, NewKey};
 use coppice_protocol::memory::NodeMemory;
+use coppice_protocol::storage::{Collect, Collected, NodeStorage};
 
 use crate::auth::{Caller, Operator};
 use crate::error::Result;
@@ -21,6 +22,17 @@ pub(crate) async fn info(Caller { node, options, .. }: Caller) -> Json<NodeInfo>
 
 pub(crate) async fn memory(Operator(api): Operator) -> Json<NodeMemory> {
     Json(api.node.memory())
+}
+
+pub(crate) async fn storage(Operator(api): Operator) -> Result<Json<NodeStorage>> {
+    Ok(Json(api.node.storage().await?))
+}
+
+pub(crate) async fn collect(
+    Operator(api): Operator,
+    Body(collect): Body<Collect>,
+) -> Result<Json<Collected>> {
+    Ok(Json(api.node.collect(collect.unused_seconds).await?))
 }
 
 pub(crate) async fn drain(Operator(api): Operator) -> Result<Json<Drained>> {

@@ -80,8 +80,9 @@ async fn build(Caller { node, owner, .. }: Caller, pull: Pull, source: Source) -
             }
             std::future::pending().await
         };
+        let work = async { views::alone(&node, &work.await?, views::template).await };
         let last = match tokio::select! { result = work => result, never = follow => never } {
-            Ok(template) => PullEvent::Done(Box::new(views::template(&template))),
+            Ok(template) => PullEvent::Done(Box::new(template)),
             Err(error) => PullEvent::Error(ApiError::from(error).into_body()),
         };
         let _ = events.send(Some(last)).await;

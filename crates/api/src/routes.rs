@@ -15,6 +15,9 @@ use coppice_protocol::builds::{
 use coppice_protocol::keys::{Key, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::records::{Logs, Metric, Report, Summary};
+use coppice_protocol::storage::{
+    Collect, Collected, Convert, Converted, NodeStorage, Push, Pushed,
+};
 use coppice_protocol::templates::{Pull, Template};
 use coppice_protocol::volumes::{NewVolume, Volume};
 use serde_json::{Value, json};
@@ -23,7 +26,7 @@ use crate::auth::Caller;
 use crate::error::ApiError;
 use crate::listing::{self, ByMetadata, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
-use crate::{Api, builds, node, pull, records, sandboxes, templates, volumes};
+use crate::{Api, builds, images, node, pull, records, sandboxes, templates, volumes};
 
 pub(crate) fn router(api: Api) -> Router {
     let mut routes = Routes::new();
@@ -97,6 +100,8 @@ fn template_routes(r: &mut Routes) {
     r.add("DELETE /templates/tags", templates::remove_tags, "Remove tags").body::<RemoveTags>().ends(204);
     r.add("POST /templates/pull", pull::from_registry, "Make a template of a registry's image").body::<Pull>().ends(200);
     r.add("POST /templates/import", pull::from_body, "Make a template of the image in the body").query::<Pull>().bytes().ends(200);
+    r.add("POST /images/convert", images::convert, "Convert an image ahead of time").body::<Convert>().gives::<Converted>(200);
+    r.add("POST /images/push", images::push, "Publish a disk as an overlaybd image").body::<Push>().gives::<Pushed>(200);
     r.add("POST /v3/templates", builds::reserve, "Reserve a build").body::<NewBuild>().gives::<Reserved>(202);
     r.add("GET /templates/{id}/files/{hash}", builds::upload_link, "Ask where to upload files").gives::<UploadLink>(201);
     r.add("PUT /uploads/{ticket}", builds::upload, "Upload a tar").keyless(None).bytes().ends(200);
@@ -132,6 +137,8 @@ fn node_routes(r: &mut Routes) {
     r.add("GET /health", async || Json(json!({"status": "ok"})), "Is the node up").keyless(None).gives::<Value>(200);
     r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);
     r.add("GET /node/memory", node::memory, "Memory, and the pressure on it").gives::<NodeMemory>(200);
+    r.add("GET /node/storage", node::storage, "Where the space went").gives::<NodeStorage>(200);
+    r.add("POST /node/gc", node::collect, "Free what nothing uses").body::<Collect>().gives::<Collected>(200);
     r.add("POST /node/drain", node::drain, "Pause everything and stop").gives::<Drained>(200);
     r.add("POST /keys", node::create_key, "Create a key").body::<NewKey>().gives::<Key>(201);
     r.add("GET /keys", node::keys, "List keys").gives::<Vec<Key>>(200);

@@ -38,7 +38,9 @@ pub(crate) async fn info(
 ) -> Result<Json<SandboxInfo>> {
     let record = node.info(&owner, &id)?;
     let envd_access_token = Some(record.access_token.clone());
-    Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record, &options) }))
+    let safety =
+        node.safety(record.is_paused().then_some(&record.manifest).into_iter().collect()).await?;
+    Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record, &options, Some(&safety)) }))
 }
 
 pub(crate) async fn kill(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<StatusCode> {
@@ -167,7 +169,7 @@ pub(crate) async fn snapshot(
 ) -> Answer<SnapshotInfo> {
     let (name, memory) = (request.name.as_deref(), request.memory.unwrap_or(true));
     let template = node.snapshot(&owner, &id, name, memory).await?;
-    Ok((StatusCode::CREATED, Json(views::snapshot(&template))))
+    Ok((StatusCode::CREATED, Json(views::alone(&node, &template, views::snapshot).await?)))
 }
 
 pub(crate) async fn rollback(

@@ -15,7 +15,7 @@ pub(crate) async fn info(
     Caller { node, owner, .. }: Caller,
     Id(name): Id,
 ) -> Result<Json<Template>> {
-    Ok(Json(views::template(&node.look_up(&owner, &name).await?)))
+    Ok(Json(views::alone(&node, &node.look_up(&owner, &name).await?, views::template).await?))
 }
 
 pub(crate) async fn alias(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<Json<Value>> {

@@ -1,6 +1,6 @@
 //! Records as clients see them.
 
-use coppice_orchestrator::{Record, Template};
+use coppice_orchestrator::{Node, Record, Result, Safety, Template};
 use coppice_protocol::api::{
     Lifecycle, Network, OnTimeout, PauseMode, Sandbox, SandboxInfo, SnapshotInfo, State,
     VolumeMount,
@@ -33,7 +33,7 @@ pub(crate) fn state(record: &Record) -> State {
 }
 
 /// Without the token.
-pub(crate) fn listed(record: &Record, options: &Options) -> SandboxInfo {
+pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>) -> SandboxInfo {
     let Record { manifest, policy, .. } = record;
     let pause_mode =
         if manifest.memory.is_some() { PauseMode::Full } else { PauseMode::Filesystem };
@@ -72,6 +72,7 @@ pub(crate) fn listed(record: &Record, options: &Options) -> SandboxInfo {
         paused_retention_seconds: policy.retention_seconds,
         expires_at: record.expires_at(),
         parent_sandbox_id: record.parent.clone(),
+        in_repository: safety.filter(|_| record.is_paused()).map(|it| it.covers(manifest)),
     }
 }
 
@@ -91,16 +92,26 @@ fn network(Record { egress, ingress, .. }: &Record) -> Network {
     }
 }
 
-pub(crate) fn snapshot(template: &Template) -> SnapshotInfo {
+/// One template or snapshot, through `view`.
+pub(crate) async fn alone<V>(
+    node: &Node,
+    template: &Template,
+    view: fn(&Template, &Safety) -> V,
+) -> Result<V> {
+    Ok(view(template, &node.safety(vec![&template.record.manifest]).await?))
+}
+
+pub(crate) fn snapshot(template: &Template, safety: &Safety) -> SnapshotInfo {
     let key = &template.key;
     let name = key.name.as_ref().map(|name| format!("{}/{name}:{}", key.owner, key.tag));
     SnapshotInfo {
         snapshot_id: name.clone().unwrap_or_else(|| format!("{}:{}", key.id, key.tag)),
         names: name.into_iter().collect(),
+        in_repository: safety.covers(&template.record.manifest),
     }
 }
 
-pub(crate) fn template(template: &Template) -> templates::Template {
+pub(crate) fn template(template: &Template, safety: &Safety) -> templates::Template {
     let Template { key, record: build, usage, .. } = template;
     let is_default = key.tag == coppice_orchestrator::Reference::DEFAULT_TAG;
     let tagged =
@@ -125,5 +136,6 @@ pub(crate) fn template(template: &Template) -> templates::Template {
         disk_size_mb: build.manifest.disk_bytes >> 20,
         envd_version: envd::VERSION.to_owned(),
         image: build.image.as_ref().map(|image| image.label.clone()),
+        in_repository: safety.covers(&build.manifest),
     }
 }

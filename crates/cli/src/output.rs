@@ -148,10 +148,11 @@ impl Row for Template {
 }
 
 impl Row for SnapshotInfo {
-    const HEADINGS: &[&str] = &["ID", "NAME"];
+    const HEADINGS: &[&str] = &["ID", "NAME", "UPLOADED"];
 
     fn cells(&self) -> Vec<String> {
-        vec![self.snapshot_id.clone(), self.names.join(",")]
+        let uploaded = if self.in_repository { "yes" } else { "not yet" };
+        vec![self.snapshot_id.clone(), self.names.join(","), uploaded.into()]
     }
 }
 
@@ -164,8 +165,9 @@ mod tests {
         let row = |id: &str, name: &str| SnapshotInfo {
             snapshot_id: id.into(),
             names: vec![name.into()],
+            in_repository: true,
         };
         let text = table(&[row("abcdé", "\x1b[2J"), row("x", "")]);
-        assert_eq!(text, "ID     NAME\nabcdé  ?[2J\nx\n");
+        assert_eq!(text, "ID     NAME  UPLOADED\nabcdé  ?[2J  yes\nx            yes\n");
     }
 }

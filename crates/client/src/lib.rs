@@ -6,6 +6,7 @@ mod duplex;
 mod envd;
 mod error;
 mod pull;
+mod storage;
 mod transport;
 
 pub use control::{Client, SandboxFilter, SnapshotFilter};

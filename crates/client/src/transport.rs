@@ -29,6 +29,7 @@ impl Transport {
         let _ = rustls::crypto::ring::default_provider().install_default();
         // A redirect would carry the key or the token elsewhere.
         let mut http = reqwest::Client::builder()
+            .http1_only()
             .connect_timeout(CONNECT_TIMEOUT)
             .redirect(reqwest::redirect::Policy::none());
         if is_direct(&base) {

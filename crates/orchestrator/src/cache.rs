@@ -44,7 +44,7 @@ impl Node {
     }
 
     pub(crate) async fn remember(&self, owner: &str, key: &str, snapshot: &Snapshot) -> Result<()> {
-        self.store.sync(snapshot).await?;
+        self.store.sync(snapshot.manifest.layers()).await?;
         let catalog = &self.store.catalog;
         let earlier = catalog.cached::<Cached>(owner, key).await?;
         let _freed = earlier.map(|(cached, _)| self.store.pin(&cached.manifest.layers()));
@@ -87,8 +87,8 @@ impl Node {
         making.await.map_err(|error| error.duplicate())
     }
 
-    pub(crate) async fn expire_cached(&self) -> Result<()> {
-        let layers = self.store.catalog.expire_cached(self.config.cache_seconds).await?;
+    pub(crate) async fn expire_cached(&self, seconds: u32) -> Result<()> {
+        let layers = self.store.catalog.expire_cached(seconds).await?;
         drop(self.store.pin(&layers));
         Ok(())
     }

@@ -139,7 +139,7 @@ impl Instance {
             manifest.memory = None;
             return Ok(node.store.snapshot(manifest, Arc::default()));
         };
-        let (dir, below) = (node.store.dir.clone(), memory.chain.layers.clone());
+        let (dir, below) = (node.store.local.clone(), memory.chain.layers.clone());
         let (size, view) = (manifest.machine.memory_bytes(), self.view_file());
         // A VM stays stopped for a pause, which syncs next.
         let fold = move || fold(&dir, &below, view, &dirty, size, then == Then::StayStopped);

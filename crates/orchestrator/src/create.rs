@@ -14,7 +14,7 @@ use crate::parts::Mode;
 use crate::record::{self, Egress, Idempotency, Ingress, Phase, Policy, Record};
 use crate::sandbox::Claims;
 use crate::store::Snapshot;
-use crate::templates::{Size, Source, Template};
+use crate::templates::{Size, Template};
 use crate::{cache, ids};
 
 pub struct Create {
@@ -265,9 +265,11 @@ impl Node {
     ) -> Result<Arc<Snapshot>> {
         let size = Size { disk_mib, ..self.config.size };
         size.check()?;
+        self.store.access(owner, None).permits(label)?;
         let (node, names) = (self.clone(), [owner, label].map(str::to_owned));
         let pull = async move {
-            node.image_disk(&names[0], &names[1], Source::Registry(credentials), size, None).await
+            let (image, _pins) = node.resolve(&names[0], &names[1], credentials, None).await?;
+            node.grow(image.layers, size, image.config.into()).await
         };
         self.cached(owner, cache::key(json!(["image", label, disk_mib])), pull).await
     }

@@ -1,10 +1,12 @@
 //! A node's data folder.
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use coppice_catalog::Catalog;
+use coppice_layers::LayerDir;
 use coppice_vmm::{Cgroups, Jailer, keeps_holes};
 
 use crate::error::{Context, Error, Result};
@@ -14,7 +16,7 @@ pub struct DataDir {
     path: PathBuf,
     /// Tells this folder's VMs from those of other nodes on the host, and of copies of the folder.
     identity: String,
-    _lock: File,
+    locks: Vec<File>,
 }
 
 impl DataDir {
@@ -27,23 +29,58 @@ impl DataDir {
     /// Fails with [`Error::Conflict`] if another node has the folder.
     pub async fn lock(path: &Path) -> Result<Self> {
         let path = Self::create(path)?;
-        let step = || format!("lock {}", path.display());
-        let lock = File::open(&path).step(step())?;
-        // A VMM that was being started when its node died shares the lock until it is in its jail.
-        for _ in 0..40 {
-            match lock.try_lock() {
-                Ok(()) => {
-                    let metadata = lock.metadata().step(step())?;
-                    let identity = format!("{}:{}", metadata.dev(), metadata.ino());
-                    return Ok(Self { path, identity, _lock: lock });
-                }
-                Err(TryLockError::WouldBlock) => {
-                    tokio::time::sleep(Duration::from_millis(50)).await
-                }
-                Err(TryLockError::Error(error)) => return Err(error).step(step()),
-            }
+        let lock = lock(File::open(&path), &path).await?;
+        let metadata = lock.metadata().step(format!("examine {}", path.display()))?;
+        let identity = format!("{}:{}", metadata.dev(), metadata.ino());
+        Ok(Self { path, identity, locks: vec![lock] })
+    }
+
+    /// A folder that is given a `shared` catalog keeps a link to it. One that has layers is refused
+    /// a catalog that does not know them, since that would free them all.
+    pub(crate) async fn open_catalog(&mut self, shared: Option<&Path>) -> Result<Catalog> {
+        let own = self.path.join("catalog.db");
+        let is_new = own.symlink_metadata().is_err();
+        let layers = LayerDir::open(self.path.join("layers"))?;
+        let layers = if is_new { layers.list()? } else { Vec::new() };
+        let unknown = || {
+            Error::Invalid(format!(
+                "{} has layers, and lacks the catalog that knows them all: put catalog.db back, \
+                 name it with --catalog, or use an empty folder",
+                self.path.display()
+            ))
+        };
+        let named = shared.filter(|_| is_new).unwrap_or(&own);
+        if !layers.is_empty() && !named.exists() {
+            return Err(unknown());
         }
-        Err(Error::Conflict(format!("another node is using {}", path.display())))
+        // Closing a file ends SQLite's locks on it, so this comes before the catalog is opened.
+        let private = |path: &Path, create| {
+            File::options().append(true).create(create).mode(0o600).open(path)
+        };
+        let path = private(named, is_new).and_then(|_| named.canonicalize());
+        let path = path.step(format!("open the catalog {}", named.display()))?;
+        if let Some(shared) = shared.filter(|it| it.canonicalize().ok().as_ref() != Some(&path)) {
+            let (path, shared) = (path.display(), shared.display());
+            return Err(Error::Invalid(format!(
+                "this data folder belongs to the catalog {path}, and not to {shared}: \
+                 move that there, or use an empty folder"
+            )));
+        }
+        let lock = lock(private(&path.with_added_extension("lock"), true), &path).await?;
+        let catalog = Catalog::open(&path).await?;
+        if !catalog.unused(&layers).await?.is_empty() {
+            return Err(unknown());
+        }
+        if is_new && path != own {
+            std::os::unix::fs::symlink(&path, &own).step("link to the catalog")?;
+        }
+        self.locks.push(lock);
+        Ok(catalog)
+    }
+
+    /// It is cleared when the node starts.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.path.join("scratch")
     }
 
     pub fn path(&self) -> &Path {
@@ -52,7 +89,7 @@ impl DataDir {
 
     /// What this folder's VMs are confined by, with their cgroups under `cgroup`.
     pub(crate) fn jailer(&self, cgroup: &Path) -> Jailer {
-        let scratch = self.path.join("scratch");
+        let scratch = self.scratch();
         let clear = || {
             std::fs::create_dir_all(&scratch)?;
             std::fs::read_dir(&scratch)?.try_for_each(|entry| std::fs::remove_file(entry?.path()))
@@ -66,4 +103,18 @@ impl DataDir {
     pub fn assets(data_dir: &Path) -> PathBuf {
         data_dir.join("assets")
     }
+}
+
+async fn lock(file: std::io::Result<File>, what: &Path) -> Result<File> {
+    let step = || format!("lock {}", what.display());
+    let file = file.step(step())?;
+    // A VMM that was being started when its node died shares the lock until it is in its jail.
+    for _ in 0..40 {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(50)).await,
+            Err(TryLockError::Error(error)) => return Err(error).step(step()),
+        }
+    }
+    Err(Error::Conflict(format!("another node is using {}", what.display())))
 }

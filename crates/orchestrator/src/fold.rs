@@ -9,7 +9,7 @@ use coppice_layers::{LayerDir, LayerId, LayerWriter};
 use coppice_vmm::{Dirty, PAGE};
 
 use crate::error::{Context, Result};
-use crate::page_cache::ViewFile;
+use crate::page_cache::{ViewFile, is_resident};
 
 /// Changed pages pass from the thread that finds them to the one that stores them in batches of
 /// about this many bytes.
@@ -38,7 +38,8 @@ impl Batch {
 /// they go to the disk meanwhile.
 ///
 /// Engines report more than has changed: QEMU all that was written since the restore, Firecracker
-/// also pages written with what they held.
+/// also pages written with what they held. A capture never waits for the repository: a page whose
+/// old content is not on this node counts as changed.
 pub(crate) fn fold(
     dir: &LayerDir,
     below: &[LayerId],
@@ -47,13 +48,17 @@ pub(crate) fn fold(
     size: u64,
     write_behind: bool,
 ) -> Result<Vec<LayerId>> {
-    let stack = dir.stack(below)?;
+    let stack = dir.stack(below).ok();
+    let is_whole: Vec<_> = below.iter().map(|&layer| dir.is_whole(layer)).collect();
     // The VM's view has cached what the guest changed. The layers behind it would be read from disk.
     let mapped =
         view.iter().flat_map(|it| &it.layers).zip(below).take_while(|(a, b)| a == b).count();
     let view = view.and_then(|view| File::open(view.path).ok());
-    let from_view = move |layer, old: &mut [u8], offset| {
-        layer < mapped && view.as_ref().is_some_and(|view| view.read_exact_at(old, offset).is_ok())
+    let from_view = move |layer: usize, old: &mut [u8], offset| {
+        view.as_ref().filter(|_| layer < mapped).is_some_and(|view| {
+            (is_whole[layer] || is_resident(view, offset, old.len()))
+                && view.read_exact_at(old, offset).is_ok()
+        })
     };
     let mut layer = dir.writer(LayerId::random(), size)?;
     let (full, to_store) = sync_channel(BATCHES_IN_FLIGHT);
@@ -63,11 +68,12 @@ pub(crate) fn fold(
         let send = |batch| full.send(batch).map_err(|_| io::Error::other("the writer has ended"));
         dirty.for_each(|offset, pages: &[u8]| {
             old.resize(pages.len(), 0);
-            if !below.is_empty() {
-                stack.read_with(&mut old, offset, &from_view)?;
-            }
+            let is_known = below.is_empty()
+                || stack
+                    .as_ref()
+                    .is_some_and(|it| it.read_with(&mut old, offset, &from_view).is_ok());
             let pairs = pages.chunks(PAGE).zip(old.chunks(PAGE)).zip((offset..).step_by(PAGE));
-            for ((page, _), offset) in pairs.filter(|((new, old), _)| new != old) {
+            for ((page, _), offset) in pairs.filter(|((new, old), _)| !is_known || new != old) {
                 batch.push(offset, page);
             }
             if batch.data.len() >= BATCH {

@@ -28,6 +28,7 @@ const RESTORE_LIMIT: Duration = Duration::from_secs(45);
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 /// A restored guest that has not answered after this long no longer holds up other starts.
 const RESTORE_TURN: Duration = Duration::from_secs(3);
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Dropping it releases everything, in the order of the fields.
 pub(crate) struct Instance {
@@ -65,6 +66,8 @@ impl Instance {
                  (`--reboot` in the CLI)"
             )));
         }
+        // Before the turn, so that a start that waits for the repository holds up no other.
+        let recording = node.store.prepare(snapshot, mode).await?;
         // Boots take seconds, and must not hold up restores.
         let queue = if saved.is_some() { &node.restores } else { &node.boots };
         let turn = queue.acquire().await.step("wait for a turn to start")?;
@@ -89,6 +92,7 @@ impl Instance {
                 }
             };
             instance.events = Some(events);
+            recording.into_iter().for_each(|recording| recording.finish_later(node));
             steps.done("envd").map(|()| instance)
         };
         let result = run.await;
@@ -256,9 +260,13 @@ impl Instance {
     }
 
     /// Ends the VM, and returns when its process is gone. The rest is released in the background.
-    pub(crate) async fn end(self, node: &Node) {
+    pub(crate) async fn end(mut self, node: &Node) {
         self.link.end();
-        self.vm.kill().await;
+        if tokio::time::timeout(KILL_PATIENCE, self.vm.kill()).await.is_err() {
+            // It may be in a read that waits for the repository. Releasing its disks ends that.
+            self.disks.clear();
+            self.vm.kill().await;
+        }
         node.tasks.spawn(async move {
             let Self { disks, view, pins, .. } = self;
             let mut result = Ok(());

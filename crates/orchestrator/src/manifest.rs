@@ -99,3 +99,9 @@ pub struct Defaults {
     pub user: Option<String>,
     pub workdir: Option<String>,
 }
+
+impl From<coppice_image::Config> for Defaults {
+    fn from(coppice_image::Config { env, user, workdir, .. }: coppice_image::Config) -> Self {
+        Self { env, user, workdir }
+    }
+}

@@ -15,6 +15,8 @@ const TIDY: usize = 4;
 /// Above this many, a capture waits for a merge. Only lines of sandboxes that each end before
 /// their own merge does get so far.
 const LONGEST: usize = 24;
+/// The same where a merge may have to wait for the repository.
+const LONGEST_REMOTE: usize = 96;
 
 /// Where the run of layers to merge begins, given their sizes from the bottom up.
 ///
@@ -38,8 +40,10 @@ fn is_overlong(chain: &Chain) -> bool {
 }
 
 impl Manifest {
-    pub(crate) fn is_overlong(&self) -> bool {
-        self.disks().any(is_overlong) || self.memory.iter().any(|memory| is_overlong(&memory.chain))
+    pub(crate) fn must_merge(&self, node: &Node) -> bool {
+        let longest = if node.store.has_repository() { LONGEST_REMOTE } else { LONGEST };
+        let memory = self.memory.iter().map(|memory| &memory.chain);
+        self.disks().chain(memory).any(|chain| chain.layers.len() - chain.base > longest)
     }
 
     /// The layers of each chain that may be merged, if they are many.
@@ -55,20 +59,25 @@ impl Manifest {
 }
 
 /// Runs of layers, and synced layers that hold the same.
-pub(crate) struct Merged(Vec<(Vec<LayerId>, Vec<LayerId>, Pins)>);
+pub(crate) struct Merged {
+    runs: Vec<(Vec<LayerId>, Vec<LayerId>, Pins)>,
+    /// The new layers are in the repository, if there is one.
+    pub(crate) is_sent: bool,
+}
 
 impl Merged {
     /// The work of merging a manifest's chains, if there is any.
     pub(crate) fn start(
         node: &Arc<Node>,
         manifest: &Manifest,
+        must_send: bool,
     ) -> Option<impl Future<Output = Result<Self>> + use<>> {
         let chains = Some(manifest.untidy()).filter(|chains| !chains.is_empty())?;
         let (node, pins) = (node.clone(), node.store.pin(&chains.concat()));
         Some(async move {
-            let _turn = node.merges.acquire().await.step("wait for a turn to merge")?;
+            let turn = node.merges.acquire().await.step("wait for a turn to merge")?;
             let (store, mut steps) = (node.store.clone(), node.steps("merge"));
-            blocking(move || {
+            let runs = blocking(move || {
                 let (_pins, mut merged) = (pins, Vec::new());
                 for layers in chains {
                     let sizes = layers.iter().map(|&layer| store.dir.stored_bytes(layer));
@@ -79,19 +88,24 @@ impl Merged {
                     store.dir.sync(&new)?;
                     merged.push((layers[start..].to_vec(), new, pins));
                 }
-                steps.done("write").map(|()| Self(merged))
+                steps.done("write").map(|()| merged)
             })
-            .await
+            .await?;
+            drop(turn);
+            for (_, new, _) in runs.iter().filter(|_| must_send) {
+                node.store.send_all(new).await?;
+            }
+            Ok(Self { runs, is_sent: must_send || !node.store.has_repository() })
         })
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.runs.is_empty()
     }
 
     /// Puts the new layers in place of the runs that `manifest` still has.
     pub(crate) fn apply(&self, manifest: &mut Manifest) {
-        for (old, new, _) in &self.0 {
+        for (old, new, _) in &self.runs {
             let replace = |chain: &mut Chain| {
                 let start = chain.layers.windows(old.len()).position(|run| run == old)?;
                 chain.layers.splice(start..start + old.len(), new.iter().copied());

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use coppice_assets::Assets;
 use coppice_blockd::{Backend, Blockd, Rate};
-use coppice_catalog::Catalog;
 use coppice_layers::LayerDir;
 use coppice_net::Network;
 use coppice_protocol::api::Drained;
@@ -30,7 +29,7 @@ use crate::host::Host;
 use crate::keys::Keys;
 use crate::locks::Locks;
 use crate::steps::Steps;
-use crate::store::Store;
+use crate::store::{Storage, Store};
 use crate::table::Table;
 use crate::templates::{Shown, Size};
 use crate::volumes::Writers;
@@ -47,6 +46,7 @@ pub struct Config {
     pub size: Size,
     /// Without credentials.
     pub registries: coppice_image::Access,
+    pub storage: Storage,
     /// How long an unused build step, booted image or upload is kept.
     pub cache_seconds: u32,
     /// How long a sandbox is remembered after its end.
@@ -97,7 +97,7 @@ pub struct Node {
     pub(crate) writers: Writers,
     /// Signs upload links.
     pub(crate) ticket_key: hmac::Key,
-    closing: CancellationToken,
+    pub(crate) closing: CancellationToken,
     pub(crate) stopped_for: watch::Sender<Duration>,
     /// Whether VMs may start. Each start read-locks it.
     open: RwLock<bool>,
@@ -108,26 +108,25 @@ pub struct Node {
 
 impl Node {
     /// Opens a data folder, and adopts the sandboxes that are in it.
-    pub async fn open(data_dir: DataDir, config: Config) -> Result<Arc<Self>> {
+    pub async fn open(mut data_dir: DataDir, config: Config) -> Result<Arc<Self>> {
         config.size.check()?;
+        let catalog = data_dir.open_catalog(config.storage.catalog.as_deref()).await?;
         let path = data_dir.path();
         let host = Host::new(Assets::open(&DataDir::assets(path))?, config.engine)?;
-        let catalog = Catalog::open(&path.join("catalog.db")).await?;
-        let store = Store::new(LayerDir::open(path.join("layers"))?, catalog);
-        let blockd = Blockd::start(coppice_blockd::Config {
+        let store = Store::open(path, catalog, &config.storage, config.registries.clone()).await?;
+        let mut chores = JoinSet::new();
+        let daemon = coppice_blockd::Config {
             program: config.program.clone(),
             dir: path.join("blockd"),
             layers: store.dir.path().to_owned(),
             backend: config.block,
-        })
-        .await?;
+        };
+        let blockd = store.serve(daemon, &mut chores).await?;
         let network = match &config.network {
             Some(network) => Some(Network::start(network.clone()).await?),
             None => None,
         };
         std::fs::create_dir_all(path.join("uploads")).step("make the folder of uploads")?;
-        let mut chores = JoinSet::new();
-        chores.spawn(store.clone().keep_collecting());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let node = Arc::new(Self {
             host,
@@ -180,8 +179,9 @@ impl Node {
             self.jobs.expire();
             let histories =
                 self.store.catalog.expire_histories(record_seconds).await.map_err(Error::from);
-            if let Err(error) =
-                histories.and(self.expire_cached().await).and(self.expire_uploads().await)
+            if let Err(error) = histories
+                .and(self.expire_cached(cache_seconds).await)
+                .and(self.expire_uploads().await)
             {
                 tracing::warn!(error = error_chain(&error), "cannot remove what has expired");
             }
@@ -198,7 +198,7 @@ impl Node {
     }
 
     /// Pauses every sandbox, and refuses to start any from then on. If one cannot be paused, the
-    /// node goes back to work.
+    /// node goes back to work. Otherwise it uploads what is left, unless the repository fails.
     pub async fn drain(self: &Arc<Self>) -> Result<Drained> {
         self.detached(|node| async move {
             *node.open.write().await = false;
@@ -217,6 +217,14 @@ impl Node {
                 }
             }
             *node.open.write().await = !drained.failed.is_empty();
+            if drained.failed.is_empty() {
+                node.until_closing(node.store.finish_uploads()).await.unwrap_or_else(|error| {
+                    tracing::warn!(
+                        error = error_chain(&error),
+                        "some layers are only on this node"
+                    );
+                });
+            }
             Ok(drained)
         })
         .await
@@ -236,8 +244,7 @@ impl Node {
         self.tasks.wait().await;
         self.history.flush().await;
         self.chores.lock().await.shutdown().await;
-        self.store.collect().await?;
-        self.store.catalog.sync().await?;
+        self.store.close().await?;
         self.blockd.shutdown().await;
         if let Some(cgroups) = self.jailer.cgroups.as_ref().filter(|_| idle) {
             cgroups.close();

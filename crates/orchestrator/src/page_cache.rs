@@ -6,10 +6,12 @@
 use std::fs::File;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::ptr::null_mut;
 
 use coppice_layers::{LayerDir, LayerId};
 use futures_util::future::{BoxFuture, try_join_all};
 use rustix::fs::{Advice, fadvise};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::blocking;
 use crate::error::{Context, Result};
@@ -33,7 +35,7 @@ pub(crate) enum Uncache {
 impl Instance {
     /// The work of that, which needs nothing of the sandbox's task.
     pub(crate) fn uncache(&self, node: &Node, what: Uncache) -> BoxFuture<'static, Result<()>> {
-        let (dir, view) = (node.store.dir.clone(), self.view_file());
+        let (dir, view) = (node.store.local.clone(), self.view_file());
         let chain = self.manifest.memory.iter().flat_map(|memory| memory.chain.layers.clone());
         let layers: Vec<_> = chain.chain(view.iter().flat_map(|it| it.layers.clone())).collect();
         let disk = (what >= Uncache::Swap).then(|| self.root_disk().uncache());
@@ -59,7 +61,9 @@ pub(crate) struct ViewFile {
 impl ViewFile {
     /// Pages that a VM has mapped stay.
     fn uncache_gaps(&self, dir: &LayerDir) -> Result<()> {
-        let (file, stack) = (File::open(&self.path).step("open a view")?, dir.stack(&self.layers)?);
+        // Their indexes may have been evicted.
+        let Ok(stack) = dir.stack(&self.layers) else { return Ok(()) };
+        let file = File::open(&self.path).step("open a view")?;
         let data = stack.extents().filter(|it| !it.zeroed).map(|it| (it.offset, it.len));
         let mut start = 0;
         for (offset, len) in data.chain([(stack.size(), 0)]) {
@@ -70,6 +74,22 @@ impl ViewFile {
             start = offset + len;
         }
         Ok(())
+    }
+}
+
+/// Whether a range of whole pages can be read from the page cache alone.
+pub(crate) fn is_resident(file: &File, offset: u64, len: usize) -> bool {
+    let mut pages = vec![0; len.div_ceil(rustix::param::page_size())];
+    // SAFETY: the kernel picks the mapping's address, and nothing reads it. `pages` has a byte for
+    // each of its pages.
+    unsafe {
+        let Ok(map) = mmap(null_mut(), len, ProtFlags::READ, MapFlags::PRIVATE, file, offset)
+        else {
+            return false;
+        };
+        let is_known = libc::mincore(map, len, pages.as_mut_ptr()) == 0;
+        let _ = munmap(map, len);
+        is_known && pages.iter().all(|page| page & 1 == 1)
     }
 }
 

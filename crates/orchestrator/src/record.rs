@@ -132,6 +132,11 @@ impl Record {
         matches!(self.phase, Phase::Hibernated { .. })
     }
 
+    /// It was moved to disk in the middle of its work, and has flushed nothing.
+    pub(crate) fn is_spilled(&self) -> bool {
+        self.phase == Phase::Hibernated { working: true }
+    }
+
     /// When a paused sandbox is deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
         let Phase::Paused { at } = self.phase else { return None };

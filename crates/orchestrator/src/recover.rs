@@ -72,6 +72,7 @@ impl Node {
         }
         // Releasing the pins has every layer looked up, and freed unless something uses it.
         drop((disks, views, stored));
+        self.store.recovered().await;
         Ok(())
     }
 

@@ -249,7 +249,7 @@ impl Node {
             helper.flush(Flush::Must).await?;
             helper.seal(self).await?;
             let mut manifest = helper.manifest.clone();
-            let merged = match Merged::start(self, &manifest) {
+            let merged = match Merged::start(self, &manifest, false) {
                 Some(merge) => Some(merge.await?),
                 None => None,
             };
@@ -295,7 +295,7 @@ impl Node {
 
     async fn put_volume(&self, volume: &Volume) -> Result<()> {
         let disk = self.store.snapshot(volume.manifest.clone(), Arc::default());
-        self.store.sync(&disk).await?;
+        self.store.sync(disk.manifest.layers()).await?;
         let Volume { id, owner, name, manifest, .. } = volume;
         self.store.catalog.put_volume([id, owner, name], &manifest.layers(), volume).await?;
         Ok(self.store.catalog.sync().await?)

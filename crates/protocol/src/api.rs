@@ -203,6 +203,9 @@ pub struct SandboxInfo {
     /// Coppice's own: the sandbox that this one was forked from.
     #[serde(rename = "parentSandboxID", skip_serializing_if = "Option::is_none")]
     pub parent_sandbox_id: Option<String>,
+    /// Coppice's own, while it is paused: whether it would outlive its node's disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub in_repository: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -308,6 +311,9 @@ pub struct SnapshotInfo {
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
     pub names: Vec<String>,
+    /// Coppice's own: whether all of it is in the repository, and would outlive its node's disk.
+    #[serde(default, rename = "inRepository")]
+    pub in_repository: bool,
 }
 
 /// Coppice's own `POST /sandboxes/{id}/rollback`; 200 with a [`Sandbox`].

@@ -17,6 +17,8 @@ pub mod ranges;
 #[cfg(feature = "api")]
 pub mod records;
 #[cfg(feature = "api")]
+pub mod storage;
+#[cfg(feature = "api")]
 pub mod templates;
 #[cfg(feature = "api")]
 pub mod volumes;

@@ -36,6 +36,9 @@ pub struct Template {
     /// Coppice's own: the image that it was made from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// Coppice's own: whether all of it is in the repository, and would outlive its node's disk.
+    #[serde(default)]
+    pub in_repository: bool,
 }
 
 /// Coppice's own way to make a template from an image, replacing any of the same name.

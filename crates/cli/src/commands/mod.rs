@@ -10,6 +10,7 @@ mod keys;
 mod records;
 mod sandboxes;
 mod snapshots;
+mod storage;
 mod tools;
 mod upload;
 mod volumes;
@@ -69,6 +70,13 @@ pub enum Command {
     /// List and remove templates
     #[command(subcommand)]
     Template(Template),
+    /// Convert images ahead of time, and publish them
+    #[command(subcommand)]
+    Image(Image),
+    /// Show where the node's space went
+    Df(On<storage::Df>),
+    /// Free what nothing uses, on the node and in its repository
+    Gc(On<storage::Gc>),
     /// Create, list and remove volumes
     #[command(subcommand)]
     Volume(Volume),
@@ -101,6 +109,14 @@ pub enum Template {
     Ls(On<images::List>),
     /// Remove templates
     Rm(On<images::Remove>),
+}
+
+#[derive(Subcommand)]
+pub enum Image {
+    /// Convert images into the repository. Run again, it goes on where it stopped
+    Convert(On<storage::Convert>),
+    /// Publish an image, or a template's or snapshot's disk, as an overlaybd image
+    Push(On<storage::Push>),
 }
 
 #[derive(Subcommand)]
@@ -166,6 +182,10 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Build(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Pull(on) => act(on, signals).await,
         Command::PortForward(on) => act(on, signals).await,
+        Command::Image(Image::Convert(on)) => act(on, signals).await,
+        Command::Image(Image::Push(on)) => act(on, signals).await,
+        Command::Df(on) => act(on, signals).await,
+        Command::Gc(on) => act(on, signals).await,
         Command::Logs(on) => act(on, signals).await,
         Command::Inspect(on) => act(on, signals).await,
         Command::Volume(Volume::Create(on)) => act(on, signals).await,

@@ -43,7 +43,11 @@ impl Bench {
         let model = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let opening = model.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?;
         config.network.iter_mut().for_each(|network| network.open = vec![Clone::clone(&opening)]);
-        let node = Node::open(data_dir, Config { webhooks: Default::default(), ..config }).await?;
+        let node = Node::open(
+            data_dir,
+            Config { webhooks: Default::default(), storage: Default::default(), ..config },
+        )
+        .await?;
         let api = Api {
             node: node.clone(),
             key: key.as_str().into(),
@@ -59,6 +63,8 @@ impl Bench {
             url: &url,
             key: &key,
             model: &model,
+            assets: &DataDir::assets(&home),
+            rootfs: &rootfs,
         };
         let measure = async {
             setup::ensure_base(&node, &settings, &rootfs, &bar).await?;

@@ -31,6 +31,29 @@ impl FromStr for Seconds {
     }
 }
 
+/// Written in MiB, or with a unit. Every unit is a power of 1024.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bytes(pub u64);
+
+impl FromStr for Bytes {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.to_lowercase();
+        let (number, unit) =
+            text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        let scale = match unit.trim() {
+            "" | "m" | "mb" | "mib" => Some(1 << 20),
+            "g" | "gb" | "gib" => Some(1 << 30),
+            "t" | "tb" | "tib" => Some(1 << 40),
+            _ => None,
+        };
+        let bytes = scale.and_then(|scale| number.parse::<u64>().ok()?.checked_mul(scale));
+        let bytes = bytes.filter(|&bytes| bytes >= 64 << 20);
+        bytes.map(Self).ok_or("expected a size of 64M or more, such as 512M, 100G or 2T")
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Switch(pub bool);
 

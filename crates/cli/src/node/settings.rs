@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
+use coppice_image::Mirror;
 use coppice_net::{Opening, Subnet};
-use coppice_orchestrator::{Config, DataDir, Rules, Size, Webhooks};
+use coppice_orchestrator::{Config, DataDir, Location, Rules, Size, Storage, Webhooks};
 use coppice_protocol::memory::Hibernate;
 use serde::Deserialize;
 
 use super::choice::{self, Block, Engine};
-use super::setting_values::{CgroupPath, Resolver, Seconds, SizeClass, Switch, list, one};
+use super::setting_values::{Bytes, CgroupPath, Resolver, Seconds, SizeClass, Switch, list, one};
 use crate::DEFAULT_DATA_DIR;
 
 const DAY: u32 = 86_400;
@@ -85,10 +86,38 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_ALLOW_REGISTRY", value_name = "HOST[:PORT]", value_delimiter = ',')]
     #[serde(alias = "allow-registry", deserialize_with = "list")]
     allow_registry: Vec<String>,
-    /// A registry to ask in place of Docker Hub
-    #[arg(long, env = "COPPICE_REGISTRY_MIRROR", value_name = "HOST[:PORT]")]
-    #[serde(alias = "registry-mirror")]
-    registry_mirror: Option<String>,
+    /// The only registries, or paths in them, that requests may name [default: any]
+    #[arg(long, env = "COPPICE_ONLY_REGISTRY", value_name = "HOST[/PATH]", value_delimiter = ',')]
+    #[serde(alias = "only-registry", deserialize_with = "list")]
+    only_registry: Vec<String>,
+    /// Registries to ask, in this order, in place of another one or of Docker Hub
+    #[arg(
+        long,
+        env = "COPPICE_REGISTRY_MIRROR",
+        value_name = "[REGISTRY=]HOST",
+        value_delimiter = ','
+    )]
+    #[serde(alias = "registry-mirror", deserialize_with = "list")]
+    registry_mirror: Vec<Mirror>,
+    /// Certificates of private CAs to trust for registries, in PEM
+    #[arg(long, env = "COPPICE_REGISTRY_CA", value_name = "FILE", value_delimiter = ',')]
+    #[serde(alias = "registry-ca", deserialize_with = "list")]
+    registry_ca: Vec<PathBuf>,
+    /// The repository of layers: a folder, or s3://BUCKET/PREFIX [default: the last one used]
+    #[arg(long, env = "COPPICE_STORE", value_name = "DIR|URL")]
+    #[serde(deserialize_with = "one")]
+    store: Option<Location>,
+    /// A catalog to take over from another node [default: the last one used]
+    #[arg(long, env = "COPPICE_CATALOG", value_name = "FILE")]
+    catalog: Option<PathBuf>,
+    /// The most disk space for layers that have a copy elsewhere [default: half the disk]
+    #[arg(long, env = "COPPICE_CACHE_SIZE", value_name = "SIZE")]
+    #[serde(alias = "cache-size", deserialize_with = "one")]
+    cache_size: Option<Bytes>,
+    /// How long a read waits for a repository or a registry before it fails [default: 5m]
+    #[arg(long, env = "COPPICE_FETCH_TIME", value_name = "DURATION")]
+    #[serde(alias = "fetch-time", deserialize_with = "one")]
+    fetch_time: Option<Seconds>,
     /// The metadata key that names an image to start; empty for none [default: image]
     #[arg(long, env = "COPPICE_IMAGE_KEY", value_name = "KEY")]
     #[serde(alias = "image-key")]
@@ -179,7 +208,19 @@ impl Settings {
             webhook: either(self.webhook, file.webhook),
             domain: self.domain.or(file.domain),
             tls_listen: self.tls_listen.or(file.tls_listen),
-            registry_mirror: self.registry_mirror.or(file.registry_mirror),
+            only_registry: either(self.only_registry, file.only_registry),
+            registry_mirror: either(self.registry_mirror, file.registry_mirror),
+            registry_ca: either(
+                self.registry_ca,
+                file.registry_ca.into_iter().map(beside_file).collect(),
+            ),
+            store: self.store.or(file.store.map(|store| match store {
+                Location::Folder(dir) => Location::Folder(beside_file(dir)),
+                remote => remote,
+            })),
+            catalog: self.catalog.or(file.catalog.map(beside_file)),
+            cache_size: self.cache_size.or(file.cache_size),
+            fetch_time: self.fetch_time.or(file.fetch_time),
             image_key: self.image_key.or(file.image_key),
             cache_time: self.cache_time.or(file.cache_time),
             record_time: self.record_time.or(file.record_time),
@@ -243,6 +284,24 @@ impl Settings {
         Ok(Assets::open(&DataDir::assets(&DataDir::create(self.data_dir())?))?)
     }
 
+    fn storage(&self) -> Result<Storage> {
+        ensure!(
+            self.fetch_time.is_none_or(|time| time.0 > 0),
+            "the fetch time must be at least 1s"
+        );
+        Ok(Storage {
+            repository: match self.store.clone() {
+                Some(Location::Folder(dir)) => Some(Location::Folder(
+                    dir.canonicalize().or_else(|_| std::path::absolute(dir))?,
+                )),
+                other => other,
+            },
+            catalog: self.catalog.clone(),
+            cache_bytes: self.cache_size.map(|size| size.0),
+            fetch_seconds: self.fetch_time.map(|time| time.0),
+        })
+    }
+
     /// Chooses the engine and the block back end, and logs why.
     pub fn node_config(&self) -> Result<Config> {
         ensure!(
@@ -272,6 +331,8 @@ impl Settings {
             always_open: self.always_open.clone(),
             rate: bytes(self.network_rate).map(u64::from),
         };
+        let authorities =
+            self.registry_ca.iter().map(|file| coppice_image::read_certificates(file));
         Ok(Config {
             program: std::env::current_exe().context("cannot find this program's file")?,
             engine,
@@ -280,9 +341,12 @@ impl Settings {
             size: self.size(Size::DEFAULT),
             registries: coppice_image::Access {
                 allowed: self.allow_registry.clone(),
-                mirror: self.registry_mirror.clone(),
+                mirrors: self.registry_mirror.clone(),
+                only: self.only_registry.clone(),
+                authorities: authorities.collect::<Result<Vec<_>, _>>()?.concat(),
                 ..Default::default()
             },
+            storage: self.storage()?,
             builds: self.builds,
             cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
             record_seconds: self.record_time.map_or(3 * DAY, |time| time.0),

@@ -116,7 +116,7 @@ impl Build<'_> {
     async fn download(&self, url: &str, checksum: Option<&str>) -> Result<Pick> {
         let step = || format!("download {url}");
         let mut response =
-            coppice_image::download(url, self.node.access(&self.job.owner, None)).await?;
+            coppice_image::download(url, self.node.store.access(&self.job.owner, None)).await?;
         let (mut file, mut hash) = (Spool::new(self.node).step(step())?, Sha256::new());
         while let Some(chunk) = response.chunk().await.step(step())? {
             hash.update(&chunk);

@@ -160,7 +160,12 @@ impl Build<'_> {
                     job.say(format!("Pulling {step}: {} MiB", total.div_ceil(1 << 20)));
                 }
             });
-            let (image, pins) = node.convert(owner, &label, source, Some(progress)).await?;
+            let (image, pins) = match source {
+                Source::Registry(login) => {
+                    node.resolve(owner, &label, login, Some(progress)).await?
+                }
+                source => node.convert(owner, &label, source, Some(progress)).await?,
+            };
             let (key, this) = (cache::key(json!(["grow", image.layers, disk_mib])), node.clone());
             let make =
                 async move { (this.grow(image.layers, size, Defaults::default()).await, pins).0 };

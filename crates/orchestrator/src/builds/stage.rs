@@ -79,8 +79,8 @@ impl Stage {
         if let Some((instance, _)) = &mut self.vm {
             instance.flush(Flush::Must).await?;
             instance.seal(node).await?;
-            if instance.manifest.is_overlong()
-                && let Some(merge) = Merged::start(node, &instance.manifest)
+            if instance.manifest.must_merge(node)
+                && let Some(merge) = Merged::start(node, &instance.manifest, false)
             {
                 let (merged, mut manifest) = (merge.await?, instance.manifest.clone());
                 merged.apply(&mut manifest);

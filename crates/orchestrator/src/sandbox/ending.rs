@@ -6,7 +6,7 @@ use coppice_protocol::records::{EndReason, Event};
 use super::{Sandbox, State};
 use crate::capture::Flush;
 use crate::error::Result;
-use crate::record::{Phase, Record};
+use crate::record::Record;
 
 impl Sandbox {
     pub(crate) async fn end(
@@ -45,8 +45,7 @@ impl Sandbox {
             return Ok(());
         }
         // A guest flushes before it hibernates, unless it was at work.
-        if self.record.phase == (Phase::Hibernated { working: true }) && !matches!(flush, Flush::No)
-        {
+        if self.record.is_spilled() && !matches!(flush, Flush::No) {
             self.rouse().await?;
         }
         self.shorten().await?;

@@ -160,8 +160,7 @@ impl Sandbox {
             }
             Event::Deadline => {
                 let policy = self.record.policy;
-                let must_wake = self.record.phase == Phase::Hibernated { working: true }
-                    && self.record.end_at > Timestamp::now();
+                let must_wake = self.record.is_spilled() && self.record.end_at > Timestamp::now();
                 let result = match policy.auto_pause && !self.record.is_paused() {
                     _ if must_wake => self.rouse().await,
                     true => {

@@ -217,9 +217,9 @@ impl Sandbox {
             Record { phase, manifest: snapshot.manifest.clone(), ..Record::clone(&self.record) };
         let mut steps = node.steps("pause");
         let commit = async {
-            node.store.sync(snapshot).await?;
+            node.store.sync(snapshot.manifest.layers()).await?;
             // A guest that is at work has not flushed them.
-            if record.phase != (Phase::Hibernated { working: true }) {
+            if !record.is_spilled() {
                 self.commit_volumes(snapshot.manifest.clone()).await?;
             }
             steps.done("data")?;
@@ -271,7 +271,7 @@ impl Sandbox {
 
     pub(super) fn start_merge(&mut self) {
         if self.merging.is_empty()
-            && let Some(merge) = Merged::start(&self.node, self.manifest())
+            && let Some(merge) = Merged::start(&self.node, self.manifest(), self.record.is_paused())
         {
             self.merging.spawn(merge);
         }
@@ -281,7 +281,7 @@ impl Sandbox {
     pub(super) async fn shorten(&mut self) -> Result<()> {
         // Two rounds: the first may be a merge that began when the chain was shorter.
         for _ in 0..2 {
-            if self.manifest().is_overlong() {
+            if self.manifest().must_merge(&self.node) {
                 self.start_merge();
                 if let Some(merged) = self.merging.join_next().await {
                     self.take_merged(merged??).await?;
@@ -293,6 +293,11 @@ impl Sandbox {
 
     pub(super) async fn take_merged(&mut self, merged: Merged) -> Result<()> {
         if merged.is_empty() {
+            return Ok(());
+        }
+        // A pause that was safe in the repository must stay so.
+        if self.record.is_paused() && !merged.is_sent {
+            self.start_merge();
             return Ok(());
         }
         let node = self.node.clone();

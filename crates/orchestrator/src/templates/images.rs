@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::io::Read;
 use std::sync::Arc;
 
-use coppice_image::{Access, Converted, Credentials, Observer};
+use coppice_image::{Converted, Credentials, Observer};
 use coppice_layers::LayerId;
 use coppice_vmm::Machine;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{Image, Origin, Reference, Size, Template};
 use crate::error::{Error, Result};
-use crate::keys::OPERATOR;
 use crate::manifest::{Chain, Defaults, Manifest};
 use crate::node::Node;
 use crate::store::{Pins, Snapshot};
@@ -34,6 +34,16 @@ pub type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 #[derive(Default)]
 pub(crate) struct Shown(Mutex<HashSet<(String, LayerId)>>);
 
+impl Shown {
+    pub(crate) fn add(&self, owner: &str, layers: &[LayerId]) {
+        let mut shown = self.0.lock();
+        if shown.len() > MAX_SHOWN {
+            shown.clear();
+        }
+        shown.extend(layers.iter().map(|&layer| (owner.to_owned(), layer)));
+    }
+}
+
 /// Keeps an image's layers for as long as it lives.
 pub(crate) struct Conversion {
     node: Arc<Node>,
@@ -42,7 +52,24 @@ pub(crate) struct Conversion {
     progress: Option<Progress>,
 }
 
+impl Conversion {
+    pub(super) fn new(
+        node: &Arc<Node>,
+        owner: &str,
+        pins: Vec<Pins>,
+        progress: Option<Progress>,
+    ) -> Arc<Self> {
+        Arc::new(Self { node: node.clone(), owner: owner.to_owned(), pins: pins.into(), progress })
+    }
+}
+
 impl Observer for Conversion {
+    /// Owners do not wait for each other, since one's registry could be slow on purpose.
+    fn turn(&self, layer: LayerId) -> BoxFuture<'_, Box<dyn Send>> {
+        let name = format!("convert {} {layer}", self.owner);
+        Box::pin(async { Box::new(self.node.locks.lock(name).await) as _ })
+    }
+
     fn claim(&self, layer: LayerId) {
         self.pins.lock().push(self.node.store.pin(&[layer]));
     }
@@ -85,10 +112,6 @@ impl Node {
         Ok(async { task.await? })
     }
 
-    pub(crate) fn access(&self, owner: &str, credentials: Option<Credentials>) -> Access {
-        Access { credentials, is_operator: owner == OPERATOR, ..self.config.registries.clone() }
-    }
-
     /// An image as a disk of the right size.
     pub(crate) async fn image_disk(
         self: &Arc<Self>,
@@ -99,8 +122,7 @@ impl Node {
         progress: Option<Progress>,
     ) -> Result<Arc<Snapshot>> {
         let (image, _pins) = self.convert(owner, label, source, progress).await?;
-        let coppice_image::Config { env, user, workdir, .. } = image.config;
-        self.grow(image.layers, size, Defaults { env, user, workdir }).await
+        self.grow(image.layers, size, image.config.into()).await
     }
 
     pub(crate) async fn convert(
@@ -110,14 +132,17 @@ impl Node {
         source: Source,
         progress: Option<Progress>,
     ) -> Result<(Converted, Arc<Conversion>)> {
-        let (node, pins) = (self.clone(), Mutex::default());
-        let conversion = Arc::new(Conversion { node, owner: owner.to_owned(), pins, progress });
+        if !matches!(source, Source::Empty(_)) {
+            self.store.keep_pace().await;
+        }
+        let conversion = Conversion::new(self, owner, Vec::new(), progress);
         let (dir, observer) = (self.store.dir.clone(), conversion.clone());
         let image = match source {
             Source::Registry(credentials) => {
-                // Whoever waits here finds the layers stored.
+                // Whoever waits here finds the layers stored, and shown.
                 let _alone = self.locks.lock(format!("pull {owner} {label}")).await;
-                coppice_image::pull(label, self.access(owner, credentials), &dir, observer).await?
+                let access = self.store.access(owner, credentials);
+                coppice_image::pull(label, access, &dir, observer).await?
             }
             Source::Stream(stream) => {
                 blocking(move || coppice_image::import(stream, &dir, &*observer)).await?
@@ -126,11 +151,8 @@ impl Node {
                 blocking(move || coppice_image::empty(mode, &dir, &*observer)).await?
             }
         };
-        let mut shown = self.shown.0.lock();
-        if shown.len() > MAX_SHOWN {
-            shown.clear();
-        }
-        shown.extend(image.layers.iter().map(|&layer| (owner.to_owned(), layer)));
+        self.shown.add(owner, &image.layers);
+        self.store.note_remote(owner, &image.remote).await?;
         Ok((image, conversion))
     }
 
@@ -141,6 +163,7 @@ impl Node {
         size: Size,
         defaults: Defaults,
     ) -> Result<Arc<Snapshot>> {
+        self.store.summon(&image).await?;
         let (dir, below, top) = (self.store.dir.clone(), image.clone(), LayerId::random());
         let pins = self.store.pin(&[top]);
         let grow =

@@ -2,12 +2,14 @@
 
 mod boot;
 mod images;
+mod known;
 mod reference;
 mod size;
 mod tags;
 
 pub(crate) use images::Shown;
 pub use images::{Progress, Source};
+pub use known::Pushed;
 pub use reference::Reference;
 pub use size::Size;
 
@@ -195,7 +197,7 @@ impl Node {
         snapshot: &Snapshot,
     ) -> Result<Template> {
         let mut steps = self.steps("keep");
-        self.store.sync(snapshot).await?;
+        self.store.sync(snapshot.manifest.layers()).await?;
         steps.done("data")?;
 
         let (name, tag) = name.map_or((None, None), |name| (Some(name.name), name.tag));

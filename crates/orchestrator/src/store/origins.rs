@@ -1,0 +1,102 @@
+//! Tells the cache where layers are: in the repository, or in the registries that they came from.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use coppice_image::{Access, Credentials, ErrorKind, Remote, RemoteBlob};
+use coppice_layers::LayerId;
+use coppice_protocol::error_chain;
+use coppice_store::{Blob, Object, Owner};
+
+use super::Store;
+use crate::error::Result;
+use crate::keys::OPERATOR;
+
+impl Store {
+    pub(crate) fn access(&self, owner: &str, credentials: Option<Credentials>) -> Access {
+        Access { credentials, is_operator: owner == OPERATOR, ..self.registries.clone() }
+    }
+
+    /// Notes where an owner has found layers. The caller keeps them pinned.
+    pub(crate) async fn note_remote(&self, owner: &str, found: &[(LayerId, Remote)]) -> Result<()> {
+        let _kept = self.forgetting.read().await;
+        for (layer, remote) in found {
+            self.catalog.put_blob((*layer, owner, &remote.repository), remote.size, remote).await?;
+            self.cache.moved(*layer);
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Owner for Store {
+    async fn find(&self, layer: LayerId) -> io::Result<(u64, Arc<dyn Blob>)> {
+        let _kept = self.forgetting.read().await;
+        let row = self.catalog.object(layer).await.map_err(io::Error::other)?;
+        if let Some((repository, (digest, size, stored_size))) = self.repository.as_ref().zip(row) {
+            return Ok((size, repository.blob(Object { digest, size, stored_size })));
+        }
+        let sources = self.catalog.blobs::<Remote>(layer).await.map_err(io::Error::other)?;
+        let size = sources.first().map(|(_, remote)| remote.size);
+        let (mut places, mut failure) = (Vec::new(), io::ErrorKind::NotFound.into());
+        for (owner, remote) in sources {
+            let access = self.access(&owner, remote.credentials.clone());
+            match self.connections.open(&remote, access).await {
+                Ok(blob) => places.push(blob),
+                Err(error) => failure = io::Error::other(error_chain(&error)),
+            }
+        }
+        let size = size.filter(|_| !places.is_empty()).ok_or(failure)?;
+        Ok((size, Arc::new(Registries { places, last_good: AtomicUsize::new(0) })))
+    }
+
+    async fn touched(&self) -> Vec<(LayerId, Vec<u64>)> {
+        let Some(blockd) = self.blockd.lock().clone() else { return Vec::new() };
+        // Every connection to the daemon may be waiting for a fill, which is waiting for this.
+        let touched = tokio::time::timeout(Duration::from_millis(500), blockd.touched()).await;
+        touched.ok().and_then(std::result::Result::ok).unwrap_or_default()
+    }
+
+    fn release(&self, layer: LayerId) {
+        let uses = self.uses.lock();
+        if uses.is_complete && !uses.pins.contains_key(&layer) && self.dir.remove(layer).is_ok() {
+            self.cache.forget(layer);
+        }
+    }
+}
+
+/// One blob, in the repository of each owner that has pulled it.
+struct Registries {
+    places: Vec<RemoteBlob>,
+    last_good: AtomicUsize,
+}
+
+#[async_trait]
+impl Blob for Registries {
+    async fn read(&self, bytes: Range<u64>) -> io::Result<Bytes> {
+        let (first, mut kind, mut why) =
+            (self.last_good.load(Relaxed), io::ErrorKind::NotFound, None);
+        for place in (first..self.places.len()).chain(0..first) {
+            match self.places[place].read(bytes.clone()).await {
+                Ok(data) => {
+                    self.last_good.store(place, Relaxed);
+                    return Ok(data.into());
+                }
+                Err(error) => {
+                    if error.kind() != ErrorKind::NotFound {
+                        kind = io::ErrorKind::Other;
+                    }
+                    why = Some(error_chain(&error));
+                }
+            }
+        }
+        // With several places, the name of one may be another key's.
+        let why = why.filter(|_| self.places.len() == 1);
+        Err(io::Error::new(kind, why.unwrap_or_else(|| "its registry failed".into())))
+    }
+}

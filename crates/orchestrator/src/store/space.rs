@@ -1,0 +1,69 @@
+//! Where the space went.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use coppice_catalog::Holder;
+use coppice_protocol::storage::{Cache, Local, NodeStorage, Registries, Repository};
+
+use crate::blocking;
+use crate::data_dir::DataDir;
+use crate::error::Result;
+use crate::node::Node;
+
+/// The disk space of a file, or of all that is in a folder. What vanishes meanwhile takes none.
+fn bytes_in(path: &Path) -> u64 {
+    let Ok(entries) = std::fs::read_dir(path) else {
+        return path.metadata().map_or(0, |file| file.blocks() * 512);
+    };
+    entries.flatten().map(|entry| bytes_in(&entry.path())).sum()
+}
+
+impl Node {
+    pub async fn storage(&self) -> Result<NodeStorage> {
+        let (store, data_dir) = (&self.store, self.data_dir.path().to_owned());
+        let dir = store.dir.clone();
+        let layers = blocking(move || dir.list()).await?;
+        let (holders, dir) = (store.catalog.holders(&layers).await?, store.dir.clone());
+        let measure = move || {
+            let sum = |names: &[&str]| names.iter().map(|it| bytes_in(&data_dir.join(it))).sum();
+            let mut local = Local {
+                writable: sum(&["blockd/writable"]),
+                uploads: sum(&["uploads"]),
+                catalog: sum(&["catalog.db", "catalog.db-wal"]),
+                assets: bytes_in(&DataDir::assets(&data_dir)),
+                ..Local::default()
+            };
+            for (layer, holder) in layers.into_iter().zip(holders) {
+                *match holder {
+                    Some(Holder::Template) => &mut local.templates,
+                    Some(Holder::Cache) => &mut local.images,
+                    Some(Holder::Volume) => &mut local.volumes,
+                    Some(Holder::Sandbox) => &mut local.sandboxes,
+                    None => &mut local.unrecorded,
+                } += bytes_in(&dir.file(layer));
+            }
+            Result::Ok(local)
+        };
+        let (local, totals) = (blocking(measure).await?, store.catalog.totals().await?);
+        let (usage, unsent) = (store.cache.usage(), store.outbox.unsent.borrow());
+        Ok(NodeStorage {
+            local_bytes: local,
+            cache: Cache {
+                bytes: usage.cached_bytes,
+                limit_bytes: store.cache.limits.bytes,
+                fetched_bytes: usage.fetched_bytes,
+            },
+            repository: store.repository.as_ref().map(|repository| Repository {
+                location: repository.location.to_string(),
+                layers: totals.objects,
+                layer_bytes: totals.object_bytes,
+                stored_bytes: totals.stored_bytes,
+                unsent_layers: unsent.sizes.len() as u64,
+                unsent_bytes: unsent.bytes,
+                error: unsent.failure.clone().filter(|_| !unsent.sizes.is_empty()),
+            }),
+            registries: Registries { layers: totals.blobs, bytes: totals.blob_bytes },
+        })
+    }
+}
