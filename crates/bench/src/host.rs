@@ -56,6 +56,11 @@ fn free_mib() -> Result<f64> {
     Ok((sum("/proc/meminfo", "MemFree:")? + sum("/proc/zoneinfo", "count:")? * 4.0) / 1024.0)
 }
 
+pub fn drop_page_cache() -> Result<()> {
+    rustix::fs::sync();
+    std::fs::write("/proc/sys/vm/drop_caches", "1").context("cannot drop the page cache")
+}
+
 /// Measures how much more of the host's memory is in use.
 pub struct Gauge(f64);
 

@@ -13,6 +13,7 @@ mod lifecycle;
 mod memory;
 mod reclaim;
 mod report;
+mod storage;
 mod subject;
 
 pub use report::Report;
@@ -33,7 +34,7 @@ pub struct Options {
     /// Samples of each measure
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
-    /// The groups of measures to take [default: all]
+    /// The groups of measures to take [default: all whose programs are installed]
     #[arg(long, value_name = "GROUP", value_delimiter = ',')]
     only: Vec<Group>,
     /// How many idle sandboxes memory is averaged over
@@ -48,6 +49,12 @@ pub struct Options {
     /// How many hibernate
     #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     hibernated: u32,
+    /// The size of the image in `images`
+    #[arg(long, value_name = "MIB", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(256..=65_536))]
+    image_mib: u32,
+    /// How many templates the large catalog has
+    #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
+    templates: u32,
     /// The late generation that is compared with the first
     #[arg(long, value_name = "N", default_value_t = 200)]
     generations: u32,
@@ -79,6 +86,33 @@ enum Group {
     Cpu,
     /// A command beside a guest that saturates CPU and disk
     Neighbour,
+    /// An empty node starts a converted image, and a plain one
+    Images,
+    /// An empty node restores a template from S3
+    Restore,
+    /// The stored bytes of images on one base
+    Base,
+    /// Images worth ten times the cache
+    Cache,
+    /// A million templates
+    Catalog,
+    /// The block path, with fio
+    Blocks,
+}
+
+impl Group {
+    /// The first program that it needs and that is not installed.
+    fn lacks(self) -> Option<&'static str> {
+        let needed: &[_] = match self {
+            Self::Images => &["docker-registry", "skopeo", "umoci"],
+            Self::Restore | Self::Base | Self::Cache => {
+                &["docker-registry", "skopeo", "umoci", "minio"]
+            }
+            Self::Blocks => &["fio", "qemu-img", "qemu-storage-daemon"],
+            _ => &[],
+        };
+        needed.iter().copied().find(|name| coppice_vmm::find_program(name).is_none())
+    }
 }
 
 /// A node, and where its API listens.
@@ -89,12 +123,18 @@ pub struct Target<'a> {
     pub key: &'a str,
     /// Stands in for a model's server. The node has opened it to its guests.
     pub model: &'a TcpListener,
+    /// The node's folder of assets, and the root file system of `base` as a tar.
+    pub assets: &'a Path,
+    pub rootfs: &'a Path,
 }
 
 struct Run<'a> {
     node: &'a Node,
     owner: &'a str,
     model: &'a TcpListener,
+    assets: &'a Path,
+    rootfs: &'a Path,
+    scratch: &'a Path,
     coppice: Subject,
     bare: Bare,
     options: &'a Options,
@@ -108,12 +148,17 @@ pub async fn run(
     scratch: &Path,
     progress: &dyn Fn(&str),
 ) -> Result<Report> {
-    let &Target { node, owner, model, .. } = target;
+    let &Target { node, owner, model, url, key, assets, rootfs } = target;
+    if let Some(program) = options.only.iter().find_map(|group| group.lacks()) {
+        anyhow::bail!("one of these measures needs {program} on PATH");
+    }
     progress("flatten the template for the bare engine");
     let (_, snapshot) = node.runnable(owner, subject::TEMPLATE).await?;
     let report = Report::new(node, &snapshot.manifest, options.rounds);
     let bare = Bare::new(node, snapshot, scratch)?;
-    let mut run = Run { node, owner, model, coppice: Subject::new(target)?, bare, options, report };
+    let coppice = Subject::new(url, key)?;
+    let mut run =
+        Run { node, owner, model, assets, rootfs, scratch, coppice, bare, options, report };
     // Both start from a warm page cache.
     run.create_round().await?;
     for &group in <Group as clap::ValueEnum>::value_variants() {
@@ -121,7 +166,12 @@ pub async fn run(
             continue;
         }
         let name = clap::ValueEnum::to_possible_value(&group);
-        progress(&format!("measure {}", name.as_ref().map_or("", |name| name.get_name())));
+        let name = name.as_ref().map_or("", |name| name.get_name());
+        if let Some(program) = group.lacks() {
+            run.report.skip(format!("{name}, which needs {program}"));
+            continue;
+        }
+        progress(&format!("measure {name}"));
         match group {
             Group::Create => run.create().await?,
             Group::Memory => run.memory().await?,
@@ -135,6 +185,12 @@ pub async fn run(
             Group::Hibernation => run.hibernation().await?,
             Group::Cpu => run.idle_cpu().await?,
             Group::Neighbour => run.neighbour().await?,
+            Group::Images => run.cold_images().await?,
+            Group::Restore => run.cold_template().await?,
+            Group::Base => run.shared_base().await?,
+            Group::Cache => run.small_cache().await?,
+            Group::Catalog => run.large_catalog().await?,
+            Group::Blocks => run.blocks().await?,
         }
     }
     Ok(run.report)
@@ -154,7 +210,7 @@ impl Run<'_> {
 
 /// Removes the sandboxes and snapshots that a run left, as one that is cut short does.
 pub async fn tidy(target: &Target<'_>) -> Result<()> {
-    Subject::new(target)?.tidy().await
+    Subject::new(target.url, target.key)?.tidy().await
 }
 
 /// The milliseconds that `work` took, and its result.

@@ -65,6 +65,8 @@ impl Run<'_> {
         fill(count).await?;
         all_asleep().await?;
         sleep(IDLE).await;
+        // A host that reclaims cold files by itself would otherwise hide the growth.
+        host::drop_page_cache()?;
         let (gauge, mut sandboxes) =
             (host::Gauge::start(f64::from(64 * BATCH + count))?, Vec::new());
         for first in (0..count).step_by(BATCH as usize) {

@@ -15,6 +15,7 @@ pub struct Report {
     guest_memory_mib: u32,
     rounds: u32,
     measures: Vec<Measure>,
+    skipped: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -99,7 +100,12 @@ impl Report {
             guest_memory_mib: template.machine.memory_mib,
             rounds,
             measures: Vec::new(),
+            skipped: Vec::new(),
         }
+    }
+
+    pub(crate) fn skip(&mut self, what: String) {
+        self.skipped.push(what);
     }
 
     pub(crate) fn add(
@@ -138,7 +144,7 @@ impl fmt::Display for Report {
                 write!(f, "  {ratio:.2}x {name} ({:.1} {unit})", samples.median)?;
             }
         }
-        Ok(())
+        self.skipped.iter().try_for_each(|what| write!(f, "\nskipped: {what}"))
     }
 }
 

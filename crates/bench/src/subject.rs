@@ -4,7 +4,8 @@ use anyhow::{Result, bail, ensure};
 use coppice_client::{Client, SandboxFilter, SnapshotFilter};
 use coppice_orchestrator::{Body, guest};
 use coppice_protocol::api::{
-    Connect, Fork, Forked, NewSandbox, Pause, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, Sandbox,
+    API_KEY_HEADER, Connect, Fork, Forked, NewSandbox, Pause, SANDBOX_ID_HEADER,
+    SANDBOX_PORT_HEADER, Sandbox,
 };
 use coppice_protocol::envd::{self, connect, process};
 use http_body_util::BodyExt;
@@ -12,8 +13,6 @@ use hyper::body::Incoming;
 use hyper::{Method, Request, Response, header};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
-
-use crate::Target;
 
 pub const TEMPLATE: &str = "base";
 const LIFETIME: u32 = 4 * 3600;
@@ -25,16 +24,17 @@ fn label() -> (String, String) {
 
 pub struct Subject {
     pub client: Client,
+    key: String,
     /// The HTTP client that the bare engine is reached with too.
     http: legacy::Client<HttpConnector, Body>,
 }
 
 impl Subject {
-    pub fn new(target: &Target<'_>) -> Result<Self> {
+    pub fn new(url: &str, key: &str) -> Result<Self> {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         let http = legacy::Client::builder(TokioExecutor::new()).build(connector);
-        Ok(Self { client: Client::new(target.url, target.key)?, http })
+        Ok(Self { client: Client::new(url, key)?, key: key.to_owned(), http })
     }
 
     pub async fn create(&self) -> Result<Sandbox> {
@@ -42,13 +42,28 @@ impl Subject {
     }
 
     pub async fn create_from(&self, template: &str) -> Result<Sandbox> {
-        let new = NewSandbox {
-            template_id: template.to_owned(),
-            timeout: Some(LIFETIME),
-            metadata: Some([label()].into()),
-            ..NewSandbox::default()
-        };
+        self.create_as(NewSandbox { template_id: template.to_owned(), ..NewSandbox::default() })
+            .await
+    }
+
+    async fn create_as(&self, new: NewSandbox) -> Result<Sandbox> {
+        let new = NewSandbox { timeout: Some(LIFETIME), metadata: Some([label()].into()), ..new };
         Ok(self.client.create(&new).await?)
+    }
+
+    /// A new sandbox that has run `command`.
+    pub async fn start(&self, new: NewSandbox, command: &str) -> Result<Sandbox> {
+        let sandbox = self.create_as(new).await?;
+        self.run(&sandbox, command).await.map(|()| sandbox)
+    }
+
+    /// One request to the control plane, read to its end.
+    pub async fn get(&self, path: &str) -> Result<()> {
+        let request = Request::get(format!("{}{path}", self.client.url()));
+        let request = request.header(API_KEY_HEADER, &self.key).body(Body::default())?;
+        let response = self.http.request(request).await?;
+        ensure!(response.status().is_success(), "{path} answered {}", response.status());
+        Ok(response.into_body().collect().await.map(drop)?)
     }
 
     /// A new sandbox that has run one command.
