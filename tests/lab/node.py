@@ -67,6 +67,9 @@ class Node:
 
         until("the server to answer", up)
         self.key = self.host.run(f"cat {self.data}/api-key")
+        self.point_sdk()
+
+    def point_sdk(self) -> None:
         os.environ.pop("E2B_DEBUG", None)
         os.environ.update(
             E2B_API_KEY=self.key,
