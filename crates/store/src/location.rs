@@ -86,7 +86,11 @@ impl Location {
                 #[allow(deprecated, reason = "the other provider needs a long C build")]
                 let _ = rustls::crypto::ring::default_provider().install_default();
                 let prefix = Path::from_url_path(url.path()).map_err(io::Error::other)?;
-                Ok((Arc::new(configure(AmazonS3Builder::from_env(), url)?.build()?), prefix))
+                let s3 = configure(AmazonS3Builder::from_env(), url)?;
+                // A host without CA certificates can still use plain HTTP.
+                let without = Key::Client(ClientConfigKey::NoSystemCertificates);
+                let s3 = s3.clone().build().or_else(|_| s3.with_config(without, "true").build())?;
+                Ok((Arc::new(s3), prefix))
             }
         }
     }
