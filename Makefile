@@ -23,8 +23,8 @@ MINUTES ?= 30
 # More arguments for pytest or for `coppice bench`.
 ARGS ?=
 
-.PHONY: demo test test-unit test-qemu test-firecracker test-firecracker-if-present test-long \
-	test-sdk test-frameworks soak fuzz bench bench-firecracker lint build seed deps clean
+.PHONY: demo test test-unit test-qemu test-qemu-early test-qemu-late test-firecracker \
+	test-firecracker-if-present test-long test-sdk test-frameworks soak fuzz bench bench-firecracker lint build seed deps clean
 
 demo: NEEDS = demo
 demo: seed
@@ -33,7 +33,8 @@ demo: seed
 # Building every target at once gives the binary and the unit tests one set of dependencies.
 test:
 	$(MAKE) --no-print-directory -j2 CARGO_TARGETS=--all-targets \
-		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu test-firecracker-if-present lint test-unit
+		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-early test-qemu-late \
+		test-firecracker-if-present lint test-unit
 	@scripts/has-test-host || true
 
 lint: build $(VENV)/installed
@@ -54,6 +55,13 @@ suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 
 
 test-qemu: seed $(VENV)/installed
 	$(call suite,qemu)
+
+# A run keeps one core busy, so `make test` splits the suite in two.
+test-qemu-early: seed $(VENV)/installed
+	$(call suite,qemu,tests/test_[a-m]*.py)
+
+test-qemu-late: seed $(VENV)/installed
+	$(call suite,qemu,--ignore-glob 'tests/test_[a-m]*.py')
 
 test-firecracker: seed $(VENV)/installed
 	@scripts/has-test-host

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import CommandExitException
 
+from lab.census import vmm
 from lab.guest import MIB, connect, create, detach, mark, marks, sh
 from lab.repository import AWS, await_uploads, empty_node, s3
 from lab.util import until
@@ -19,6 +20,11 @@ PORTS = iter(range(8100, 8200))
 def read_part(sandbox, number):
     digest = sh(sandbox, f"set -o pipefail; dd if=part{number} iflag=direct bs=1M | md5sum")
     assert digest.split()[0] == hashlib.md5(PART[number]).hexdigest()
+
+
+def cache_memory(host, sandbox):
+    """Or a guest could stop at any page that its template's first start did not read."""
+    host.run(f"dd if=/proc/{vmm(host, sandbox.sandbox_id)}/root/memory of=/dev/null bs=1M")
 
 
 def objects(host):
@@ -55,6 +61,7 @@ def shared(host):
 @pytest.fixture
 def fresh(node, host, link):
     """The catalog remembers the repository."""
+    link.takes_uploads, link.lies = True, 0
     with empty_node(node, "fresh", next(PORTS), shared(host)) as fresh:
         yield fresh
 
@@ -94,9 +101,10 @@ def test_a_pause_resumes_on_a_node_with_an_empty_disk(node, host, link):
         assert storage["repository"]["storedBytes"] < storage["repository"]["layerBytes"]
 
 
-def test_an_outage_delays_only_what_is_not_cached(fresh, link):
+def test_an_outage_delays_only_what_is_not_cached(fresh, host, link):
     start(fresh)
     waiting, cached, doomed, paused = (create("parts") for _ in range(4))
+    cache_memory(host, paused)
     written = mark(paused)
     for sandbox in (waiting, doomed):
         read_part(sandbox, 0)
@@ -117,9 +125,10 @@ def test_an_outage_delays_only_what_is_not_cached(fresh, link):
     assert marks(connect(paused.sandbox_id)) == written
 
 
-def test_a_read_fails_after_the_fetch_time_and_a_restart_loses_no_upload(fresh, link):
+def test_a_read_fails_after_the_fetch_time_and_a_restart_loses_no_upload(fresh, host, link):
     start(fresh)
     sandbox = create("parts")
+    cache_memory(host, sandbox)
     read_part(sandbox, 0)
     with link.outage():
         snapshot = fresh.api("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {}, status=201)
@@ -162,16 +171,18 @@ def test_the_cache_keeps_its_bound_through_a_crash(fresh, link):
         if number == 2:
             fresh.restart("KILL")
     assert marks(sandbox) == written
-    with link.outage():
-        before = fresh.layers()
-        sandbox.pause()
-        only_copies = fresh.layers_since(before)
-        until("an upload to fail", lambda: fresh.cli_json("df")["repository"]["error"])
-        fresh.try_cli("gc")
-        assert only_copies
-        assert only_copies.items() <= fresh.layers().items()
+    link.takes_uploads = False
+    before = fresh.layers()
+    sandbox.pause()
+    only_copies = fresh.layers_since(before)
+    until("an upload to fail", lambda: fresh.cli_json("df")["repository"]["error"])
+    fresh.cli("gc")
+    read_part(create("parts"), 0)
+    assert only_copies
+    assert only_copies.items() <= fresh.layers().items()
     assert marks(connect(sandbox.sandbox_id)) == written
-    assert fresh.cli_json("df")["cache"]["fetchedBytes"] > 0
+    link.takes_uploads = True
+    await_uploads(fresh)
 
 
 def test_objects_go_with_their_last_user(fresh, host, link):

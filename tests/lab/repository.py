@@ -24,7 +24,7 @@ AWS = f"AWS_ACCESS_KEY_ID={KEY} AWS_SECRET_ACCESS_KEY={KEY}"
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """Carries connections to `target`, perhaps from TLS. It counts what comes back."""
+    """Carries connections to `target`, perhaps from TLS."""
 
     daemon_threads = True
     request_queue_size = 128
@@ -34,7 +34,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.address = f"{OUTSIDE}:{self.server_address[1]}"
         self.target, self.tls = target, tls
         self.is_down = False
-        self.received = 0
+        self.takes_uploads = True
         # How many more large pieces of answers get a bit flipped.
         self.lies = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -49,11 +49,11 @@ class Relay(socketserver.ThreadingTCPServer):
     def carry(self, source: socket.socket, sink: socket.socket, is_answer: bool) -> None:
         with suppress(OSError):
             while (piece := bytearray(source.recv(1 << 18))) and not self.is_down:
-                if is_answer:
-                    self.received += len(piece)
-                    if self.lies and len(piece) > 8192:
-                        self.lies -= 1
-                        piece[-4096] ^= 1
+                if not self.takes_uploads and piece.startswith((b"PUT /", b"POST /")):
+                    break
+                if is_answer and self.lies and len(piece) > 8192:
+                    self.lies -= 1
+                    piece[-4096] ^= 1
                 sink.sendall(piece)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
