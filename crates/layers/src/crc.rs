@@ -1,8 +1,7 @@
 //! CRC-32C of blocks, by whichever way is faster on this CPU.
 //!
 //! QEMU emulates x86's CRC instruction a bit at a time. There a block takes 34 µs with it and 8 µs
-//! with tables, where real hardware takes 0.2 µs and 3.8 µs. There `crc-fast` is used, which is
-//! quicker on a block than `crc32c`, but cannot go on from a given value.
+//! with tables, where real hardware takes 0.2 µs and 3.8 µs.
 
 use std::sync::LazyLock;
 
@@ -13,7 +12,7 @@ static TABLES: LazyLock<Option<Box<[[u32; 256]; 8]>>> =
 pub fn of_block(block: &[u8]) -> u32 {
     match (&*TABLES, block.as_chunks()) {
         (Some(tables), (words, [])) => by_tables(tables, words),
-        _ => crc_fast::crc32_iscsi(block),
+        _ => crc32c::crc32c(block),
     }
 }
 
@@ -54,6 +53,5 @@ mod tests {
     fn tables_agree_with_the_instruction() {
         let block: Vec<u8> = (0..4096u32).map(|n| (n * n).to_le_bytes()[1]).collect();
         assert_eq!(by_tables(&tables(), block.as_chunks().0), crc32c::crc32c(&block));
-        assert_eq!(of_block(&block), crc32c::crc32c(&block));
     }
 }
