@@ -1,6 +1,7 @@
 """A real S3 server behind a relay that can fail, and more nodes to use it."""
 
 import os
+import re
 import shutil
 import socket
 import socketserver
@@ -49,7 +50,7 @@ class Relay(socketserver.ThreadingTCPServer):
     def carry(self, source: socket.socket, sink: socket.socket, is_answer: bool) -> None:
         with suppress(OSError):
             while (piece := bytearray(source.recv(1 << 18))) and not self.is_down:
-                if not self.takes_uploads and piece.startswith((b"PUT /", b"POST /")):
+                if not self.takes_uploads and re.match(rb"PUT /|POST \S+\?uploads", piece):
                     break
                 if is_answer and self.lies and len(piece) > 8192:
                     self.lies -= 1
