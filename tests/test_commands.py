@@ -85,7 +85,8 @@ def test_pty(sandbox):
     type_until(b"stty size\n", b"24 80")
     sandbox.pty.resize(terminal.pid, PtySize(rows=50, cols=132))
     type_until(b"stty size\n", b"50 132")
-    type_until(b"(echo asleep$((1 + 1)); exec sleep 600)\n", b"asleep2")
+    # The program that waits must be the one that says so: a shell can lose an interrupt at exec.
+    type_until(b"echo waits$((1 + 1)) >/tmp/pty; cat /tmp/pty -\n", b"waits2")
     type_until(b"\x03", b"^C")
     type_until(b"echo status=$?\n", b"status=130")
     sandbox.pty.send_stdin(terminal.pid, b"exit 0\n")
