@@ -1,0 +1,108 @@
+# The kubelet evicts a pod under pressure without waiting for its drain, so let others go first.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: coppice-node
+value: 1000000
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: coppice-node
+spec:
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: coppice
+      app.kubernetes.io/component: node
+  minReadySeconds: 10
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 1
+      # Two nodes cannot share a data folder.
+      maxSurge: 0
+  template:
+    metadata:
+      labels: *labels
+    spec:
+      nodeSelector:
+        coppice/node: "true"
+      tolerations:
+        - {key: coppice/node, operator: Exists}
+      priorityClassName: coppice-node
+      automountServiceAccountToken: false
+      # The Service would add variables that start with COPPICE_.
+      enableServiceLinks: false
+      # The time that a drain has.
+      terminationGracePeriodSeconds: 900
+      initContainers:
+        - name: setup
+          image: coppice:0.1.0
+          args: [setup]
+          envFrom: &settings
+            - secretRef: {name: coppice}
+          env: &env
+            # Named one by one, so that a pod does not start without them.
+            - name: COPPICE_API_KEY
+              valueFrom: {secretKeyRef: {name: coppice, key: COPPICE_API_KEY}}
+            - name: COPPICE_CATALOG
+              valueFrom: {secretKeyRef: {name: coppice, key: COPPICE_CATALOG}}
+            - name: COPPICE_STORE
+              valueFrom: {secretKeyRef: {name: coppice, key: COPPICE_STORE}}
+            - name: COPPICE_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: COPPICE_ADVERTISE
+              value: http://$(POD_IP):8000
+          securityContext:
+            privileged: true
+          volumeMounts: &mounts
+            - {name: data, mountPath: /var/lib/coppice}
+            - {name: dev, mountPath: /dev}
+            - {name: udev, mountPath: /run/udev}
+          # The default is in /dev, which is the host's.
+          terminationMessagePath: /run/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+      containers:
+        - name: node
+          image: coppice:0.1.0
+          args: [serve]
+          envFrom: *settings
+          env: *env
+          securityContext:
+            privileged: true
+          volumeMounts: *mounts
+          terminationMessagePath: /run/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          ports:
+            - {name: http, containerPort: 8000}
+          # For the node itself. COPPICE_MEMORY_LIMIT bounds its VMs.
+          resources:
+            requests: {cpu: "1", memory: 1Gi}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            failureThreshold: 150
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          # Patient, since a restart of the container ends its VMs.
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 15
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, 'exec coppice drain "$COPPICE_NODE_NAME"']
+      volumes:
+        - name: data
+          hostPath: {path: /var/lib/coppice, type: DirectoryOrCreate}
+        # ublk devices appear after the container has started.
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+        # For the rule that keeps the host's udev from reading guests' disks.
+        - name: udev
+          hostPath: {path: /run/udev, type: DirectoryOrCreate}
