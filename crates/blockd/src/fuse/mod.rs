@@ -5,6 +5,7 @@
 //! FUSE libraries expect to own a session from its first message.
 
 mod abi;
+mod buffer;
 mod files;
 mod server;
 

@@ -16,7 +16,7 @@ use std::{
 use rustix::{fs::OFlags, io::Errno, ioctl};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{BUFFER, Content, Files, abi, open_device, send};
+use super::{BUFFER, Content, Files, abi, buffer::Buffer, open_device, send};
 use crate::{
     daemon::{log, volume::Volume},
     protocol::Key,
@@ -24,6 +24,8 @@ use crate::{
 
 /// Names and attributes never change, so the kernel may cache them for a year.
 const CACHE_SECONDS: u64 = 365 * 24 * 3600;
+/// What comes before the data of a write. That of a read is put in the same place.
+const HEADERS: usize = size_of::<abi::InHeader>() + size_of::<abi::Transfer>();
 
 struct Server {
     device: File,
@@ -69,16 +71,16 @@ fn private_descriptor(connection: &File) -> io::Result<File> {
 
 impl Server {
     fn add_thread(self: &Arc<Self>) -> io::Result<()> {
-        let server = self.clone();
+        let (server, buffer) = (self.clone(), Buffer::new(HEADERS, BUFFER - HEADERS)?);
         self.waiting.fetch_add(1, SeqCst);
-        let spawned = thread::Builder::new().name("fuse".into()).spawn(move || server.work());
+        let spawned = thread::Builder::new().name("fuse".into()).spawn(move || server.work(buffer));
         spawned.map(drop).inspect_err(|_| _ = self.waiting.fetch_sub(1, SeqCst))
     }
 
-    fn work(self: Arc<Self>) {
-        // Not zeros, so that every page is present. The kernel cannot fault one in for a process
-        // that is being killed, and would fail the request instead of keeping it for a resend.
-        let mut buffer = vec![1; BUFFER];
+    fn work(self: Arc<Self>, mut buffer: Buffer) {
+        // Every page must be present. The kernel cannot fault one in for a process that is being
+        // killed, and would fail the request instead of keeping it for a resend.
+        buffer.fill(1);
         loop {
             let len = match (&self.device).read(&mut buffer) {
                 Ok(len) => len,
@@ -125,7 +127,7 @@ impl Server {
                 let ((request, _), file) = (parse::<abi::Transfer>(body)?, file()?);
                 let left = usize::try_from(file.size().saturating_sub(request.offset));
                 let len = left.unwrap_or(usize::MAX).min(request.size as usize);
-                let data = buffer.get_mut(..len).ok_or(Errno::INVAL)?;
+                let data = buffer[HEADERS..].get_mut(..len).ok_or(Errno::INVAL)?;
                 match &file {
                     _ if data.is_empty() => {}
                     Content::Disk(volume) => volume.read(data, request.offset, on_wait)?,
