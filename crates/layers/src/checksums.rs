@@ -94,8 +94,8 @@ impl Table {
             return Ok(());
         }
         source.read_at(buf, position)?;
-        for (number, block) in ((position - RECORD) / BLOCK..).zip(buf.chunks(BLOCK_LEN)) {
-            let crc = crc::of_block(block);
+        for (number, crc) in ((position - RECORD) / BLOCK..).zip(crc::of_blocks(buf.as_chunks().0))
+        {
             // The loaded page may hold damage that has been repaired since.
             if crc != self.expected(source, number)?
                 && crc != read_value::<U32>(source, self.offset + 4 * number)?.get()

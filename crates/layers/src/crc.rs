@@ -5,6 +5,12 @@
 
 use std::sync::LazyLock;
 
+use crate::BLOCK_LEN;
+
+/// Blocks that are summed side by side. Each CRC instruction waits three cycles for the last one on
+/// its block, and some CPUs can start several in a cycle.
+const ABREAST: usize = 8;
+
 /// Entry `[n][byte]` is the register after `byte` and then `n` zero bytes.
 static TABLES: LazyLock<Option<Box<[[u32; 256]; 8]>>> =
     LazyLock::new(|| is_emulated().then(tables));
@@ -14,6 +20,35 @@ pub fn of_block(block: &[u8]) -> u32 {
         (Some(tables), (words, [])) => by_tables(tables, words),
         _ => crc32c::crc32c(block),
     }
+}
+
+/// The checksum of each block. It is faster than taking them one by one.
+pub fn of_blocks(blocks: &[[u8; BLOCK_LEN]]) -> impl Iterator<Item = u32> {
+    let (groups, rest) = blocks.as_chunks();
+    groups.iter().flat_map(of_group).chain(rest.iter().map(|block| of_block(block)))
+}
+
+fn of_group(blocks: &[[u8; BLOCK_LEN]; ABREAST]) -> [u32; ABREAST] {
+    #[cfg(target_arch = "x86_64")]
+    if TABLES.is_none() && is_x86_feature_detected!("sse4.2") {
+        // SAFETY: the CPU has the one feature that the function needs.
+        return unsafe { abreast(blocks) };
+    }
+    blocks.each_ref().map(|block| of_block(block))
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "sse4.2")]
+#[expect(clippy::cast_possible_truncation, reason = "the instruction clears the upper half")]
+fn abreast(blocks: &[[u8; BLOCK_LEN]; ABREAST]) -> [u32; ABREAST] {
+    let mut crcs = [u64::from(u32::MAX); ABREAST];
+    for word in 0..BLOCK_LEN / 8 {
+        for (crc, block) in crcs.iter_mut().zip(blocks) {
+            let word = u64::from_le_bytes(block.as_chunks().0[word]);
+            *crc = std::arch::x86_64::_mm_crc32_u64(*crc, word);
+        }
+    }
+    crcs.map(|crc| !(crc as u32))
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -48,6 +83,15 @@ fn by_tables(tables: &[[u32; 256]; 8], words: &[[u8; 8]]) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn blocks_have_the_same_checksums_together_as_alone() {
+        let data: Vec<u8> = (0..20 * 4096u64).map(|n| (n * n * n).to_le_bytes()[2]).collect();
+        for count in 0..=20 {
+            let blocks = &data.as_chunks().0[..count];
+            assert!(of_blocks(blocks).eq(blocks.iter().map(|block| crc32c::crc32c(block))));
+        }
+    }
 
     #[test]
     fn tables_agree_with_the_instruction() {

@@ -166,7 +166,7 @@ impl LayerWriter {
         let position = data.map(|_| RECORD + part.crcs.len() as u64 * BLOCK);
         if let Some(data) = data {
             part.file.write_all(data)?;
-            part.crcs.extend(data.chunks(BLOCK_LEN).map(|block| U32::new(crc::of_block(block))));
+            part.crcs.extend(crc::of_blocks(data.as_chunks().0).map(U32::new));
         }
         lsmt::push_joined(&mut part.index, Segment::new(offset, len, position));
         Ok(())

@@ -126,7 +126,7 @@ impl Writable {
         if data.is_empty() {
             return Ok(());
         }
-        let describe = |data: &[u8]| data.chunks(BLOCK_LEN).map(Content::of).collect::<Vec<_>>();
+        let describe = |data: &[u8]| Content::of_each(data).collect::<Vec<_>>();
         let (start, len) = whole_blocks(offset, data.len());
         self.dirty.fetch_add(len as u64, Relaxed);
         if len == data.len() {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::Permissions,
-    io,
+    io, iter,
     os::unix::fs::{FileExt, PermissionsExt},
     path::Path,
     sync::Arc,
@@ -37,6 +37,15 @@ pub enum Content {
 impl Content {
     pub fn of(block: &[u8]) -> Self {
         if is_zero(block) { Self::Zeros } else { Self::Data { crc: crc::of_block(block) } }
+    }
+
+    /// What each of some whole blocks holds.
+    pub fn of_each(data: &[u8]) -> impl Iterator<Item = Self> {
+        data.as_chunks().0.chunk_by(|a, b| is_zero(a) == is_zero(b)).flat_map(|run| {
+            let (zeros, data) = if is_zero(&run[0]) { (run.len(), &[][..]) } else { (0, run) };
+            iter::repeat_n(Self::Zeros, zeros)
+                .chain(crc::of_blocks(data).map(|crc| Self::Data { crc }))
+        })
     }
 }
 
@@ -93,8 +102,8 @@ impl Upper {
     /// Reads and verifies whole slots, from `first` on.
     pub fn read(&self, buf: &mut [u8], first: u32) -> io::Result<()> {
         self.files.data.read_exact_at(buf, position(first))?;
-        for (slot, block) in (first as usize..).zip(buf.chunks(BLOCK_LEN)) {
-            if self.slots[slot] != Content::Unknown && self.slots[slot] != Content::of(block) {
+        for (slot, content) in (first as usize..).zip(Content::of_each(buf)) {
+            if self.slots[slot] != Content::Unknown && self.slots[slot] != content {
                 return Err(damage(format!("its stored block {slot} fails its checksum")));
             }
         }
