@@ -56,7 +56,8 @@ mod imp {
             (0..8).map(|_| read()).fold(read(), Ord::min)
         };
         let (_, first, start) = sample();
-        std::thread::sleep(Duration::from_millis(50));
+        // Each reading is good to a few nanoseconds, so this gives the rate to a millionth.
+        std::thread::sleep(Duration::from_millis(5));
         let (_, last, end) = sample();
         let khz = u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos();
         format!("console=ttyS0 reboot=t tsc=reliable tsc_early_khz={khz} no_timer_check")
