@@ -5,6 +5,7 @@
 //! memory until then: no order of writes could keep stored ones in step with data that is
 //! overwritten in place. Blocks written before a crash get theirs when the layer is sealed.
 
+mod backlog;
 mod files;
 mod map;
 mod upper;
@@ -12,15 +13,14 @@ mod upper;
 use std::{
     io,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::Arc,
+    time::Instant,
 };
 
 use parking_lot::{Mutex, RwLock};
 
 use self::{
+    backlog::Backlog,
     files::Files,
     map::Place,
     upper::{Content, Upper},
@@ -31,9 +31,6 @@ use crate::{
     lsmt::{MAX_ENTRIES, Record, Segment},
     to_usize,
 };
-
-/// Write-back is due after this many bytes.
-const WRITE_BEHIND: u64 = 16 << 20;
 
 /// How the last user of a writable layer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +50,7 @@ pub struct Writable {
     size: u64,
     state: RwLock<State>,
     flushing: Mutex<()>,
-    /// Bytes written since write-back was last started.
-    dirty: AtomicU64,
+    backlog: Mutex<Backlog>,
 }
 
 struct State {
@@ -74,7 +70,7 @@ impl Writable {
             size: base.size(),
             state: RwLock::new(State { id, base, upper: None, discarded: false }),
             flushing: Mutex::new(()),
-            dirty: AtomicU64::new(0),
+            backlog: Mutex::new(Backlog::new(Instant::now())),
         })
     }
 
@@ -128,10 +124,14 @@ impl Writable {
         }
         let describe = |data: &[u8]| Content::of_each(data).collect::<Vec<_>>();
         let (start, len) = whole_blocks(offset, data.len());
-        self.dirty.fetch_add(len as u64, Relaxed);
+        let write = |state: &mut State, data: &[u8], contents: &[Content]| {
+            let added = state.write(&self.folder, data, start, contents)?;
+            self.backlog.lock().note(len as u64, added);
+            Ok(())
+        };
         if len == data.len() {
             let contents = describe(data);
-            return self.state.write().write(&self.folder, data, offset, &contents);
+            return write(&mut self.state.write(), data, &contents);
         }
         let mut whole = vec![0; len];
         let mut state = self.state.write();
@@ -143,13 +143,13 @@ impl Writable {
             state.read(&mut whole[last..], start + last as u64)?;
         }
         whole[skip..][..data.len()].copy_from_slice(data);
-        state.write(&self.folder, &whole, start, &describe(&whole))
+        write(&mut state, &whole, &describe(&whole))
     }
 
     /// Whether enough has been written to call [`write_behind`](Self::write_behind).
     /// Only one caller is told so.
     pub fn claim_write_behind(&self) -> bool {
-        self.dirty.fetch_update(Relaxed, Relaxed, |n| (n >= WRITE_BEHIND).then_some(0)).is_ok()
+        self.backlog.lock().claim(Instant::now)
     }
 
     /// Starts writing data to the disk, so that a later sync finds little left. It can block on a
@@ -285,15 +285,17 @@ impl State {
         Ok(())
     }
 
-    /// Writes whole blocks.
-    fn write(&mut self, folder: &Path, data: &[u8], at: u64, contents: &[Content]) -> Result<()> {
+    /// Writes whole blocks, and returns the bytes by which the data file grew.
+    fn write(&mut self, folder: &Path, data: &[u8], at: u64, contents: &[Content]) -> Result<u64> {
         let (block, _) = self.blocks(at, data.len())?;
         let failed = |error| Error::io("write", self.id, error);
         let upper = match &mut self.upper {
             Some(upper) => upper,
             none => none.insert(Upper::create(folder, self.id, self.base.size()).map_err(failed)?),
         };
-        upper.write(block, data, contents).map_err(failed)
+        let end = upper.data_end();
+        upper.write(block, data, contents).map_err(failed)?;
+        Ok(upper.data_end() - end)
     }
 
     /// Puts the written blocks in `dir`: in place, or as a copy if they are too scattered for one

@@ -95,7 +95,7 @@ impl Upper {
         Place::Slot(self.slot_count())
     }
 
-    fn data_end(&self) -> u64 {
+    pub fn data_end(&self) -> u64 {
         position(self.slot_count())
     }
 
