@@ -37,6 +37,10 @@ mod imp {
     pub const FIRECRACKER_KERNEL_ARGS: &str =
         "console=ttyS0 reboot=k pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
 
+    pub fn has_cpuid_leaf_7_1() -> bool {
+        std::arch::x86_64::__cpuid_count(7, 0).eax > 0
+    }
+
     pub const QEMU: &str = "qemu-system-x86_64";
     pub const QEMU_MACHINE: &str = "microvm,pit=on,pic=on,rtc=on";
     /// Five-level paging and byte-wise `rep movs` are slow to emulate.
@@ -79,6 +83,10 @@ mod imp {
     pub const FIRECRACKER_MEMORY: Range<u64> = 0..0x20_0000;
     pub const FIRECRACKER_READS: &[&str] = &["/sys/devices/system/cpu"];
     pub const FIRECRACKER_KERNEL_ARGS: &str = "console=ttyS0 reboot=k pci=off";
+
+    pub fn has_cpuid_leaf_7_1() -> bool {
+        false
+    }
 
     pub const QEMU: &str = "qemu-system-aarch64";
     pub const QEMU_MACHINE: &str = "virt,gic-version=3";

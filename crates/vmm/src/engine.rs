@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use coppice_layers::Stack;
 use serde::{Deserialize, Serialize};
 
+use crate::Baseline;
 use crate::firecracker::Firecracker;
 use crate::jail::Needs;
 use crate::memory::Mapping;
@@ -124,7 +125,13 @@ pub trait Engine: Send + Sync {
     fn needs(&self, launch: &Launch) -> io::Result<Needs>;
 
     /// Takes a new process to a running guest.
-    async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()>;
+    async fn start(
+        &self,
+        process: &Process,
+        machine: &Machine,
+        baseline: Option<Baseline>,
+        start: &Start,
+    ) -> io::Result<()>;
 
     /// Tells a restored guest that a spare drive is no longer empty.
     async fn announce(&self, process: &Process, drive: &str, bytes: u64) -> io::Result<()>;

@@ -19,7 +19,7 @@ use crate::memory::Mapping;
 use crate::process::Process;
 use crate::root::{API, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::vm::Launch;
-use crate::{arch, blocking};
+use crate::{Baseline, arch, blocking};
 
 pub(crate) struct Firecracker;
 
@@ -34,9 +34,21 @@ impl Engine for Firecracker {
         })
     }
 
-    async fn start(&self, process: &Process, machine: &Machine, start: &Start) -> io::Result<()> {
+    async fn start(
+        &self,
+        process: &Process,
+        machine: &Machine,
+        baseline: Option<Baseline>,
+        start: &Start,
+    ) -> io::Result<()> {
         match start {
-            Start::Boot { .. } => boot(process, machine, &kernel_args(start)).await?,
+            Start::Boot { .. } => {
+                if let Some(baseline) = baseline {
+                    let template = baseline.firecracker_template(arch::has_cpuid_leaf_7_1());
+                    call(process, Method::PUT, "/cpu-config", template).await?;
+                }
+                boot(process, machine, &kernel_args(start)).await?;
+            }
             Start::Restore { state, delta, .. } => {
                 process.root.write(STATE, &crate::state::unpack(state)?, 0o444)?;
                 let load = json!({

@@ -9,13 +9,16 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
-use crate::arch;
+use crate::{Baseline, arch};
 
 /// As much of a processor as a memory snapshot depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cpu {
     pub model: String,
     pub features: BTreeSet<String>,
+    /// All that its guests see, if it is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Baseline>,
 }
 
 impl Cpu {
@@ -25,11 +28,18 @@ impl Cpu {
         let features = field(&info, arch::CPU_FEATURES_KEY).split_whitespace();
         let relied_on = |name: &&str| arch::CPU_FEATURES.iter().any(|p| name.starts_with(p));
         let features = features.filter(relied_on).map(str::to_owned).collect();
-        Ok(Self { model: model.join(" "), features })
+        Ok(Self { model: model.join(" "), features, baseline: None })
     }
 
     /// Why a guest that ran on `other` cannot go on here, if it cannot.
     pub fn cannot_replace(&self, other: &Self) -> Option<String> {
+        if let Some(baseline) = other.baseline {
+            let [here, there] = [self, other].map(|cpu| cpu.model.split(' ').next().unwrap_or(""));
+            let lacking = baseline.lacking(&self.features);
+            return (here != there)
+                .then(|| format!("it ran on a CPU from {there} and this one is from {here}"))
+                .or(lacking.map(|name| format!("this CPU lacks `{name}`, which {baseline} has")));
+        }
         if self.model != other.model {
             return Some(format!("it ran on CPU `{}` and this is `{}`", other.model, self.model));
         }
@@ -91,14 +101,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cpu_replaces_only_its_own_model_with_no_fewer_features() {
+    fn a_cpu_replaces_its_own_model_or_one_that_was_held_to_a_baseline() {
         let cpu = |model: &str, features: &[&str]| Cpu {
             model: model.to_owned(),
             features: features.iter().map(|&f| f.to_owned()).collect(),
+            baseline: None,
         };
         let old = cpu("a", &["avx"]);
         assert_eq!(cpu("a", &["avx", "avx2"]).cannot_replace(&old), None);
         assert!(cpu("a", &[]).cannot_replace(&old).unwrap().contains("`avx`"));
         assert!(cpu("b", &["avx"]).cannot_replace(&old).unwrap().contains("`b`"));
+
+        let held = Cpu { baseline: Some(Baseline::V2), ..cpu("a 6 143", &["amx_tile"]) };
+        assert_eq!(cpu("a 6 85", &["sse4_2", "aes"]).cannot_replace(&held), None);
+        assert!(cpu("a 6 85", &["sse4_2"]).cannot_replace(&held).unwrap().contains("`aes`"));
+        assert!(
+            cpu("b 25 1", &["sse4_2", "aes"]).cannot_replace(&held).unwrap().contains("from b")
+        );
     }
 }

@@ -4,6 +4,7 @@
 //! files under fixed names in its working folder, since snapshots hold those names.
 
 mod arch;
+mod baseline;
 mod cgroup;
 mod console;
 mod engine;
@@ -17,13 +18,16 @@ mod qemu;
 mod root;
 mod seccomp;
 mod state;
+mod switch;
 mod vm;
 
+pub use baseline::Baseline;
 pub use cgroup::{Cgroups, Room};
 pub use engine::{Engine, EngineKind, MAX_DRIVES, Machine, Start};
 pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
 pub use memory::{Dirty, keeps_holes};
 pub use meter::Meter;
+pub use switch::Switch;
 pub use vm::{Confinement, Jailer, Launch, Saving, Vm};
 
 use std::io;

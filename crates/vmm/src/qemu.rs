@@ -19,7 +19,7 @@ use crate::memory::Mapping;
 use crate::process::Process;
 use crate::root::{API, CONSOLE, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::vm::Launch;
-use crate::{arch, blocking};
+use crate::{Baseline, arch, blocking};
 
 const MIGRATION: &str = "migration.sock";
 
@@ -31,7 +31,9 @@ impl Engine for Qemu {
         let Launch { id, program, machine, start, .. } = launch;
         let device = launch.network.open_tap()?;
         let (cpus, memory) = (machine.cpus, machine.memory_mib);
-        let (board, cpu, tap) = (arch::QEMU_MACHINE, arch::QEMU_CPU, device.as_raw_fd());
+        let (board, tap) = (arch::QEMU_MACHINE, device.as_raw_fd());
+        let cpu = launch.baseline.and_then(Baseline::qemu_cpu);
+        let cpu = cpu.as_deref().unwrap_or(arch::QEMU_CPU);
         let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
         // One thread for all vCPUs: in parallel emulation a guest that patches its own kernel
         // code panics.
@@ -82,7 +84,13 @@ impl Engine for Qemu {
         Ok(Needs { args, host_paths, memory_on_stdin: true, inherited: Some(device) })
     }
 
-    async fn start(&self, process: &Process, _: &Machine, start: &Start) -> io::Result<()> {
+    async fn start(
+        &self,
+        process: &Process,
+        _: &Machine,
+        _: Option<Baseline>,
+        start: &Start,
+    ) -> io::Result<()> {
         let mut qmp = Qmp::open(process).await?;
         let Start::Restore { state, delta, .. } = start else { return Ok(()) };
         // Loading the devices reads their queues, so memory must be complete first.

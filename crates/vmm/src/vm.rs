@@ -60,6 +60,8 @@ pub struct Launch {
     pub engine: EngineKind,
     pub program: PathBuf,
     pub machine: Machine,
+    /// For a restore, the one that the guest booted with.
+    pub baseline: Option<crate::Baseline>,
     pub confinement: Confinement,
     pub network: Arc<Namespace>,
     /// Block devices or regular files: the root disk, then those of the first spare drives.
@@ -98,20 +100,21 @@ pub struct Vm {
 impl Vm {
     /// Starts a VMM, and returns once its vCPUs run.
     pub async fn launch(launch: Launch) -> Result<Self, Error> {
-        let start = launch.start.clone();
+        let (start, baseline) = (launch.start.clone(), launch.baseline);
         let vm = blocking(move || Self::spawn(launch)).await.map_err(Error::at("start the VMM"))?;
         let step = match start {
             Start::Boot { .. } => "boot the VM",
             Start::Restore { .. } => "restore the VM",
         };
         let Label { engine, machine, .. } = &vm.label;
-        vm.watch(step, engine.engine().start(&vm.process, machine, &start)).await?;
+        vm.watch(step, engine.engine().start(&vm.process, machine, baseline, &start)).await?;
         Ok(vm)
     }
 
     fn spawn(launch: Launch) -> io::Result<Self> {
         let needs = launch.engine.engine().needs(&launch)?;
-        let Launch { id, engine, program, machine, confinement, network, disks, start } = launch;
+        let Launch { id, engine, program, machine, confinement, network, disks, start, .. } =
+            launch;
         let label = Label { version: 1, id, engine, machine };
         let network = network.as_fd().try_clone_to_owned()?;
 
@@ -213,6 +216,10 @@ impl Vm {
             self.watch("attach a drive", announce).await?;
         }
         Ok(())
+    }
+
+    pub fn switch(&self) -> crate::Switch {
+        crate::Switch(self.process.pidfd.clone())
     }
 
     pub fn meter(&self) -> Meter {
