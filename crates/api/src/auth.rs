@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
-use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
 use coppice_orchestrator::{Node, OPERATOR};
 use coppice_protocol::api::API_KEY_HEADER;
 
@@ -22,14 +22,20 @@ impl FromRequestParts<Api> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        Self::of(&parts.headers, api).await
+    }
+}
+
+impl Caller {
+    pub(crate) async fn of(headers: &HeaderMap, api: &Api) -> Result<Self> {
         let refuse = |why: &str| ApiError::new(StatusCode::UNAUTHORIZED, why);
-        let key = parts.headers.get(API_KEY_HEADER).map(|key| key.as_bytes());
+        let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes());
         let key =
             key.ok_or_else(|| refuse("the API key is missing: send it in the X-API-Key header"))?;
-        let owner = same_secret(key, &api.key).then(|| OPERATOR.to_owned());
-        let owner = owner
-            .or_else(|| api.node.owner_of(key))
-            .ok_or_else(|| refuse("the API key is wrong"))?;
+        let owner = match same_secret(key, &api.key) {
+            true => OPERATOR.to_owned(),
+            false => api.node.owner_of(key).await.ok_or_else(|| refuse("the API key is wrong"))?,
+        };
         Ok(Self { node: api.node.clone(), owner, options: api.options.clone() })
     }
 }

@@ -49,16 +49,18 @@ pub(crate) async fn reserve(
 
 pub(crate) async fn upload_link(
     Caller { node, owner, .. }: Caller,
-    Id((_, hash)): BuildId,
+    Id((template, hash)): BuildId,
     head: Parts,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
+    node.check_home(&owner, &template, None).await?;
     let (present, ticket) = node.upload_ticket(&owner, &hash)?;
     let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str())
         .ok_or_else(|| ApiError::invalid("the header Host is missing"))?;
     let is_secure =
         head.extensions.get::<Secure>().is_some() || text("x-forwarded-proto") == Some("https");
-    let url = format!("{}://{host}/uploads/{ticket}", if is_secure { "https" } else { "http" });
+    let mut url = format!("{}://{host}/uploads/{ticket}", if is_secure { "https" } else { "http" });
+    url.extend(node.cluster().map(|(name, _)| format!("?node={name}")));
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
 }
 
@@ -69,17 +71,19 @@ pub(crate) async fn upload(State(api): State<Api>, Id(ticket): Id, request: Requ
 
 pub(crate) async fn start(
     Caller { node, owner, .. }: Caller,
-    Id((_, build)): BuildId,
+    Id((template, build)): BuildId,
     Body(start): Body<StartBuild, MAX_START>,
 ) -> Result<StatusCode> {
+    node.check_home(&owner, &template, Some(&build)).await?;
     node.start_build(&owner, &build, start)?;
     Ok(StatusCode::ACCEPTED)
 }
 
 pub(crate) async fn cancel(
     Caller { node, owner, .. }: Caller,
-    Id((_, build)): BuildId,
+    Id((template, build)): BuildId,
 ) -> Result<StatusCode> {
+    node.check_home(&owner, &template, Some(&build)).await?;
     node.build(&owner, &build)?.cancel.cancel();
     Ok(StatusCode::NO_CONTENT)
 }
@@ -89,6 +93,7 @@ pub(crate) async fn status(
     Id((template, build)): BuildId,
     Query(query): Query<StatusQuery>,
 ) -> Result<Json<BuildStatus>> {
+    node.check_home(&owner, &template, Some(&build)).await?;
     let (offset, limit) = (query.logs_offset.unwrap_or(0), query.limit.unwrap_or(MAX_LOG_PAGE));
     Ok(Json(node.build_status(&owner, &template, &build, offset, limit.into()).await?))
 }
@@ -104,6 +109,7 @@ pub(crate) async fn list(
     let lists = |list: &Option<String>, has: &dyn Fn(&str) -> bool| {
         list.as_ref().is_none_or(|list| list.split(',').any(has))
     };
+    node.check_home(&owner, &template, None).await?;
     let mut builds = node.builds(&owner, &template).await?;
     builds.retain(|build| {
         lists(&query.statuses, &|status| serde_json::json!(build.status) == status)

@@ -1,9 +1,9 @@
 //! Errors as the SDKs expect them.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use coppice_orchestrator::Error;
+use axum::{Extension, Json};
+use coppice_orchestrator::{Elsewhere, Error};
 use coppice_protocol::api::ErrorBody;
 use coppice_protocol::error_chain;
 
@@ -16,13 +16,15 @@ pub(crate) struct ApiError {
     /// The request has used up most of the time that the SDKs give it. They would repeat it in what
     /// is left, and then report a time-out in place of this answer.
     is_late: bool,
+    /// Who else in a cluster could answer. It goes with the response, as an extension.
+    pub(crate) elsewhere: Option<Elsewhere>,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: None, is_late: false }
+        Self { status, message: message.into(), code: None, is_late: false, elsewhere: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -44,10 +46,12 @@ impl From<Error> for ApiError {
         let status = match error {
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Conflict(_) | Error::Unresponsive | Error::Mismatch => StatusCode::CONFLICT,
+            Error::Conflict(_) | Error::Unresponsive | Error::Mismatch | Error::Misfit { .. } => {
+                StatusCode::CONFLICT
+            }
             Error::Limited(_) | Error::Full => StatusCode::TOO_MANY_REQUESTS,
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
-            Error::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Unavailable(_) | Error::Elsewhere(_) => StatusCode::SERVICE_UNAVAILABLE,
             // The request chose that server, so its failure is not the node's.
             Error::Upstream(_) => StatusCode::FAILED_DEPENDENCY,
             Error::Internal(_) | Error::Step { .. } => {
@@ -60,13 +64,29 @@ impl From<Error> for ApiError {
             Error::Mismatch => Some("idempotency_request_mismatch"),
             _ => None,
         };
-        Self { status, message, code, is_late: matches!(error, Error::Full) }
+        let is_late = matches!(error, Error::Full);
+        let elsewhere = match error {
+            Error::Elsewhere(elsewhere) => Some(elsewhere),
+            Error::Misfit { needs, .. } => Some(Elsewhere::Any(Some(needs))),
+            _ => None,
+        };
+        Self { status, message, code, is_late, elsewhere }
+    }
+}
+
+impl From<coppice_cluster::Error> for ApiError {
+    fn from(error: coppice_cluster::Error) -> Self {
+        let is_missing = matches!(error, coppice_cluster::Error::NoSuchNode(_));
+        let status =
+            if is_missing { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE };
+        Self::new(status, error_chain(&error))
     }
 }
 
 impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
+    fn into_response(mut self) -> Response {
         let no_retry = self.is_late.then_some([("should-retry", "false")]);
-        (self.status, no_retry, Json(self.into_body())).into_response()
+        (self.status, no_retry, self.elsewhere.take().map(Extension), Json(self.into_body()))
+            .into_response()
     }
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{ApiError, Result};
 
-const MAX_BODY: usize = 1 << 20;
+pub(crate) const MAX_BODY: usize = 1 << 20;
 
 /// A JSON body. An empty one counts as `{}`.
 pub(crate) struct Body<T, const MAX: usize = MAX_BODY>(pub(crate) T);
@@ -17,12 +17,15 @@ impl<T: DeserializeOwned, S: Sync, const MAX: usize> FromRequest<S> for Body<T, 
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = axum::body::to_bytes(request.into_body(), MAX).await.map_err(|_| {
-            let message = format!("the request body is cut short, or larger than {MAX} bytes");
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-        })?;
+        let bytes =
+            axum::body::to_bytes(request.into_body(), MAX).await.map_err(|_| too_large(MAX))?;
         parse(&bytes).map(Self)
     }
+}
+
+pub(crate) fn too_large(most: usize) -> ApiError {
+    let message = format!("the request body is cut short, or larger than {most} bytes");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

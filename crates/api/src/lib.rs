@@ -2,6 +2,7 @@
 
 mod auth;
 mod builds;
+mod cluster;
 mod error;
 mod extract;
 mod images;
@@ -22,6 +23,7 @@ mod tls;
 mod views;
 mod volumes;
 
+pub use cluster::serve_gateway;
 pub use server::serve;
 pub use tls::Tls;
 
@@ -38,6 +40,8 @@ pub struct Api {
     /// The operator's.
     pub key: Arc<str>,
     pub options: Arc<Options>,
+    /// Present in a cluster.
+    pub front: Option<Arc<coppice_cluster::Front>>,
     /// Cancelled to stop the server, also by the server itself after a drain.
     pub stop: CancellationToken,
 }

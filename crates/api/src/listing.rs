@@ -1,11 +1,12 @@
 //! The routes that list sandboxes, snapshots and templates, a page at a time.
 
 use axum::Json;
+use axum::http::{Method, StatusCode};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use coppice_orchestrator::{Error, Record, Reference, Safety, Template, TemplateFilter};
-use coppice_protocol::api::{self, Killed, NEXT_TOKEN_HEADER, SandboxInfo};
+use coppice_orchestrator::{Error, Reference, Safety, Selection, Template, TemplateFilter};
+use coppice_protocol::api::{Killed, NEXT_TOKEN_HEADER, SandboxInfo};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::Caller;
+use crate::cluster::Others;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
 use crate::views;
@@ -55,9 +57,8 @@ pub(crate) async fn sandboxes(
     Query(query): Query<SandboxQuery>,
 ) -> Result<Response> {
     let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
-    let wanted = filter(&caller, &query).await?;
-    let records =
-        caller.node.list(query.order == Some(Order::Asc), after, usize::from(limit) + 1, wanted);
+    let (wanted, ascending) = (selection(&caller, &query).await?, query.order == Some(Order::Asc));
+    let records = caller.node.select(&wanted, ascending, after, usize::from(limit) + 1).await?;
     let paused = records.iter().filter(|record| record.is_paused());
     let safety = caller.node.safety(paused.map(|record| &record.manifest).collect()).await?;
     Ok(page(
@@ -76,9 +77,9 @@ pub(crate) async fn running_sandboxes(
     if query.limit.is_some() || query.next_token.is_some() || query.state.is_some() {
         return Err(ApiError::invalid("limit, nextToken and state need GET /v2/sandboxes"));
     }
-    let wanted = filter(&caller, &query).await?;
-    let running = |record: &Record| !record.is_paused() && wanted(record);
-    let records = caller.node.list(query.order == Some(Order::Asc), None, usize::MAX, running);
+    let wanted = Selection { is_paused: Some(false), ..selection(&caller, &query).await? };
+    let records =
+        caller.node.select(&wanted, query.order == Some(Order::Asc), None, usize::MAX).await?;
     Ok(Json(records.iter().map(|record| views::listed(record, &caller.options, None)).collect()))
 }
 
@@ -90,28 +91,30 @@ pub(crate) struct ByMetadata {
 
 pub(crate) async fn kill_matching(
     Caller { node, owner, .. }: Caller,
+    others: Others,
     Query(query): Query<ByMetadata>,
 ) -> Result<Json<Killed>> {
     let pairs = metadata(&query.metadata);
     if pairs.is_empty() {
         return Err(ApiError::invalid("metadata must have at least one pair"));
     }
-    let matches = |record: &Record| {
-        record.owner == owner
-            && pairs.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
-    };
-    let ids: Vec<_> =
-        node.list(true, None, usize::MAX, matches).iter().map(|record| record.id.clone()).collect();
+    let wanted = Selection { metadata: pairs, ..Selection::all_of(&owner) };
+    let records = node.select(&wanted, true, None, usize::MAX).await?;
+    let ids: Vec<_> = records.iter().map(|record| record.id.clone()).collect();
     // In a task, so that a client that hangs up does not leave half of them.
     let task = tokio::spawn(async move {
-        let kills: Vec<_> = ids.iter().map(|id| node.kill(&owner, id)).collect();
+        let kill = async |id: &str| match others.call(Method::DELETE, id, "").await {
+            Some(answer) => answer.map(drop),
+            None => Ok(node.kill(&owner, id).await?),
+        };
+        let kills: Vec<_> = ids.iter().map(|id| kill(id)).collect();
         let results: Vec<_> = stream::iter(kills).buffered(PARALLEL_KILLS).collect().await;
         let mut outcome = Killed::default();
         for (id, result) in ids.into_iter().zip(results) {
             match result {
                 Ok(()) => outcome.killed.push(id),
-                Err(Error::NotFound(_)) => {}
-                Err(error) => drop(outcome.failed.insert(id, ApiError::from(error).message)),
+                Err(error) if error.status == StatusCode::NOT_FOUND => {}
+                Err(error) => drop(outcome.failed.insert(id, error.message)),
             }
         }
         Json(outcome)
@@ -153,14 +156,13 @@ async fn template_page<V: Serialize>(
     Ok(page(rows, limit, Template::cursor, |row| view(row, &safety)))
 }
 
-async fn filter(caller: &Caller, query: &SandboxQuery) -> Result<impl Fn(&Record) -> bool + use<>> {
-    let state = |name| match name {
-        "running" => Ok(api::State::Running),
-        "paused" => Ok(api::State::Paused),
+async fn selection(caller: &Caller, query: &SandboxQuery) -> Result<Selection> {
+    let is_paused = |name| match name {
+        "running" | "paused" => Ok(name == "paused"),
         _ => Err(ApiError::invalid(format!("state must be running or paused, not `{name}`"))),
     };
     let states = query.state.iter().flat_map(|list| list.split_terminator(','));
-    let states = states.map(state).collect::<Result<Vec<_>>>()?;
+    let states = states.map(is_paused).collect::<Result<Vec<_>>>()?;
     let template_id = match &query.template {
         None => None,
         Some(reference) => match caller.node.look_up(&caller.owner, reference).await {
@@ -170,15 +172,12 @@ async fn filter(caller: &Caller, query: &SandboxQuery) -> Result<impl Fn(&Record
             Err(error) => return Err(error.into()),
         },
     };
-    let (metadata, since) =
-        (metadata(query.metadata.as_deref().unwrap_or("")), query.started_after);
-    let owner = caller.owner.clone();
-    Ok(move |record: &Record| {
-        record.owner == owner
-            && (states.is_empty() || states.contains(&views::state(record)))
-            && since.is_none_or(|since| record.started_at >= since)
-            && template_id.as_ref().is_none_or(|id| record.template_id == *id)
-            && metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+    Ok(Selection {
+        metadata: metadata(query.metadata.as_deref().unwrap_or("")),
+        is_paused: states.first().copied().filter(|first| !states.contains(&!first)),
+        template_id,
+        since: query.started_after,
+        ..Selection::all_of(&caller.owner)
     })
 }
 

@@ -16,6 +16,8 @@ use crate::Options;
 use crate::error::{ApiError, Result};
 use crate::pull::credentials;
 
+/// For the SDKs, which cannot send `checkpointSeconds`.
+const CHECKPOINT_KEY: &str = "coppice.checkpointSeconds";
 const RETENTION_SECONDS: RangeInclusive<u64> = 3600..=100 * 366 * 86400;
 /// Linux passes a program no variable above 128 KiB, and little more than 2 MiB in all.
 const MAX_VARIABLE: usize = 127 << 10;
@@ -43,7 +45,15 @@ pub(crate) fn check(
             )));
         }
     }
+    let metadata = request.metadata.unwrap_or_default();
+    let labelled = metadata.get(CHECKPOINT_KEY).map(|seconds| seconds.parse().unwrap_or(0));
+    let checkpoint_seconds = request.checkpoint_seconds.or(labelled);
+    ensure(
+        checkpoint_seconds != Some(0),
+        "checkpointSeconds must be a whole number, and at least 1",
+    )?;
     let policy = Policy {
+        checkpoint_seconds,
         auto_pause: request.auto_pause.unwrap_or(false),
         auto_pause_disk_only: request.auto_pause_memory == Some(false),
         auto_resume: request.auto_resume.is_some_and(|resume| resume.enabled),
@@ -52,7 +62,6 @@ pub(crate) fn check(
     let is_possible = !policy.auto_pause_disk_only || policy.auto_pause && !policy.auto_resume;
     ensure(is_possible, "autoPauseMemory: false needs autoPause, and excludes autoResume")?;
 
-    let metadata = request.metadata.unwrap_or_default();
     // The SDKs send `base` when their caller names no template.
     let labelled = options.image_key.as_ref().and_then(|key| metadata.get(key)).cloned();
     let from = match (request.image, &*request.template_id, labelled) {

@@ -1,14 +1,20 @@
 //! The routes for the node itself, and for its keys.
 
 use axum::Json;
+use axum::extract::State;
 use axum::http::StatusCode;
+use coppice_cluster::Front;
+use coppice_orchestrator::{Elsewhere, Error};
 use coppice_protocol::api::{Drained, NodeInfo};
+use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::keys::{Key, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::storage::{Collect, Collected, NodeStorage};
+use serde_json::{Value, json};
 
+use crate::Api;
 use crate::auth::{Caller, Operator};
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
 
 pub(crate) async fn info(Caller { node, options, .. }: Caller) -> Json<NodeInfo> {
@@ -35,16 +41,61 @@ pub(crate) async fn collect(
     Ok(Json(api.node.collect(collect.unused_seconds).await?))
 }
 
+pub(crate) async fn ready(State(api): State<Api>) -> Result<Json<Value>> {
+    readiness(api.node.takes_work(), "this node takes no new sandboxes")
+}
+
+pub(crate) fn readiness(is_ready: bool, otherwise: &str) -> Result<Json<Value>> {
+    let unready = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, otherwise);
+    is_ready.then(|| Json(json!({"status": "ok"}))).ok_or_else(unready)
+}
+
+fn front(api: &Api) -> Result<&Front> {
+    api.front
+        .as_deref()
+        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "this node is in no cluster"))
+}
+
+pub(crate) async fn members(Operator(api): Operator) -> Result<Json<Vec<Member>>> {
+    Ok(Json(front(&api)?.members(None).await?))
+}
+
+pub(crate) async fn member(Operator(api): Operator, Id(id): Id) -> Result<Json<Member>> {
+    let found = front(&api)?.members(Some(&id)).await?.pop();
+    Ok(Json(found.ok_or(coppice_cluster::Error::NoSuchNode(id))?))
+}
+
+pub(crate) async fn vacate(
+    Operator(api): Operator,
+    Id(id): Id,
+    Body(Drain { wait }): Body<Drain>,
+) -> Result<Json<Drained>> {
+    front(&api)?;
+    if api.node.cluster().is_some_and(|(name, _)| name != id) {
+        return Err(Error::Elsewhere(Elsewhere::Node(id)).into());
+    }
+    let node = api.node.clone();
+    stop_after(api, async move { node.vacate(wait).await }).await
+}
+
 pub(crate) async fn drain(Operator(api): Operator) -> Result<Json<Drained>> {
+    let node = api.node.clone();
+    stop_after(api, async move { node.drain().await }).await
+}
+
+async fn stop_after(
+    api: Api,
+    drain: impl Future<Output = coppice_orchestrator::Result<Drained>> + Send + 'static,
+) -> Result<Json<Drained>> {
     // In a task, so that the node stops even if the client has gone.
     let task = tokio::spawn(async move {
-        let drained = api.node.drain().await?;
+        let drained = drain.await?;
         if drained.failed.is_empty() {
             api.stop.cancel();
         }
         Ok(Json(drained))
     });
-    task.await.map_err(coppice_orchestrator::Error::from)?
+    task.await.map_err(Error::from)?
 }
 
 pub(crate) async fn create_key(
@@ -54,8 +105,8 @@ pub(crate) async fn create_key(
     Ok((StatusCode::CREATED, Json(api.node.create_key(new).await?)))
 }
 
-pub(crate) async fn keys(Operator(api): Operator) -> Json<Vec<Key>> {
-    Json(api.node.keys())
+pub(crate) async fn keys(Operator(api): Operator) -> Result<Json<Vec<Key>>> {
+    Ok(Json(api.node.keys().await?))
 }
 
 pub(crate) async fn revoke_key(Operator(api): Operator, Id(name): Id) -> Result<StatusCode> {

@@ -2,17 +2,16 @@
 //!
 //! The SDKs choose their exceptions by the statuses and the wording here.
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{StatusCode, Version};
 use axum::response::{IntoResponse, Response};
-use coppice_orchestrator::{Error, Ingress, LinkError, Node, Visit};
+use axum::{Extension, Json};
+use coppice_cluster::{splice, strip_hop_headers};
+use coppice_orchestrator::{Error, Ingress, LinkError, Node};
 use coppice_protocol::api::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use coppice_protocol::{envd, error_chain};
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use serde_json::json;
 
 use crate::error::{ApiError, Result};
@@ -29,12 +28,12 @@ pub(crate) async fn forward(node: &Node, (by, target): Target, request: Request)
         Err(error) => return error.into_response(),
     };
     let mut response = relay(node, &id, port, request).await.unwrap_or_else(
-        |ApiError { status, message, .. }| {
+        |ApiError { status, message, elsewhere, .. }| {
             let mut body = json!({"code": status.as_u16(), "message": message, "sandboxId": id});
             if message == PORT_CLOSED {
                 body["port"] = port.into();
             }
-            (status, Json(body)).into_response()
+            (status, elsewhere.map(Extension), Json(body)).into_response()
         },
     );
     // What a guest serves must not run as a page on the API's origin, even out of a cache.
@@ -52,7 +51,10 @@ pub(crate) async fn forward(node: &Node, (by, target): Target, request: Request)
 
 async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result<Response> {
     let bad_gateway = |message: &str| ApiError::new(StatusCode::BAD_GATEWAY, message.to_owned());
-    let status = node.status(id).ok_or_else(|| bad_gateway(NOT_FOUND))?;
+    let status = node.status(id).ok_or_else(|| match node.absence(id) {
+        Error::NotFound(_) => bad_gateway(NOT_FOUND),
+        moved => moved.into(),
+    })?;
     if port != envd::PORT {
         admit(&status.record.ingress, port, request.headers_mut())?;
     }
@@ -64,7 +66,7 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
             token.is_some_and(|t| same_secret(t.as_bytes(), &status.record.access_token));
         let expiry = file_query(&request).signature_expiration;
         let is_fresh = expiry.is_none_or(|at| at >= jiff::Timestamp::now().as_second());
-        if !(has_token || is_fresh && signed_by(&request)(&status.record)) {
+        if !(has_token || is_fresh && signed_by(&request)(&status.record.access_token)) {
             let refusal = "the sandbox is paused, and only its access token resumes it";
             return Err(ApiError::new(StatusCode::FORBIDDEN, refusal.to_owned()));
         }
@@ -79,7 +81,15 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
         strip_hop_headers(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
     request.headers_mut().remove(API_KEY_HEADER);
     *request.version_mut() = Version::HTTP_11;
+    let has_moved = || match node.status(id) {
+        Some(status) => status.record.is_hibernated() && !node.takes_work(),
+        None => matches!(node.absence(id), Error::Elsewhere(_)),
+    };
     let mut response = link.send(port, boxed(request)).await.map_err(|error| match error {
+        LinkError::Ended if has_moved() => ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the sandbox moved to another node meanwhile",
+        ),
         LinkError::Ended => bad_gateway(NOT_FOUND),
         LinkError::PortClosed => bad_gateway(PORT_CLOSED),
         LinkError::Failed(_) => bad_gateway(&error_chain(&error)),
@@ -88,7 +98,8 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
     *response.version_mut() = Version::HTTP_11;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let client = upgrade.ok_or_else(|| bad_gateway("the guest switched protocols unasked"))?;
-        tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), link));
+        let tunnel = splice(client, hyper::upgrade::on(&mut response));
+        tokio::spawn(async move { drop((tunnel.await, link)) });
         return Ok(response.map(Body::new));
     }
     Ok(response.map(|body| Body::new(link.during(body))))
@@ -112,34 +123,4 @@ fn admit(ingress: &Ingress, port: u16, headers: &mut HeaderMap) -> Result<()> {
         headers.insert("x-forwarded-host", original);
     }
     Ok(())
-}
-
-/// Removes the headers that are about one connection, except a protocol upgrade. Says if there is
-/// one.
-fn strip_hop_headers(headers: &mut HeaderMap) -> bool {
-    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed =
-        listed.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok());
-    let listed: Vec<HeaderName> = listed.collect();
-    let protocol = headers.remove(header::UPGRADE).filter(|_| listed.contains(&header::UPGRADE));
-    for name in listed {
-        headers.remove(name);
-    }
-    for name in
-        ["connection", "keep-alive", "expect", "te", "proxy-authorization", "proxy-connection"]
-    {
-        headers.remove(name);
-    }
-    let Some(protocol) = protocol else { return false };
-    headers.insert(header::UPGRADE, protocol);
-    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-    true
-}
-
-async fn tunnel(client: OnUpgrade, guest: OnUpgrade, _visit: Visit) {
-    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
-        // Either side may end it abruptly, which closes the other.
-        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest))
-            .await;
-    }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
+use axum::http::Method;
 use axum::response::Response;
 use coppice_protocol::records::{EndReason, Event, LogEntry, Logs, Metric, Report, Summary};
 use futures_util::future::join_all;
@@ -12,6 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::auth::Caller;
+use crate::cluster::Others;
 use crate::error::{ApiError, Result};
 use crate::extract::{Id, Query};
 use crate::listing;
@@ -142,6 +144,10 @@ fn describe(event: &Event) -> (Level, String) {
         Event::Woken => (Level::Debug, "woken".into()),
         Event::Captured => (Level::Info, "captured, for a snapshot or a fork".into()),
         Event::RolledBack => (Level::Info, "rolled back".into()),
+        Event::Moved { node } => (Level::Info, format!("moved to the node {node}")),
+        Event::Recovered { checkpoint_at } => {
+            (Level::Warn, format!("its node failed: back at its checkpoint of {checkpoint_at}"))
+        }
         Event::Ended { reason: EndReason::Killed, .. } => (Level::Info, "killed".into()),
         Event::Ended { reason: EndReason::Expired, .. } => (Level::Warn, "expired".into()),
         Event::Ended { detail, .. } => {
@@ -177,16 +183,19 @@ pub(crate) async fn metrics(
 
 pub(crate) async fn latest_metrics(
     Caller { node, owner, .. }: Caller,
+    others: Others,
     Query(ids): Query<Ids>,
 ) -> Result<Json<Value>> {
     let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
     if ids.len() > MAX_IDS {
         return Err(ApiError::invalid(format!("sandbox_ids may have {MAX_IDS} entries")));
     }
-    let all: Vec<_> = ids.iter().map(|id| node.metrics(&owner, id)).collect();
-    let latest = ids
-        .iter()
-        .zip(join_all(all).await)
-        .filter_map(|(id, samples)| Some((id, samples.ok()?.pop()?)));
+    let samples = async |id: &str| match others.call(Method::GET, id, "/metrics").await {
+        Some(answer) => serde_json::from_slice(&answer.ok()?).ok(),
+        None => node.metrics(&owner, id).await.ok(),
+    };
+    let all: Vec<_> = ids.iter().map(|id| samples(id)).collect();
+    let latest =
+        ids.iter().zip(join_all(all).await).filter_map(|(id, samples)| Some((id, samples?.pop()?)));
     Ok(Json(json!({"sandboxes": latest.collect::<BTreeMap<_, _>>()})))
 }

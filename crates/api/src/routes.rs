@@ -12,6 +12,7 @@ use coppice_protocol::builds::{
     AssignTags, BuildInfo, BuildStatus, NewBuild, RemoveTags, Reserved, StartBuild, Tag, Tagged,
     UploadLink,
 };
+use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::keys::{Key, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::records::{Logs, Metric, Report, Summary};
@@ -135,6 +136,10 @@ fn volume_routes(r: &mut Routes) {
 #[rustfmt::skip]
 fn node_routes(r: &mut Routes) {
     r.add("GET /health", async || Json(json!({"status": "ok"})), "Is the node up").keyless(None).gives::<Value>(200);
+    r.add("GET /ready", node::ready, "Does it take new sandboxes").keyless(None).gives::<Value>(200);
+    r.add("GET /nodes", node::members, "List a cluster's nodes").gives::<Vec<Member>>(200);
+    r.add("GET /nodes/{id}", node::member, "Describe one of them").gives::<Member>(200);
+    r.add("POST /nodes/{id}/drain", node::vacate, "Empty it, and stop it").body::<Drain>().gives::<Drained>(200);
     r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);
     r.add("GET /node/memory", node::memory, "Memory, and the pressure on it").gives::<NodeMemory>(200);
     r.add("GET /node/storage", node::storage, "Where the space went").gives::<NodeStorage>(200);

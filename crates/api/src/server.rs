@@ -2,18 +2,21 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderValue, header};
+use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
@@ -43,14 +46,47 @@ enum Protocol {
 }
 
 /// Serves until [`Api::stop`] is cancelled.
-pub async fn serve(listeners: Vec<(TcpListener, Option<Tls>)>, api: Api) {
-    let (router, connections) = (routes::router(api.clone()), TaskTracker::new());
+pub async fn serve(listeners: Listeners, api: Api) {
+    let stop = api.stop.clone();
+    listen(listeners, Local { router: routes::router(api.clone()), api }, &stop).await;
+}
+
+pub(crate) type Listeners = Vec<(TcpListener, Option<Tls>)>;
+
+pub(crate) trait Answers: Send + Sync + 'static {
+    fn answer(&self, request: Request) -> impl Future<Output = Response> + Send;
+}
+
+/// A node's own proxy and control plane.
+pub(crate) struct Local {
+    pub(crate) api: Api,
+    router: Router,
+}
+
+impl Local {
+    pub(crate) async fn dispatch(&self, request: Request) -> Response {
+        match target::of(&self.api.node, &request) {
+            Some(target) => proxy::forward(&self.api.node, target, request).await,
+            None => self.router.clone().call(request).await.into_response(),
+        }
+    }
+}
+
+impl Answers for Local {
+    async fn answer(&self, request: Request) -> Response {
+        match &self.api.front {
+            Some(front) => Box::pin(self.answer_as_member(front, request)).await,
+            None => self.dispatch(request).await,
+        }
+    }
+}
+
+pub(crate) async fn listen(listeners: Listeners, answers: impl Answers, stop: &CancellationToken) {
+    let (answers, connections) = (Arc::new(answers), TaskTracker::new());
     let accepting = listeners
         .into_iter()
-        .map(|(listener, tls)| accept(listener, tls, &api, &router, &connections));
-    api.stop
-        .run_until_cancelled(futures_util::future::join_all(accepting.collect::<Vec<_>>()))
-        .await;
+        .map(|(listener, tls)| accept(listener, tls, &answers, stop, &connections));
+    stop.run_until_cancelled(futures_util::future::join_all(accepting.collect::<Vec<_>>())).await;
     connections.close();
     let _ = tokio::time::timeout(GRACE, connections.wait()).await;
 }
@@ -58,8 +94,8 @@ pub async fn serve(listeners: Vec<(TcpListener, Option<Tls>)>, api: Api) {
 async fn accept(
     listener: TcpListener,
     tls: Option<Tls>,
-    api: &Api,
-    router: &Router,
+    answers: &Arc<impl Answers>,
+    stop: &CancellationToken,
     connections: &TaskTracker,
 ) {
     loop {
@@ -72,10 +108,10 @@ async fn accept(
             }
         };
         let (stream, broken) = Socket::new(stream);
-        let (api, router, tls) = (api.clone(), router.clone(), tls.clone());
+        let (answers, stop, tls) = (answers.clone(), stop.clone(), tls.clone());
         connections.spawn(async move {
-            let Some(Tls(acceptor)) = tls else {
-                return connection(stream, Protocol::Plain, broken, api, router).await;
+            let Some(Tls { acceptor, .. }) = tls else {
+                return connection(stream, Protocol::Plain, broken, answers, stop).await;
             };
             if let Ok(Ok(stream)) =
                 tokio::time::timeout(HANDSHAKE_LIMIT, Box::pin(acceptor.accept(stream))).await
@@ -85,7 +121,7 @@ async fn accept(
                 } else {
                     Protocol::Tls
                 };
-                Box::pin(connection(stream, protocol, broken, api, router)).await;
+                Box::pin(connection(stream, protocol, broken, answers, stop)).await;
             }
         });
     }
@@ -95,13 +131,12 @@ async fn connection(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     protocol: Protocol,
     broken: Broken,
-    api: Api,
-    router: Router,
+    answers: Arc<impl Answers>,
+    stop: CancellationToken,
 ) {
-    let (Api { node, stop, .. }, stream) = (api, TokioIo::new(stream));
+    let stream = TokioIo::new(stream);
     let service = service_fn(move |request: hyper::Request<_>| {
-        let (node, mut router, mut request) =
-            (node.clone(), router.clone(), request.map(Body::new));
+        let (answers, mut request) = (answers.clone(), request.map(Body::new));
         if protocol != Protocol::Plain {
             request.extensions_mut().insert(Secure);
         }
@@ -111,10 +146,7 @@ async fn connection(
         // HTTP/2 resets the one stream.
         let broken = (protocol != Protocol::Http2).then(|| broken.clone());
         async move {
-            let response = match target::of(&node, &request) {
-                Some(target) => proxy::forward(&node, target, request).await,
-                None => router.call(request).await?,
-            };
+            let response = answers.answer(request).await;
             Ok::<_, Infallible>(response.map(|body| {
                 body.map_err(move |error| {
                     broken.iter().for_each(Broken::set);

@@ -2,7 +2,7 @@
 
 use axum::extract::{Query, Request};
 use axum::http::{HeaderMap, Method, StatusCode, header};
-use coppice_orchestrator::{Node, Record};
+use coppice_orchestrator::Node;
 use coppice_protocol::api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
 use coppice_protocol::envd;
 use coppice_protocol::envd::files::{self, Operation};
@@ -23,19 +23,24 @@ pub(crate) enum By {
 
 pub(crate) type Target = (By, Result<(String, u16)>);
 
-/// The host name comes first, so that a sandbox's page cannot load another's into its origin.
 pub(crate) fn of(node: &Node, request: &Request) -> Option<Target> {
-    let headers = request.headers();
+    let is_file = request.uri().path() == files::ROUTE;
+    named(request.headers())
+        .or_else(|| is_file.then(|| (By::Signature, by_signature(node, request))))
+}
+
+/// The host name comes first, so that a sandbox's page cannot load another's into its origin.
+pub(crate) fn named(headers: &HeaderMap) -> Option<Target> {
     if let Some(target) = by_host(headers) {
         Some((By::Host, Ok(target)))
     } else if headers.contains_key(SANDBOX_ID_HEADER) || headers.contains_key(SANDBOX_PORT_HEADER) {
         Some((By::Headers, by_headers(headers)))
     } else {
-        (request.uri().path() == files::ROUTE).then(|| (By::Signature, by_signature(node, request)))
+        None
     }
 }
 
-fn is_id(id: &str) -> bool {
+pub(crate) fn is_id(id: &str) -> bool {
     (1..64).contains(&id.len()) && id.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
 }
 
@@ -61,8 +66,8 @@ fn by_headers(headers: &HeaderMap) -> Result<(String, u16)> {
 /// A signed URL names no sandbox, but only one sandbox's token can have made its signature.
 fn by_signature(node: &Node, request: &Request) -> Result<(String, u16)> {
     // The hashing is done on a copy of the list, so as not to hold up changes to it.
-    let (records, signed) = (node.list(false, None, usize::MAX, |_| true), signed_by(request));
-    let signer = records.into_iter().find(|record| signed(record));
+    let (records, signed) = (node.records(), signed_by(request));
+    let signer = records.into_iter().find(|record| signed(&record.access_token));
     let refusal = "the URL has no signature, or not that of any sandbox";
     let signer =
         signer.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, refusal.to_owned()))?;
@@ -73,15 +78,15 @@ pub(crate) fn file_query(request: &Request) -> files::Query {
     Query::try_from_uri(request.uri()).unwrap_or_default().0
 }
 
-pub(crate) fn signed_by(request: &Request) -> impl Fn(&Record) -> bool + use<> {
+pub(crate) fn signed_by(request: &Request) -> impl Fn(&str) -> bool + use<> {
     let query = file_query(request);
     // A browser's preflight asks on behalf of another method.
     let preflight = request.headers().get(header::ACCESS_CONTROL_REQUEST_METHOD);
     let writes =
         request.method() == Method::POST || preflight.is_some_and(|method| method == "POST");
     let operation = if writes { Operation::Write } else { Operation::Read };
-    move |record| {
-        let expected = || query.sign(operation, &record.access_token);
+    move |token| {
+        let expected = || query.sign(operation, token);
         query.signature.as_ref().is_some_and(|given| same_secret(given.as_bytes(), &expected()))
     }
 }

@@ -15,16 +15,22 @@ use tokio_rustls::TlsAcceptor;
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 #[derive(Clone)]
-pub struct Tls(pub(crate) TlsAcceptor);
+pub struct Tls {
+    pub(crate) acceptor: TlsAcceptor,
+    /// The SHA-256 of its certificate, in hex.
+    pub fingerprint: String,
+}
 
 impl Tls {
     pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self> {
-        let chain = CertificateDer::pem_slice_iter(chain).collect::<std::result::Result<_, _>>()?;
+        let chain =
+            CertificateDer::pem_slice_iter(chain).collect::<std::result::Result<Vec<_>, _>>()?;
+        let fingerprint = chain.first().map(coppice_orchestrator::digest).unwrap_or_default();
         let config = ServerConfig::builder_with_provider(coppice_orchestrator::tls_provider());
         let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
         let mut config = config.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Self(Arc::new(config).into()))
+        Ok(Self { acceptor: Arc::new(config).into(), fingerprint })
     }
 
     /// A new CA's certificate and key, in PEM.

@@ -25,10 +25,11 @@ pub(crate) fn sandbox(record: &Record, options: &Options) -> Sandbox {
         domain: options.domain.clone(),
         cpu_count: record.manifest.machine.cpus,
         memory_mb: record.manifest.machine.memory_mib,
+        node_id: record.node.clone(),
     }
 }
 
-pub(crate) fn state(record: &Record) -> State {
+fn state(record: &Record) -> State {
     if record.is_paused() { State::Paused } else { State::Running }
 }
 
@@ -73,6 +74,9 @@ pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>
         expires_at: record.expires_at(),
         parent_sandbox_id: record.parent.clone(),
         in_repository: safety.filter(|_| record.is_paused()).map(|it| it.covers(manifest)),
+        node_id: record.node.clone(),
+        checkpoint_at: record.checkpoint.as_ref().map(|checkpoint| checkpoint.at),
+        recovered_from: record.recovered_from,
     }
 }
 

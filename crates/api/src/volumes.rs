@@ -1,9 +1,9 @@
 //! The routes for volumes and their content.
 
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use coppice_protocol::volumes::{NewVolume, Volume};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -60,8 +60,12 @@ pub(crate) async fn remove(Caller { node, owner, .. }: Caller, Id(id): Id) -> Re
 
 pub(crate) async fn content(State(api): State<Api>, id: Result<Id>, request: Request) -> Response {
     async { forward(&api, &id?.0, request).await }.await.unwrap_or_else(
-        |ApiError { status, message, .. }| {
-            (status, Json(ContentError { code: status.as_str().to_owned(), message }))
+        |ApiError { status, message, elsewhere, .. }| {
+            (
+                status,
+                elsewhere.map(Extension),
+                Json(ContentError { code: status.as_str().to_owned(), message }),
+            )
                 .into_response()
         },
     )

@@ -96,6 +96,7 @@ impl Bare {
             engine: self.engine,
             program: self.program.clone(),
             machine: manifest.machine,
+            baseline: manifest.memory.as_ref().and_then(|memory| memory.runtime.cpu.baseline),
             confinement: Confinement::Bare { dir: place.dir.path().into() },
             network: place.namespace.clone(),
             disks: vec![self.scratch.join("disk")],

@@ -6,6 +6,7 @@
 //! that neither pays for the other's background work.
 
 mod bare;
+mod cluster;
 mod cpu;
 mod create;
 mod host;
@@ -55,6 +56,12 @@ pub struct Options {
     /// How many templates the large catalog has
     #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
     templates: u32,
+    /// How many nodes `cluster` simulates
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    nodes: u32,
+    /// How many sandboxes it places on them
+    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(100..))]
+    placements: u32,
     /// The late generation that is compared with the first
     #[arg(long, value_name = "N", default_value_t = 200)]
     generations: u32,
@@ -98,6 +105,8 @@ enum Group {
     Catalog,
     /// The block path, with fio
     Blocks,
+    /// A real gateway and PostgreSQL, with simulated nodes
+    Cluster,
 }
 
 impl Group {
@@ -109,6 +118,7 @@ impl Group {
                 &["docker-registry", "skopeo", "umoci", "minio"]
             }
             Self::Blocks => &["fio", "qemu-img", "qemu-storage-daemon"],
+            Self::Cluster => return cluster::postgres::programs().is_none().then_some("initdb"),
             _ => &[],
         };
         needed.iter().copied().find(|name| coppice_vmm::find_program(name).is_none())
@@ -190,6 +200,7 @@ pub async fn run(
             Group::Base => run.shared_base().await?,
             Group::Cache => run.small_cache().await?,
             Group::Catalog => run.large_catalog().await?,
+            Group::Cluster => run.cluster().await?,
             Group::Blocks => run.blocks().await?,
         }
     }

@@ -14,14 +14,11 @@ impl Catalog {
         record: &impl Serialize,
         state: &[u8],
     ) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO cache VALUES ($1, $2, unixepoch(), $3, $4, $5) ON CONFLICT DO UPDATE \
-             SET used_at = unixepoch(), layers = $3, record = $4, state = $5",
+        let query = self.query(
+            "INSERT INTO cache VALUES ($1, $2, unixepoch(), $3, $4, $5) ON CONFLICT (owner, key) \
+             DO UPDATE SET used_at = unixepoch(), layers = $3, record = $4, state = $5",
         );
-        let query = query.bind(owner).bind(key).bind(serde_json::to_string(layers)?);
-        let query = query.bind(serde_json::to_string(record)?).bind(state);
-        query.execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        query.bind(owner).bind(key).json(layers)?.json(record)?.bind(state).run().await
     }
 
     /// A record and its device state. Reading one counts as a use.
@@ -30,18 +27,20 @@ impl Catalog {
         owner: &str,
         key: &str,
     ) -> Result<Option<(R, Vec<u8>)>> {
-        let query = sqlx::query_as::<_, (String, Vec<u8>)>(
+        let query = self.query(self.either(
             "UPDATE cache SET used_at = unixepoch() WHERE owner = $1 AND key = $2 RETURNING record, state",
-        );
-        let row = query.bind(owner).bind(key).fetch_all(&mut *self.db.lock().await).await?.pop();
+            // A burst from one image must not queue at its row.
+            "WITH used AS (UPDATE cache SET used_at = unixepoch() \
+                 WHERE owner = $1 AND key = $2 AND used_at < unixepoch()) \
+             SELECT record, state FROM cache WHERE owner = $1 AND key = $2",
+        ));
+        let row = query.bind(owner).bind(key).rows::<(String, Vec<u8>)>().await?.pop();
         row.map(|(record, state)| Ok((serde_json::from_str(&record)?, state))).transpose()
     }
 
     /// Removes what was not used for so long, and returns the layers that it named.
     pub async fn expire_cached(&self, seconds: u32) -> Result<Vec<LayerId>> {
         let query = "DELETE FROM cache WHERE used_at <= unixepoch() - $1 RETURNING layers";
-        let query = sqlx::query_scalar(query).bind(seconds);
-        let lists = crate::parse_all::<Vec<_>>(query.fetch_all(&mut *self.db.lock().await).await?)?;
-        Ok(lists.concat())
+        Ok(crate::parse_all::<Vec<_>>(self.query(query).bind(seconds).column().await?)?.concat())
     }
 }

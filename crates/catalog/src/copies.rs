@@ -3,9 +3,9 @@
 use coppice_layers::LayerId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::Connection;
 
-use crate::{Catalog, Result, parse_all};
+use crate::query::{Pace, Query};
+use crate::{Catalog, Result, parse_words};
 
 /// A digest, the size of the layer's file, and that of the object.
 pub type ObjectRow = (String, u64, u64);
@@ -30,34 +30,50 @@ pub enum Holder {
     Sandbox,
 }
 
+async fn object_row(query: Query<'_>) -> Result<Option<ObjectRow>> {
+    let row = query.rows::<(String, i64, i64)>().await?.pop();
+    Ok(row.map(|(digest, size, stored)| (digest, size.cast_unsigned(), stored.cast_unsigned())))
+}
+
 impl Catalog {
     pub async fn setting(&self, name: &str) -> Result<Option<String>> {
-        let query = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
-        Ok(query.fetch_optional(&mut *self.db.lock().await).await?)
+        Ok(self
+            .query("SELECT value FROM settings WHERE name = $1")
+            .bind(name)
+            .column()
+            .await?
+            .pop())
     }
 
     pub async fn set(&self, name: &str, value: &str) -> Result<()> {
-        let query = sqlx::query("REPLACE INTO settings VALUES ($1, $2)").bind(name).bind(value);
-        query.execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query =
+            "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+        self.query(query).bind(name).bind(value).run().await
+    }
+
+    /// A setting that is made durably by whoever needs it first.
+    pub async fn setting_or(&self, name: &str, value: &str) -> Result<String> {
+        if let Some(known) = self.setting(name).await? {
+            return Ok(known);
+        }
+        let query = self.query("INSERT INTO settings VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        query.bind(name).bind(value).run().await.and(self.sync().await)?;
+        Ok(self.setting(name).await?.unwrap_or_else(|| value.to_owned()))
     }
 
     pub async fn object(&self, layer: LayerId) -> Result<Option<ObjectRow>> {
-        let query =
-            sqlx::query_as("SELECT digest, size, stored_size FROM objects WHERE layer = $1");
-        Ok(query.bind(layer.to_string()).fetch_optional(&mut *self.db.lock().await).await?)
+        let query = "SELECT digest, size, stored_size FROM objects WHERE layer = $1";
+        object_row(self.query(query).bind(layer)).await
     }
 
     /// The object that holds this content for some layer.
     pub async fn object_of(&self, digest: &str) -> Result<Option<ObjectRow>> {
-        let query =
-            sqlx::query_as("SELECT digest, size, stored_size FROM objects WHERE digest = $1");
-        Ok(query.bind(digest).fetch_optional(&mut *self.db.lock().await).await?)
+        let query = "SELECT digest, size, stored_size FROM objects WHERE digest = $1 LIMIT 1";
+        object_row(self.query(query).bind(digest)).await
     }
 
     pub async fn digests(&self) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT digest FROM objects");
-        Ok(query.fetch_all(&mut *self.reader.lock().await).await?)
+        self.query("SELECT digest FROM objects").pace(Pace::Slow).column().await
     }
 
     pub async fn put_object(
@@ -65,28 +81,26 @@ impl Catalog {
         layer: LayerId,
         (digest, size, stored): ObjectRow,
     ) -> Result<()> {
-        let query = sqlx::query("INSERT OR IGNORE INTO objects VALUES ($1, $2, $3, $4)");
-        let query = query.bind(layer.to_string()).bind(digest).bind(size.cast_signed());
-        query.bind(stored.cast_signed()).execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query =
+            self.query("INSERT INTO objects VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING");
+        query.bind(layer).bind(&digest).bind(size).bind(stored).run().await
     }
 
     pub async fn put_garbage(&self, digest: &str) -> Result<()> {
-        let query = sqlx::query("INSERT OR IGNORE INTO garbage VALUES ($1)").bind(digest);
-        query.execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        self.query("INSERT INTO garbage VALUES ($1) ON CONFLICT DO NOTHING")
+            .bind(digest)
+            .run()
+            .await
     }
 
     /// A page of digests, in order.
     pub async fn garbage(&self, after: &str) -> Result<Vec<String>> {
         let query = "SELECT digest FROM garbage WHERE digest > $1 ORDER BY digest LIMIT 1000";
-        Ok(sqlx::query_scalar(query).bind(after).fetch_all(&mut *self.db.lock().await).await?)
+        self.query(query).bind(after).column().await
     }
 
     pub async fn remove_garbage(&self, digest: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM garbage WHERE digest = $1").bind(digest);
-        query.execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        self.query("DELETE FROM garbage WHERE digest = $1").bind(digest).run().await
     }
 
     pub async fn put_blob(
@@ -95,30 +109,30 @@ impl Catalog {
         size: u64,
         source: &impl Serialize,
     ) -> Result<()> {
-        let query = sqlx::query("REPLACE INTO blobs VALUES ($1, $2, $3, $4, $5)");
-        let query =
-            query.bind(layer.to_string()).bind(owner).bind(repository).bind(size.cast_signed());
-        query.bind(serde_json::to_string(source)?).execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query = self.query(self.either(
+            "REPLACE INTO blobs VALUES ($1, $2, $3, $4, $5)",
+            "INSERT INTO blobs VALUES (DEFAULT, $1, $2, $3, $4, $5) \
+             ON CONFLICT (layer, owner, repository) DO UPDATE SET rowid = excluded.rowid, source = $5",
+        ));
+        query.bind(layer).bind(owner).bind(repository).bind(size).json(source)?.run().await
     }
 
     /// Each owner that has pulled a layer, and the last four places that it pulled it from.
     pub async fn blobs<S: DeserializeOwned>(&self, layer: LayerId) -> Result<Vec<(String, S)>> {
-        let query = sqlx::query_as(
+        let query = self.query(
             "SELECT owner, source FROM ( \
                  SELECT *, row_number() OVER (PARTITION BY owner ORDER BY rowid DESC) AS age \
-                 FROM blobs WHERE layer = $1) \
+                 FROM blobs WHERE layer = $1) AS aged \
              WHERE age <= 4 ORDER BY age",
         );
-        let rows: Vec<(String, String)> =
-            query.bind(layer.to_string()).fetch_all(&mut *self.db.lock().await).await?;
+        let rows: Vec<(String, String)> = query.bind(layer).rows().await?;
         rows.into_iter().map(|(owner, text)| Ok((owner, serde_json::from_str(&text)?))).collect()
     }
 
     pub async fn put_trace(&self, layer: LayerId, trace: &impl Serialize) -> Result<()> {
-        let query = sqlx::query("REPLACE INTO traces VALUES ($1, $2)").bind(layer.to_string());
-        query.bind(serde_json::to_string(trace)?).execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query =
+            "INSERT INTO traces VALUES ($1, $2) ON CONFLICT (layer) DO UPDATE SET trace = $2";
+        self.query(query).bind(layer).json(trace)?.run().await
     }
 
     /// The trace of the highest of `layers` that has one.
@@ -128,61 +142,70 @@ impl Catalog {
     ) -> Result<Option<(usize, T)>> {
         let query = "SELECT key, trace FROM json_each($1) JOIN traces ON layer = value \
                      ORDER BY key DESC LIMIT 1";
-        let query = sqlx::query_as::<_, (u32, String)>(query).bind(serde_json::to_string(layers)?);
-        let row = query.fetch_optional(&mut *self.db.lock().await).await?;
-        row.map(|(place, text)| Ok((place as usize, serde_json::from_str(&text)?))).transpose()
+        let row = self.query(query).json(layers)?.rows::<(i64, String)>().await?.pop();
+        let place = |key| usize::try_from(key).unwrap_or(0);
+        row.map(|(key, text)| Ok((place(key), serde_json::from_str(&text)?))).transpose()
     }
 
     /// Those of `layers` that are in neither the repository nor a registry.
     pub async fn without_copy(&self, layers: &[LayerId]) -> Result<Vec<LayerId>> {
-        let query = "SELECT json_group_array(value) FROM json_each($1) \
+        let query = "SELECT value FROM json_each($1) \
                      WHERE NOT EXISTS (SELECT 1 FROM objects WHERE layer = value) \
                      AND NOT EXISTS (SELECT 1 FROM blobs WHERE layer = value)";
-        let query = sqlx::query_scalar(query).bind(serde_json::to_string(layers)?);
-        let lacking: String = query.fetch_one(&mut *self.db.lock().await).await?;
-        Ok(serde_json::from_str(&lacking)?)
+        parse_words(self.query(query).json(layers)?.column::<String>().await?)
     }
 
     /// Forgets where layers are. Their objects become garbage.
     pub async fn remove_copies(&self, layers: &[LayerId]) -> Result<()> {
-        let (layers, mut db) = (serde_json::to_string(layers)?, self.db.lock().await);
-        let mut transaction = db.begin().await?;
-        for query in [
-            "DELETE FROM objects WHERE layer IN (SELECT value FROM json_each($1))",
-            "DELETE FROM blobs WHERE layer IN (SELECT value FROM json_each($1))",
-            "DELETE FROM traces WHERE layer IN (SELECT value FROM json_each($1))",
-        ] {
-            sqlx::query(query).bind(&layers).execute(&mut *transaction).await?;
+        // A sweep finds what a crash in between leaves, except a trace.
+        for table in ["traces", "blobs", "objects"] {
+            let query =
+                format!("DELETE FROM {table} WHERE layer IN (SELECT value FROM json_each($1))");
+            self.query(query).json(layers)?.run().await?;
         }
-        Ok(transaction.commit().await?)
+        Ok(())
     }
 
     /// Layers with a copy that no record uses. It looks at every one.
     pub async fn stray_copies(&self) -> Result<Vec<LayerId>> {
-        let query = "SELECT json_quote(layer) \
+        let query = "SELECT layer \
                      FROM (SELECT layer FROM objects UNION ALL SELECT layer FROM blobs) AS copies \
                      WHERE NOT EXISTS (SELECT 1 FROM layer_uses WHERE layer = copies.layer)";
-        parse_all(sqlx::query_scalar(query).fetch_all(&mut *self.reader.lock().await).await?)
+        parse_words(self.query(query).pace(Pace::Slow).column::<String>().await?)
+    }
+
+    /// Every layer that a record uses.
+    pub async fn used(&self) -> Result<Vec<LayerId>> {
+        let query = self.query("SELECT DISTINCT layer FROM layer_uses").pace(Pace::Slow);
+        parse_words(query.column::<String>().await?)
     }
 
     pub async fn totals(&self) -> Result<Totals> {
-        let query = "SELECT * FROM \
-             (SELECT count(*), coalesce(sum(size), 0), coalesce(sum(stored_size), 0) FROM objects), \
-             (SELECT count(*), coalesce(sum(size), 0) FROM (SELECT size FROM blobs GROUP BY layer))";
-        let (objects, object_bytes, stored_bytes, blobs, blob_bytes) =
-            sqlx::query_as(query).fetch_one(&mut *self.reader.lock().await).await?;
+        let query = self.query(
+            "SELECT * FROM (SELECT count(*), CAST(coalesce(sum(size), 0) AS BIGINT), \
+                 CAST(coalesce(sum(stored_size), 0) AS BIGINT) FROM objects) AS stored, \
+             (SELECT count(*), CAST(coalesce(sum(size), 0) AS BIGINT) \
+                 FROM (SELECT max(size) AS size FROM blobs GROUP BY layer) AS sizes) AS remote",
+        );
+        let row: (i64, i64, i64, i64, i64) =
+            query.pace(Pace::Aside).rows().await?.pop().unwrap_or_default();
+        let [objects, object_bytes, stored_bytes, blobs, blob_bytes] =
+            <[i64; 5]>::from(row).map(i64::cast_unsigned);
         Ok(Totals { objects, object_bytes, stored_bytes, blobs, blob_bytes })
     }
 
-    /// For each layer, in order. The triggers' names for holders tell the kinds apart.
+    /// For each layer, in order.
     pub async fn holders(&self, layers: &[LayerId]) -> Result<Vec<Option<Holder>>> {
-        let query = "SELECT json_quote(CASE \
+        let query = self.query(self.either(
+            // The triggers' names for holders tell the kinds apart.
+            "SELECT CASE \
              WHEN EXISTS (SELECT 1 FROM layer_uses WHERE layer = value AND holder LIKE '%:%') THEN 'template' \
              WHEN EXISTS (SELECT 1 FROM layer_uses WHERE layer = value AND holder LIKE '%/%') THEN 'cache' \
              WHEN EXISTS (SELECT 1 FROM layer_uses JOIN volumes ON volumes.id = holder WHERE layer = value) THEN 'volume' \
              WHEN EXISTS (SELECT 1 FROM layer_uses WHERE layer = value) THEN 'sandbox' \
-             END) FROM json_each($1) ORDER BY key";
-        let query = sqlx::query_scalar(query).bind(serde_json::to_string(layers)?);
-        parse_all(query.fetch_all(&mut *self.reader.lock().await).await?)
+             END FROM json_each($1) ORDER BY key",
+            "SELECT holder_of(value) FROM json_each($1) ORDER BY key",
+        ));
+        parse_words(query.json(layers)?.pace(Pace::Slow).column::<Option<String>>().await?)
     }
 }

@@ -14,28 +14,24 @@ pub struct KeyRow {
 impl Catalog {
     /// False if the name is taken.
     pub async fn add_key(&self, key: &KeyRow) -> Result<bool> {
-        let query = sqlx::query("INSERT OR IGNORE INTO keys VALUES ($1, $2, $3, $4)");
-        let query =
-            query.bind(&key.name).bind(&key.hash).bind(key.max_sandboxes).bind(key.created_at);
-        Ok(query.execute(&mut *self.db.lock().await).await?.rows_affected() == 1)
+        let query = self.query("INSERT INTO keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING");
+        let query = query.bind(&key.name).bind(&key.hash).bind(key.max_sandboxes.map(i64::from));
+        query.bind(key.created_at).changes().await
     }
 
     /// False if there is none of that name.
     pub async fn remove_key(&self, name: &str) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM keys WHERE name = $1").bind(name);
-        Ok(query.execute(&mut *self.db.lock().await).await?.rows_affected() == 1)
+        self.query("DELETE FROM keys WHERE name = $1").bind(name).changes().await
     }
 
     pub async fn keys(&self) -> Result<Vec<KeyRow>> {
-        let query = sqlx::query_as("SELECT name, hash, max_sandboxes, created_at FROM keys");
-        let rows = query.fetch_all(&mut *self.db.lock().await).await?.into_iter();
-        Ok(rows
-            .map(|(name, hash, max_sandboxes, created_at)| KeyRow {
-                name,
-                hash,
-                max_sandboxes,
-                created_at,
-            })
-            .collect())
+        let rows = self.query("SELECT name, hash, max_sandboxes, created_at FROM keys").rows();
+        let key = |(name, hash, most, created_at): (_, _, Option<i64>, _)| KeyRow {
+            name,
+            hash,
+            max_sandboxes: most.and_then(|most| most.try_into().ok()),
+            created_at,
+        };
+        Ok(rows.await?.into_iter().map(key).collect())
     }
 }

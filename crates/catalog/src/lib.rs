@@ -2,40 +2,44 @@
 //!
 //! A change survives the death of the process once it returns, and a power cut once a later
 //! [`Catalog::sync`] returns. Changes are never reordered, and each is whole or absent.
+//!
+//! One node keeps them in SQLite, and a cluster in PostgreSQL. There a change that fails may have
+//! been made all the same. What is in `cluster` needs PostgreSQL.
 
 mod cache;
+mod cluster;
 mod copies;
 mod histories;
 mod keys;
+mod postgres;
+mod query;
 mod sandboxes;
+mod sqlite;
 mod templates;
 mod volumes;
 
+pub use cluster::{Held, Labelled, Lease, NodeRow, Search};
 pub use copies::{Holder, ObjectRow, Totals};
 pub use histories::{EventRow, HistoryRow};
 pub use keys::KeyRow;
 pub use sandboxes::SandboxRow;
 pub use templates::{Cursor, Filter, TemplateKey, TemplateRow, Usage};
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use coppice_layers::LayerId;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
-use tokio::sync::Mutex;
+use serde::de::DeserializeOwned;
 
-/// Applied in order. The database's `user_version` counts those that it has had.
-const MIGRATIONS: &[&str] = &[
-    include_str!("../migrations/1.sql"),
-    include_str!("../migrations/2.sql"),
-    include_str!("../migrations/3.sql"),
-];
+use crate::postgres::Postgres;
+use crate::sqlite::Sqlite;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     // The driver's message includes its source.
     #[error("the catalog failed: {0}")]
     Database(sqlx::Error),
+    #[error("the catalog cannot be reached: {0}")]
+    Away(String),
     #[error("cannot sync the catalog")]
     Sync(#[from] std::io::Error),
     #[error("a record in the catalog is unreadable")]
@@ -52,54 +56,62 @@ impl From<sqlx::Error> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-fn parse_all<T: serde::de::DeserializeOwned>(texts: Vec<String>) -> Result<Vec<T>> {
+fn parse_all<T: DeserializeOwned>(texts: Vec<String>) -> Result<Vec<T>> {
     texts.iter().map(|text| Ok(serde_json::from_str(text)?)).collect()
 }
 
-pub struct Catalog {
-    db: Mutex<SqliteConnection>,
-    /// For long reads, which would otherwise hold up every change.
-    reader: Mutex<SqliteConnection>,
-    log: PathBuf,
+/// For values that JSON would have in quotes.
+fn parse_words<T: DeserializeOwned>(words: Vec<impl Into<serde_json::Value>>) -> Result<Vec<T>> {
+    words.into_iter().map(|word| Ok(serde_json::from_value(word.into())?)).collect()
+}
+
+/// What a sandbox or its history is found by, for one pair of its metadata.
+pub fn label(key: &str, value: &str) -> String {
+    serde_json::json!([key, value]).to_string()
+}
+
+pub struct Catalog(Database);
+
+#[allow(clippy::large_enum_variant, reason = "a process has one")]
+enum Database {
+    Sqlite(Sqlite),
+    Postgres(Postgres),
 }
 
 impl Catalog {
-    /// Opens the catalog, making it or bringing it up to date.
+    /// Opens a node's own catalog, making it or bringing it up to date.
     pub async fn open(path: &Path) -> Result<Self> {
-        let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
-        let options = options.journal_mode(SqliteJournalMode::Wal).disable_statement_logging();
-        let mut db = options.clone().synchronous(SqliteSynchronous::Normal).connect().await?;
-        let version: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut db).await?;
-        let pending = MIGRATIONS.get(version as usize..).ok_or(Error::TooNew(version))?;
-        for (migration, version) in pending.iter().zip(version + 1..) {
-            let script = format!("{migration}; PRAGMA user_version = {version}");
-            let mut transaction = db.begin().await?;
-            sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut *transaction).await?;
-            transaction.commit().await?;
-        }
-        let mut log = path.as_os_str().to_owned();
-        log.push("-wal");
-        if let Some(folder) = path.parent() {
-            std::fs::File::open(folder)?.sync_all()?;
-        }
-        let reader = Mutex::new(options.read_only(true).connect().await?);
-        Ok(Self { db: Mutex::new(db), reader, log: log.into() })
+        Ok(Self(Database::Sqlite(Sqlite::open(path).await?)))
+    }
+
+    /// The same for a cluster's, at a `postgres://` URL.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Ok(Self(Database::Postgres(Postgres::connect(url).await?)))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.0, Database::Postgres(_))
     }
 
     /// Makes every earlier change durable.
-    ///
-    /// A commit is in the write-ahead log, or was synced by the checkpoint that took it from
-    /// there. Syncing the log here, and not in the commit, lets other changes pass meanwhile.
     pub async fn sync(&self) -> Result<()> {
-        Ok(tokio::fs::File::open(&self.log).await?.sync_data().await?)
+        match &self.0 {
+            Database::Sqlite(sqlite) => sqlite.sync().await,
+            Database::Postgres(_) => Ok(()),
+        }
     }
 
     /// Those of `layers` that no record uses.
     pub async fn unused(&self, layers: &[LayerId]) -> Result<Vec<LayerId>> {
-        let query = "SELECT json_group_array(value) FROM json_each($1) \
-                     WHERE NOT EXISTS (SELECT 1 FROM layer_uses WHERE layer = value)";
-        let query = sqlx::query_scalar(query).bind(serde_json::to_string(layers)?);
-        let unused: String = query.fetch_one(&mut *self.db.lock().await).await?;
-        Ok(serde_json::from_str(&unused)?)
+        let query = self.either(
+            "SELECT value FROM json_each($1) \
+             WHERE NOT EXISTS (SELECT 1 FROM layer_uses WHERE layer = value)",
+            "SELECT value FROM json_each($1) WHERE holder_of(value) IS NULL",
+        );
+        let mut unused = Vec::new();
+        for some in layers.chunks(2000) {
+            unused.extend(self.query(query).json(some)?.column::<String>().await?);
+        }
+        parse_words(unused)
     }
 }

@@ -3,8 +3,6 @@
 use coppice_layers::LayerId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sqlx::sqlite::SqliteRow;
-use sqlx::{AssertSqlSafe, Row};
 
 use crate::{Catalog, Result};
 
@@ -56,22 +54,18 @@ pub struct Filter {
     pub limit: u32,
 }
 
-fn parse<R: DeserializeOwned>(row: &SqliteRow) -> Result<TemplateRow<R>> {
-    Ok(TemplateRow {
-        key: TemplateKey {
-            id: row.try_get("id")?,
-            tag: row.try_get("tag")?,
-            owner: row.try_get("owner")?,
-            name: row.try_get("name")?,
-        },
-        source: row.try_get("source")?,
-        created_at: row.try_get("created_at")?,
-        usage: Usage {
-            spawn_count: row.try_get("spawn_count")?,
-            last_spawned_at: row.try_get("last_spawned_at")?,
-        },
-        record: serde_json::from_str(row.try_get("record")?)?,
-    })
+const COLUMNS: &str =
+    "id, tag, owner, name, source, created_at, spawn_count, last_spawned_at, record";
+type Name = Option<String>;
+/// [`COLUMNS`], and a device state.
+type Columns = (String, String, String, Name, Name, i64, i64, Option<i64>, String, Option<Vec<u8>>);
+
+fn parse<R: DeserializeOwned>(columns: Columns) -> Result<(TemplateRow<R>, Vec<u8>)> {
+    let (id, tag, owner, name, source, created_at, spawns, last_spawned_at, record, state) =
+        columns;
+    let (key, record) = (TemplateKey { id, tag, owner, name }, serde_json::from_str(&record)?);
+    let usage = Usage { spawn_count: spawns.cast_unsigned(), last_spawned_at };
+    Ok((TemplateRow { key, source, created_at, usage, record }, state.unwrap_or_default()))
 }
 
 impl Catalog {
@@ -81,17 +75,20 @@ impl Catalog {
         layers: &[LayerId],
         state: &[u8],
     ) -> Result<()> {
-        let query = sqlx::query(
+        let query = self.query(
             "INSERT INTO templates (id, tag, owner, name, source, created_at, layers, record, state) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) \
              ON CONFLICT (id, tag) DO UPDATE SET source = $5, layers = $7, record = $8, state = $9",
         );
         let TemplateKey { id, tag, owner, name } = &row.key;
-        let query = query.bind(id).bind(tag).bind(owner).bind(name).bind(&row.source);
-        let query = query.bind(row.created_at).bind(serde_json::to_string(layers)?);
-        let query = query.bind(serde_json::to_string(&row.record)?).bind(state);
-        query.execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query = query.bind(id).bind(tag).bind(owner).bind(name.as_deref());
+        let query = query.bind(row.source.as_deref()).bind(row.created_at);
+        query.json(layers)?.json(&row.record)?.bind(state).run().await
+    }
+
+    /// The test of the owner where another column must choose the index.
+    fn is_owner(&self) -> &'static str {
+        self.either("+owner = $1", "owner || '' = $1")
     }
 
     /// The rows of a template, each with its device state: one tag, or all. An ID wins over a name.
@@ -101,14 +98,14 @@ impl Catalog {
         id_or_name: &str,
         tag: Option<&str>,
     ) -> Result<Vec<(TemplateRow<R>, Vec<u8>)>> {
-        let query = sqlx::query(
-            "SELECT * FROM templates WHERE +owner = $1 AND ($3 IS NULL OR tag = $3) AND id = coalesce( \
-                 (SELECT id FROM templates WHERE id = $2 AND +owner = $1), \
-                 (SELECT id FROM templates WHERE owner = $1 AND name = $2))",
-        );
-        let query = query.bind(owner).bind(id_or_name).bind(tag);
-        let rows = query.fetch_all(&mut *self.db.lock().await).await?;
-        rows.iter().map(|row| Ok((parse(row)?, row.try_get("state")?))).collect()
+        let is_owner = self.is_owner();
+        let query = self.query(format!(
+            "SELECT {COLUMNS}, state FROM templates \
+             WHERE {is_owner} AND ($3 IS NULL OR tag = $3) AND id = coalesce( \
+                 (SELECT id FROM templates WHERE id = $2 AND {is_owner} LIMIT 1), \
+                 (SELECT id FROM templates WHERE owner = $1 AND name = $2 LIMIT 1))",
+        ));
+        query.bind(owner).bind(id_or_name).bind(tag).rows().await?.into_iter().map(parse).collect()
     }
 
     /// Newest first.
@@ -117,33 +114,39 @@ impl Catalog {
         owner: &str,
         filter: &Filter,
     ) -> Result<Vec<TemplateRow<R>>> {
-        // A filter that is sure to be given can use an index, and `+` keeps the others out of it.
+        // A filter that is sure to be given can use an index.
+        let is_owner = self.is_owner();
         let rows = match filter {
-            Filter { name: Some(_), .. } => {
-                "+owner = $1 AND id IN (SELECT $4 UNION SELECT id FROM templates WHERE owner = $1 AND name = $4)"
-            }
-            Filter { source: Some(_), .. } => "+owner = $1 AND source = $3",
-            _ => "owner = $1",
+            Filter { name: Some(_), .. } => format!(
+                "{is_owner} AND id IN (SELECT $4 UNION SELECT id FROM templates WHERE owner = $1 AND name = $4)"
+            ),
+            Filter { source: Some(_), .. } => format!("{is_owner} AND source = $3"),
+            _ => "owner = $1".to_owned(),
         };
-        let query = sqlx::query(AssertSqlSafe(format!(
-            "SELECT id, tag, owner, name, source, created_at, spawn_count, last_spawned_at, record \
-             FROM templates WHERE {rows} AND (source IS NULL) = $2 \
+        let query = self.query(format!(
+            "SELECT {COLUMNS}, CAST(NULL AS BYTEA) FROM templates WHERE {rows} AND (source IS NULL) = $2 \
              AND ($3 IS NULL OR source = $3) AND ($4 IS NULL OR $4 IN (name, id)) \
              AND ($5 IS NULL OR tag = $5) AND (created_at, id, tag) < ($6, $7, $8) \
              ORDER BY created_at DESC, id DESC, tag DESC LIMIT $9",
-        )));
+        ));
         let newest = || Cursor(i64::MAX, String::new(), String::new());
         let Cursor(created_at, id, tag) = filter.after.clone().unwrap_or_else(newest);
-        let query = query.bind(owner).bind(!filter.snapshots).bind(&filter.source);
-        let query = query.bind(&filter.name).bind(&filter.tag).bind(created_at).bind(id).bind(tag);
-        let rows = query.bind(filter.limit).fetch_all(&mut *self.db.lock().await).await?;
-        rows.iter().map(parse).collect()
+        let query = query.bind(owner).bind(!filter.snapshots).bind(filter.source.as_deref());
+        let query = query.bind(filter.name.as_deref()).bind(filter.tag.as_deref());
+        let rows = query.bind(created_at).bind(&id).bind(&tag).bind(filter.limit).rows().await?;
+        rows.into_iter().map(|columns| Ok(parse(columns)?.0)).collect()
     }
 
     /// Removes one tag of a template, or all.
     pub async fn remove_template(&self, id: &str, tag: Option<&str>) -> Result<()> {
-        let query = sqlx::query("DELETE FROM templates WHERE id = $1 AND ($2 IS NULL OR tag = $2)");
-        query.bind(id).bind(tag).execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query = self.query("DELETE FROM templates WHERE id = $1 AND ($2 IS NULL OR tag = $2)");
+        query.bind(id).bind(tag).run().await
+    }
+
+    /// For a cluster, where counting in each create would make all of a template's take turns.
+    pub async fn count_spawns(&self, id: &str, count: u32) -> Result<()> {
+        let query = "UPDATE templates SET spawn_count = spawn_count + $2, \
+                     last_spawned_at = unixepoch() WHERE id = $1";
+        self.query(query).bind(id).bind(count).run().await
     }
 }

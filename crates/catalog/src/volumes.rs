@@ -13,19 +13,25 @@ impl Catalog {
         layers: &[LayerId],
         record: &impl Serialize,
     ) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO volumes VALUES ($1, $2, $3, $4, $5) \
-             ON CONFLICT (id) DO UPDATE SET layers = $4, record = $5",
-        );
-        let query = query.bind(id).bind(owner).bind(name).bind(serde_json::to_string(layers)?);
-        query.bind(serde_json::to_string(record)?).execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        let query = self.query("INSERT INTO volumes VALUES ($1, $2, $3, $4, $5)");
+        query.bind(id).bind(owner).bind(name).json(layers)?.json(record)?.run().await
+    }
+
+    /// False if the volume no longer has the layers `old`.
+    pub async fn change_volume(
+        &self,
+        id: &str,
+        [old, new]: [&[LayerId]; 2],
+        record: &impl Serialize,
+    ) -> Result<bool> {
+        let query = "UPDATE volumes SET layers = $3, record = $4 WHERE id = $1 AND layers = $2";
+        self.query(query).bind(id).json(old)?.json(new)?.json(record)?.changes().await
     }
 
     /// Any owner's.
     pub async fn volume<R: DeserializeOwned>(&self, id: &str) -> Result<Option<R>> {
-        let query = sqlx::query_scalar("SELECT record FROM volumes WHERE id = $1").bind(id);
-        Ok(parse_all(query.fetch_all(&mut *self.db.lock().await).await?)?.pop())
+        let query = self.query("SELECT record FROM volumes WHERE id = $1").bind(id);
+        Ok(parse_all(query.column().await?)?.pop())
     }
 
     /// All of an owner's, or the one with that name.
@@ -35,13 +41,10 @@ impl Catalog {
         name: Option<&str>,
     ) -> Result<Vec<R>> {
         let query = "SELECT record FROM volumes WHERE owner = $1 AND ($2 IS NULL OR name = $2) ORDER BY name";
-        let query = sqlx::query_scalar(query).bind(owner).bind(name);
-        parse_all(query.fetch_all(&mut *self.db.lock().await).await?)
+        parse_all(self.query(query).bind(owner).bind(name).column().await?)
     }
 
     pub async fn remove_volume(&self, id: &str) -> Result<()> {
-        let query = sqlx::query("DELETE FROM volumes WHERE id = $1").bind(id);
-        query.execute(&mut *self.db.lock().await).await?;
-        Ok(())
+        self.query("DELETE FROM volumes WHERE id = $1").bind(id).run().await
     }
 }

@@ -4,6 +4,7 @@ use coppice_protocol::api::{
     self, Connect, Drained, Fork, Forked, Killed, NewSandbox, NewSnapshot, NodeInfo, Pause,
     Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo, State, StringMap,
 };
+use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::envd;
 use coppice_protocol::keys::{Key, NewKey};
 use coppice_protocol::records::{Logs, Report, Summary};
@@ -79,6 +80,15 @@ impl Client {
 
     pub async fn drain(&self) -> Result<Drained> {
         self.node.call(self.node.request(Method::POST, &["node", "drain"])).await
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Member>> {
+        self.node.call(self.get(&["nodes"])).await
+    }
+
+    /// Empties one node of a cluster, which then stops.
+    pub async fn vacate(&self, node: &str, drain: &Drain) -> Result<Drained> {
+        self.node.call(self.post(&["nodes", node, "drain"], drain)).await
     }
 
     pub async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {

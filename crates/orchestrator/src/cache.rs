@@ -32,6 +32,16 @@ pub(crate) fn key(parts: serde_json::Value) -> String {
 }
 
 impl Node {
+    /// The key of something booted. In a cluster, nodes that are not alike keep their own.
+    pub(crate) fn boot_key(&self, parts: serde_json::Value) -> String {
+        let mut runtime = self.host.runtime.clone();
+        if runtime.cpu.baseline.is_some() {
+            runtime.cpu.features.clear();
+            runtime.cpu.model.truncate(runtime.cpu.model.find(' ').unwrap_or(0));
+        }
+        key(if self.store.member.is_some() { serde_json::json!([parts, runtime]) } else { parts })
+    }
+
     pub(crate) async fn recall(&self, owner: &str, key: &str) -> Result<Option<Arc<Snapshot>>> {
         let _reading = self.store.reading.read().await;
         let found = self.store.catalog.cached::<Cached>(owner, key).await?;
@@ -44,7 +54,7 @@ impl Node {
     }
 
     pub(crate) async fn remember(&self, owner: &str, key: &str, snapshot: &Snapshot) -> Result<()> {
-        self.store.sync(snapshot.manifest.layers()).await?;
+        self.store.publish(snapshot.manifest.layers()).await?;
         let catalog = &self.store.catalog;
         let earlier = catalog.cached::<Cached>(owner, key).await?;
         let _freed = earlier.map(|(cached, _)| self.store.pin(&cached.manifest.layers()));
@@ -68,6 +78,7 @@ impl Node {
         let (owner, key) = entry.clone();
         let work = async move {
             let result = node.until_closing(async {
+                let _alone = node.store.exclusive(format!("make {owner} {key}")).await?;
                 if let Some(found) = node.recall(&owner, &key).await? {
                     return Ok(found);
                 }

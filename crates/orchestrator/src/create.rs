@@ -13,6 +13,7 @@ use crate::node::Node;
 use crate::parts::Mode;
 use crate::record::{self, Egress, Idempotency, Ingress, Phase, Policy, Record};
 use crate::sandbox::Claims;
+use crate::selection::Selection;
 use crate::store::Snapshot;
 use crate::templates::{Size, Template};
 use crate::{cache, ids};
@@ -78,21 +79,26 @@ pub enum Content {
 
 impl Node {
     pub async fn create(self: &Arc<Self>, owner: &str, mut create: Create) -> Result<Arc<Record>> {
+        if create.policy.checkpoint_seconds.is_some() {
+            let writes = |it: &Mount| !it.read_only && matches!(it.of, Content::Volume(_));
+            if self.store.member.is_none() || create.mounts.iter().any(writes) {
+                let why = "checkpointSeconds needs a cluster, and a sandbox that writes no volume";
+                return Err(Error::Invalid(why.into()));
+            }
+        }
         let (mut alone, asked) = (None, std::time::Instant::now());
         if let Some(asked) = &create.idempotency {
-            alone = Some(self.locks.lock(format!("create {owner} {}", asked.key)).await);
-            let has_key = |record: &Record| {
-                record.owner == owner
-                    && record.idempotency.iter().any(|known| known.key == asked.key)
-            };
-            if let Some(record) = self.table.list(false, None, 1, has_key).pop() {
+            alone = Some(self.store.exclusive(format!("create {owner} {}", asked.key)).await?);
+            let idempotency_key = Some(asked.key.clone());
+            let has_key = Selection { idempotency_key, ..Selection::all_of(owner) };
+            if let Some(record) = self.select_one(&has_key).await? {
                 return (record.idempotency == create.idempotency)
                     .then_some(record)
                     .ok_or(Error::Mismatch);
             }
         }
         // All that is slow comes first. A client that gives up on it gets no sandbox.
-        let mut claims = Claims { slot: Some(self.keys.take_slot(owner)?), holds: Vec::new() };
+        let mut claims = Claims::of(self.keys.take_slot(owner)?);
         let (template_id, template_name, snapshot) = self.origin(owner, &create).await?;
         let mut record = Record {
             version: Version,
@@ -113,6 +119,10 @@ impl Node {
             end_at: record::now(),
             phase: Phase::Paused { at: record::now() },
             manifest: snapshot.manifest.clone(),
+            checkpoint: None,
+            recovered_from: None,
+            node: None,
+            tenure: 0,
         };
         let mut disks = Vec::new();
         create.mounts.sort_by_key(|mount| mount.path.len());
@@ -172,8 +182,10 @@ impl Node {
                     memory_mib: size.memory_mib,
                     ..machine(&disk.manifest)?
                 };
-                let (node, key) =
-                    (self.clone(), cache::key(json!(["boot", disk.manifest.disk.layers, machine])));
+                let (node, key) = (
+                    self.clone(),
+                    self.boot_key(json!(["boot", disk.manifest.disk.layers, machine])),
+                );
                 let boot = async move {
                     node.boot(&node.sized(&disk, machine), &Default::default(), &|_| {}).await
                 };
@@ -222,7 +234,7 @@ impl Node {
             return Ok(snapshot);
         }
         let (node, key) =
-            (self.clone(), cache::key(json!(["size", template.record.id, machine, disk_mib])));
+            (self.clone(), self.boot_key(json!(["size", template.record.id, machine, disk_mib])));
         let boot = async move {
             let (disk, _pins) = (node.unbooted(&template, disk_mib).await?, snapshot);
             node.boot(&node.sized(&disk, machine), &image.startup, &|_| {}).await

@@ -38,6 +38,12 @@ impl DataDir {
     /// A folder that is given a `shared` catalog keeps a link to it. One that has layers is refused
     /// a catalog that does not know them, since that would free them all.
     pub(crate) async fn open_catalog(&mut self, shared: Option<&Path>) -> Result<Catalog> {
+        if self.membership()?.is_some() {
+            return Err(Error::Invalid(format!(
+                "{} belongs to a cluster: give its --catalog postgres://...",
+                self.path.display()
+            )));
+        }
         let own = self.path.join("catalog.db");
         let is_new = own.symlink_metadata().is_err();
         let layers = LayerDir::open(self.path.join("layers"))?;

@@ -2,6 +2,9 @@
 
 use coppice_image::ErrorKind;
 use coppice_protocol::error_chain;
+use serde::{Deserialize, Serialize};
+
+use crate::manifest::Runtime;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -34,6 +37,13 @@ pub enum Error {
         "the guest does not answer after its restore; its disk can still be booted, with `memory: false` (`--reboot` in the CLI)"
     )]
     Unresponsive,
+    #[error(
+        "the saved memory cannot be restored here: {reason}. To boot from its disk, with the files that the guest had flushed, ask again with `memory: false` (`--reboot` in the CLI)"
+    )]
+    Misfit { reason: String, needs: Box<Runtime> },
+    /// Nothing was done, and the cluster should pass the request on.
+    #[error("{0}")]
+    Elsewhere(Elsewhere),
     /// Another server, such as a registry, failed.
     #[error("{0}")]
     Upstream(String),
@@ -43,9 +53,26 @@ pub enum Error {
     Step { step: String, source: Cause },
 }
 
+/// Who can answer a request that this node cannot.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "lowercase")]
+pub enum Elsewhere {
+    #[error("sandbox {0} is between nodes, or its node is cut off from the catalog")]
+    Sandbox(String),
+    #[error("that is a matter for the node {0}")]
+    Node(String),
+    /// Any that can run memory which was saved under this.
+    #[error("no node takes new work")]
+    Any(Option<Box<Runtime>>),
+}
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    pub(crate) fn moved(sandbox: &str) -> Self {
+        Self::Elsewhere(Elsewhere::Sandbox(sandbox.to_owned()))
+    }
+
     /// The same failure, for another who waited for the work.
     pub(crate) fn duplicate(&self) -> Self {
         let message = error_chain(self);
@@ -91,12 +118,20 @@ macro_rules! internal {
 internal!(
     coppice_assets::Error,
     coppice_blockd::Error,
-    coppice_catalog::Error,
     coppice_layers::Error,
     coppice_net::Error,
     coppice_vmm::Error,
     tokio::task::JoinError
 );
+
+impl From<coppice_catalog::Error> for Error {
+    fn from(error: coppice_catalog::Error) -> Self {
+        match error {
+            coppice_catalog::Error::Away(_) => Self::Unavailable(error.to_string()),
+            _ => Self::Internal(error.into()),
+        }
+    }
+}
 
 impl From<coppice_image::Error> for Error {
     fn from(error: coppice_image::Error) -> Self {

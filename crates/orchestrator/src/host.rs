@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use coppice_assets::Assets;
 use coppice_protocol::control;
-use coppice_vmm::{Cpu, EngineKind, Start};
+use coppice_vmm::{Baseline, Cpu, EngineKind, Start};
 
 use crate::error::{Context, Error, Result};
 use crate::manifest::Runtime;
@@ -17,7 +17,18 @@ pub struct Host {
 }
 
 impl Host {
-    pub(crate) fn new(assets: Assets, engine: EngineKind) -> Result<Self> {
+    pub(crate) fn new(
+        assets: Assets,
+        engine: EngineKind,
+        baseline: Option<Baseline>,
+    ) -> Result<Self> {
+        let cpu = Cpu { baseline, ..Cpu::of_host().step("read /proc/cpuinfo")? };
+        let unemulated =
+            baseline.filter(|it| engine == EngineKind::Qemu && it.qemu_cpu().is_none());
+        let unemulated = unemulated.map(|it| format!("QEMU does not emulate {it}"));
+        if let Some(why) = unemulated.or_else(|| cpu.cannot_replace(&cpu)) {
+            return Err(Error::Invalid(format!("the CPU baseline is too high: {why}")));
+        }
         let current = assets.current()?;
         let firecracker = current.firecracker.filter(|_| engine == EngineKind::Firecracker);
         let program = match (engine, &firecracker) {
@@ -32,7 +43,7 @@ impl Host {
             engine,
             engine_version: version.step(format!("run {}", program.display()))?,
             firecracker,
-            cpu: Cpu::of_host().step("read /proc/cpuinfo")?,
+            cpu,
             kernel: current.kernel,
             initramfs: current.initramfs,
             control: control::VERSION,
@@ -70,26 +81,35 @@ impl Host {
 
     /// Why memory saved under `saved` cannot run here, if it cannot.
     pub(crate) fn misfit(&self, saved: &Runtime) -> Option<String> {
-        let here = &self.runtime;
-        let series = |runtime: &Runtime| {
-            runtime.engine_version.split('.').take(2).collect::<Vec<_>>().join(".")
-        };
-        if saved.engine != here.engine {
-            Some(format!("it ran on {} and this node runs {}", saved.engine, here.engine))
-        } else if saved.engine == EngineKind::Qemu && series(saved) != series(here) {
-            Some(format!("it ran on QEMU {} and this node has {}", series(saved), series(here)))
-        } else if saved.firecracker != here.firecracker && !self.program(saved).exists() {
-            Some(format!("its Firecracker {} is not in the assets", saved.engine_version))
-        } else if saved.control > here.control {
-            Some("its guest tools are newer than this Coppice".to_owned())
-        } else {
-            here.cpu.cannot_replace(&saved.cpu)
-        }
+        self.runtime.misfit(saved, self.program(saved).exists())
     }
 
-    /// Whether a boot now would give the same kernel, guest tools and VMM.
+    /// Whether a boot now would give the same kernel, guest tools, VMM and CPU features.
     pub(crate) fn is_current(&self, saved: &Runtime) -> bool {
-        let parts = |r: &Runtime| (r.kernel.clone(), r.initramfs.clone(), r.firecracker.clone());
+        let parts = |r: &Runtime| {
+            (r.kernel.clone(), r.initramfs.clone(), r.firecracker.clone(), r.cpu.baseline)
+        };
         self.misfit(saved).is_none() && parts(saved) == parts(&self.runtime)
+    }
+}
+
+impl Runtime {
+    /// Why a host with this cannot run what was `saved`. `has_vmm` says that it keeps the
+    /// Firecracker of that besides its own.
+    pub fn misfit(&self, saved: &Self, has_vmm: bool) -> Option<String> {
+        let series = |runtime: &Self| {
+            runtime.engine_version.split('.').take(2).collect::<Vec<_>>().join(".")
+        };
+        if saved.engine != self.engine {
+            Some(format!("it ran on {} and this node runs {}", saved.engine, self.engine))
+        } else if saved.engine == EngineKind::Qemu && series(saved) != series(self) {
+            Some(format!("it ran on QEMU {} and this node has {}", series(saved), series(self)))
+        } else if saved.firecracker != self.firecracker && !has_vmm {
+            Some(format!("its Firecracker {} is not in the assets", saved.engine_version))
+        } else if saved.control > self.control {
+            Some("its guest tools are newer than this Coppice".to_owned())
+        } else {
+            self.cpu.cannot_replace(&saved.cpu)
+        }
     }
 }

@@ -59,12 +59,10 @@ impl Instance {
         network: impl Future<Output = Result<Attached>>,
     ) -> Result<Self> {
         let saved = mode.memory_of(snapshot);
-        if let Some(reason) = saved.and_then(|saved| node.host.misfit(&saved.runtime)) {
-            return Err(Error::Conflict(format!(
-                "the saved memory cannot be restored here: {reason}. To boot from its disk, with \
-                 the files that the guest had flushed, ask again with `memory: false` \
-                 (`--reboot` in the CLI)"
-            )));
+        if let Some(Memory { runtime, .. }) = saved
+            && let Some(reason) = node.host.misfit(runtime)
+        {
+            return Err(Error::Misfit { reason, needs: runtime.clone().into() });
         }
         // Before the turn, so that a start that waits for the repository holds up no other.
         let recording = node.store.prepare(snapshot, mode).await?;

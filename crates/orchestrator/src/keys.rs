@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use coppice_catalog::KeyRow;
 use coppice_protocol::keys::{Key, NewKey};
@@ -11,14 +12,19 @@ use parking_lot::{Mutex, RwLock};
 use crate::error::{Error, Result};
 use crate::ids;
 use crate::node::Node;
+use crate::record::Record;
+use crate::selection::RUNNING;
 use crate::templates::Reference;
 
 /// Owns what the node's own key makes.
 pub const OPERATOR: &str = "default";
+/// Where a cluster's catalog has that key.
+pub const KEY_SETTING: &str = "api-key";
 
 #[derive(Default)]
 pub(crate) struct Keys {
     by_hash: RwLock<HashMap<String, KeyRow>>,
+    read_at: tokio::sync::Mutex<Option<Instant>>,
     /// Each running sandbox holds a clone of its owner's.
     running: Mutex<HashMap<String, Slot>>,
 }
@@ -32,20 +38,16 @@ impl Keys {
         *self.by_hash.write() = rows.into_iter().map(|row| (row.hash.clone(), row)).collect();
     }
 
+    pub(crate) fn quota(&self, owner: &str) -> Option<u32> {
+        self.by_hash.read().values().find(|key| key.name == owner)?.max_sandboxes
+    }
+
     pub(crate) fn take_slot(&self, owner: &str) -> Result<Slot> {
-        let most = self
-            .by_hash
-            .read()
-            .values()
-            .find(|key| key.name == owner)
-            .and_then(|key| key.max_sandboxes);
+        let most = self.quota(owner);
         let mut running = self.running.lock();
         let slot = running.entry(owner.to_owned()).or_default();
         match most {
-            // Harbor waits for a slot when it sees these words.
-            Some(most) if Arc::strong_count(&slot.0) > most as usize => Err(Error::Limited(
-                format!("this key has reached its maximum number of concurrent sandboxes, {most}"),
-            )),
+            Some(most) if Arc::strong_count(&slot.0) > most as usize => Err(limited(most)),
             _ => Ok(slot.clone()),
         }
     }
@@ -54,6 +56,13 @@ impl Keys {
     pub(crate) fn force_slot(&self, owner: &str) -> Slot {
         self.running.lock().entry(owner.to_owned()).or_default().clone()
     }
+}
+
+/// Harbor waits for a slot when it sees these words.
+fn limited(most: u32) -> Error {
+    Error::Limited(format!(
+        "this key has reached its maximum number of concurrent sandboxes, {most}"
+    ))
 }
 
 /// In the form that older SDKs insist on.
@@ -67,8 +76,20 @@ fn view(row: &KeyRow) -> Key {
 }
 
 impl Node {
-    pub fn owner_of(&self, secret: &[u8]) -> Option<String> {
-        self.keys.by_hash.read().get(&ids::digest(secret)).map(|key| key.name.clone())
+    pub async fn owner_of(&self, secret: &[u8]) -> Option<String> {
+        let (hash, asked) = (ids::digest(secret), Instant::now());
+        let known = || self.keys.by_hash.read().get(&hash).map(|key| key.name.clone());
+        // Another node may just have made it.
+        if known().is_none() && self.store.member.as_ref().is_some_and(|it| it.has_lease()) {
+            let _ = self.reload_keys(asked).await;
+        }
+        known()
+    }
+
+    /// Checks a quota against the whole cluster.
+    pub(crate) async fn check_shared_quota(&self, record: &Record, most: u32) -> Result<()> {
+        let others = self.store.catalog.count(&record.owner, RUNNING, &record.id).await?;
+        if others < most.into() { Ok(()) } else { Err(limited(most)) }
     }
 
     /// False once an owner's key is revoked.
@@ -76,10 +97,10 @@ impl Node {
         owner == OPERATOR || self.keys.by_hash.read().values().any(|key| key.name == owner)
     }
 
-    pub fn keys(&self) -> Vec<Key> {
-        let mut keys: Vec<_> = self.keys.by_hash.read().values().map(view).collect();
+    pub async fn keys(&self) -> Result<Vec<Key>> {
+        let mut keys: Vec<_> = self.store.catalog.keys().await?.iter().map(view).collect();
         keys.sort_by(|a, b| a.name.cmp(&b.name));
-        keys
+        Ok(keys)
     }
 
     /// A key with the name of a revoked one gets what that one made.
@@ -100,7 +121,7 @@ impl Node {
             if !node.store.catalog.add_key(&row).await? {
                 return Err(Error::Conflict(format!("there is a key `{}` already", row.name)));
             }
-            node.reload_keys().await.map(|()| Key { key: Some(secret), ..view(&row) })
+            node.reload_keys(Instant::now()).await.map(|()| Key { key: Some(secret), ..view(&row) })
         })
         .await
     }
@@ -111,14 +132,19 @@ impl Node {
             if !node.store.catalog.remove_key(&name).await? {
                 return Err(Error::NotFound(format!("there is no key `{name:.128}`")));
             }
-            node.reload_keys().await
+            node.reload_keys(Instant::now()).await
         })
         .await
     }
 
-    async fn reload_keys(&self) -> Result<()> {
-        let _alone = self.locks.lock("keys".into()).await;
-        self.keys.load(self.store.catalog.keys().await?);
+    /// Takes in every change from before `asked`.
+    pub(crate) async fn reload_keys(&self, asked: Instant) -> Result<()> {
+        let mut read_at = self.keys.read_at.lock().await;
+        if read_at.is_none_or(|at| at <= asked) {
+            let now = Instant::now();
+            self.keys.load(self.store.catalog.keys().await?);
+            *read_at = Some(now);
+        }
         Ok(self.store.catalog.sync().await?)
     }
 }

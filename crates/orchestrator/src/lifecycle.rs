@@ -1,28 +1,24 @@
 //! The operations on sandboxes that a node offers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use coppice_net::{Attached, Policy};
 use coppice_protocol::records::{EndReason, Event};
-use futures_util::{StreamExt, stream};
 
 use crate::capture::{Flush, Keep};
 use crate::create::Wanted;
-use crate::error::{Context, Error, Result};
-use crate::ids;
+use crate::error::{Context, Result};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::parts::Mode;
-use crate::record::{self, Egress, Mounted, Phase, Record};
+use crate::record::{self, Egress, Phase, Record};
 use crate::sandbox::{self, Claims, Sandbox, State};
 use crate::store::Snapshot;
-use crate::table::{Position, Status};
+use crate::table::Status;
 use crate::templates::{Reference, Template};
 use crate::usage::Visit;
 
-pub const MAX_FORKS: u32 = 256;
 /// A new sandbox's first request is likely within this time, so background work waits for it.
 const QUIET_AFTER_START: Duration = Duration::from_millis(250);
 
@@ -35,55 +31,6 @@ pub struct Resume {
 }
 
 impl Node {
-    /// Makes `count` sandboxes from one capture. Each succeeds or fails by itself.
-    pub async fn fork(
-        self: &Arc<Self>,
-        owner: &str,
-        id: &str,
-        count: u32,
-        timeout: u32,
-    ) -> Result<Vec<Result<Arc<Record>>>> {
-        if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Error::Invalid(format!(
-                "count must be from 1 to {MAX_FORKS}, not {count}"
-            )));
-        }
-        let (source, asked) = (self.table.owned(owner, id)?, Instant::now());
-        self.detached(|node| async move {
-            let capture =
-                source.ask(&node, |s| Box::pin(s.checkpoint(Keep::Everything, Flush::No)));
-            let (parent, snapshot) = capture.await?;
-            // Clones of a guest that does not answer will not answer either.
-            let hopeless = AtomicBool::new(false);
-            let child = async || {
-                if hopeless.load(Ordering::Relaxed) {
-                    return Err(Error::Unresponsive);
-                }
-                let claims =
-                    Claims { slot: Some(node.keys.take_slot(&parent.owner)?), holds: Vec::new() };
-                let _room = node.room(&parent.owner, asked).await?;
-                // What a child writes to a volume stays its own.
-                let copy = |volume: &Mounted| Mounted { writes: false, ..volume.clone() };
-                let record = Record {
-                    volumes: parent.volumes.iter().map(copy).collect(),
-                    ingress: parent.ingress.with_new_token(),
-                    idempotency: None,
-                    id: ids::id(),
-                    parent: Some(parent.id.clone()),
-                    access_token: ids::token(),
-                    ..Record::clone(&parent)
-                };
-                let child = node.add(record, &snapshot, Mode::Copies(count), timeout, claims).await;
-                hopeless.fetch_or(matches!(child, Err(Error::Unresponsive)), Ordering::Relaxed);
-                child
-            };
-            // A few at a time, so that other clients' starts get their turns in between.
-            let children: Vec<_> = (0..count).map(|_| child()).collect();
-            Ok(stream::iter(children).buffer_unordered(node.cores * 4).collect().await)
-        })
-        .await
-    }
-
     /// Keeps a sandbox's present state as a template, durably.
     pub async fn snapshot(
         self: &Arc<Self>,
@@ -168,22 +115,24 @@ impl Node {
     }
 
     pub async fn kill(&self, owner: &str, id: &str) -> Result<()> {
-        self.table.owned(owner, id)?.ask(self, |s| Box::pin(s.end(EndReason::Killed, None))).await
+        match self.table.owned(owner, id) {
+            Ok(status) => status.ask(self, |s| Box::pin(s.end(EndReason::Killed, None))).await,
+            Err(missing) => self.kill_forsaken(owner, id).await?.then_some(()).ok_or(missing),
+        }
     }
 
     pub fn info(&self, owner: &str, id: &str) -> Result<Arc<Record>> {
         Ok(self.table.owned(owner, id)?.record)
     }
 
-    /// Up to `limit` sandboxes by age, from beyond `after`.
-    pub fn list(
-        &self,
-        ascending: bool,
-        after: Option<Position>,
-        limit: usize,
-        wanted: impl Fn(&Record) -> bool,
-    ) -> Vec<Arc<Record>> {
-        self.table.list(ascending, after, limit, wanted)
+    /// Every sandbox of this node, newest first.
+    pub fn records(&self) -> Vec<Arc<Record>> {
+        self.table.list(false, None, usize::MAX, |_| true)
+    }
+
+    /// Why there is no [`Self::status`] of a sandbox.
+    pub fn absence(&self, id: &str) -> crate::Error {
+        self.table.missing("", id)
     }
 
     /// Any owner's sandbox, for the proxy, which goes by tokens.
@@ -210,9 +159,18 @@ impl Node {
         claims: Claims,
     ) -> Result<Arc<Record>> {
         let _open = self.admit().await?;
+        let _settling = self.settling(&record.id).await;
         let (record, instance) = self.start(record, snapshot, mode, Some(timeout)).await?;
+        for alone in &claims.until_recorded {
+            if let Err(error) = alone.check().await {
+                instance.end(self).await;
+                self.store.member.iter().for_each(|member| member.remove_later(&record));
+                return Err(error);
+            }
+        }
         let record = Arc::new(record);
         self.history.mark(&record, Event::Created);
+        self.store.member.iter().for_each(|member| member.count_spawn(&record.template_id));
         Sandbox::spawn(self, record.clone(), State::Running(Box::new(instance)), claims);
         Ok(record)
     }
@@ -233,6 +191,13 @@ impl Node {
         mode: Mode,
         timeout: Option<u32>,
     ) -> Result<(Record, Instance)> {
+        let _starting = self.starting.clone();
+        let is_counted = record.tenure > 0 && !record.is_paused();
+        let quota =
+            self.keys.quota(&record.owner).filter(|_| !is_counted && self.store.member.is_some());
+        if let Some(most) = quota {
+            self.check_shared_quota(&record, most).await?;
+        }
         let identity = record.identity(&snapshot.manifest);
         let namespace = self.namespace(record.egress.policy()?);
         let instance = Instance::start(self, snapshot, mode, identity, namespace).await;
@@ -249,7 +214,14 @@ impl Node {
             record.started_at = record::now();
         }
         record.end_at = timeout.map_or(record.end_at, record::after);
+        let mut _counting = None;
+        if let Some(most) = quota {
+            _counting = Some(self.store.exclusive(format!("quota {}", record.owner)).await?);
+            self.check_shared_quota(&record, most).await?;
+        }
+        record.node = self.cluster().map(|(name, _)| name.to_owned());
         sandbox::save(self, &record, &[]).await?;
+        record.tenure = record.tenure.max(1);
         Ok((record, instance))
     }
 }

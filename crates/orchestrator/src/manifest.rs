@@ -1,10 +1,14 @@
 //! What a snapshot is made of. These types are stored, inside the catalog's records.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_assets::Digest;
 use coppice_layers::LayerId;
 use coppice_protocol::api::StringMap;
 use coppice_vmm::{Cpu, EngineKind, Machine};
 use serde::{Deserialize, Serialize};
+
+use crate::error::Context;
+use crate::store::Snapshot;
 
 /// The format of a record. Reading one from a later release fails, rather than misreads it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -51,6 +55,24 @@ impl Manifest {
 
     pub(crate) fn disks_mut(&mut self) -> impl Iterator<Item = &mut Chain> {
         [&mut self.disk].into_iter().chain(self.drives.iter_mut().map(|drive| &mut drive.chain))
+    }
+}
+
+/// A snapshot as JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Portable {
+    pub(crate) manifest: Manifest,
+    /// In base64.
+    state: String,
+}
+
+impl Portable {
+    pub(crate) fn of(snapshot: &Snapshot) -> Self {
+        Self { manifest: snapshot.manifest.clone(), state: BASE64_STANDARD.encode(&snapshot.state) }
+    }
+
+    pub(crate) fn state(&self) -> crate::Result<Vec<u8>> {
+        BASE64_STANDARD.decode(&self.state).step("read a device state")
     }
 }
 

@@ -10,7 +10,7 @@ use coppice_layers::LayerDir;
 use coppice_net::Network;
 use coppice_protocol::api::Drained;
 use coppice_protocol::error_chain;
-use coppice_vmm::{EngineKind, Jailer};
+use coppice_vmm::{Baseline, EngineKind, Jailer};
 use futures_util::future::join_all;
 use ring::hmac;
 use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore, watch};
@@ -22,12 +22,13 @@ use crate::builds::Jobs;
 use crate::cache::Underway;
 use crate::capture::{Flush, Keep};
 use crate::data_dir::DataDir;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Elsewhere, Error, Result};
 use crate::governor::{Governor, Rules};
 use crate::history::{History, Webhooks};
 use crate::host::Host;
 use crate::keys::Keys;
 use crate::locks::Locks;
+use crate::member::{Joining, Member};
 use crate::steps::Steps;
 use crate::store::{Storage, Store};
 use crate::table::Table;
@@ -40,6 +41,9 @@ pub struct Config {
     pub program: PathBuf,
     pub engine: EngineKind,
     pub block: Backend,
+    /// The CPU features of new VMs, if not the host's.
+    pub baseline: Option<Baseline>,
+    pub cluster: Option<Joining>,
     /// Absent for a node that only builds templates, and leaves the host's network alone.
     pub network: Option<coppice_net::Config>,
     /// Of templates that name none.
@@ -86,8 +90,8 @@ pub struct Node {
     /// For work that reads whole layers.
     pub(crate) merges: Semaphore,
     pub(crate) cores: usize,
-    /// Held while a template's rows are read in order to be changed.
-    pub(crate) naming: Mutex<()>,
+    /// Each start under way holds a clone.
+    pub(crate) starting: Arc<()>,
     pub(crate) locks: Locks,
     pub(crate) keys: Keys,
     pub(crate) history: Arc<History>,
@@ -100,7 +104,7 @@ pub struct Node {
     pub(crate) closing: CancellationToken,
     pub(crate) stopped_for: watch::Sender<Duration>,
     /// Whether VMs may start. Each start read-locks it.
-    open: RwLock<bool>,
+    pub(crate) open: RwLock<bool>,
     fault_file: Option<Arc<Path>>,
     /// Background work that has no end.
     chores: Mutex<JoinSet<()>>,
@@ -110,10 +114,18 @@ impl Node {
     /// Opens a data folder, and adopts the sandboxes that are in it.
     pub async fn open(mut data_dir: DataDir, config: Config) -> Result<Arc<Self>> {
         config.size.check()?;
-        let catalog = data_dir.open_catalog(config.storage.catalog.as_deref()).await?;
+        let (catalog, member) = match &config.cluster {
+            Some(joining) => {
+                let member = Member::new(&data_dir, joining).await?;
+                (member.catalog.clone(), Some(member))
+            }
+            None => (data_dir.open_catalog(config.storage.catalog.as_deref()).await?.into(), None),
+        };
         let path = data_dir.path();
-        let host = Host::new(Assets::open(&DataDir::assets(path))?, config.engine)?;
-        let store = Store::open(path, catalog, &config.storage, config.registries.clone()).await?;
+        let host =
+            Host::new(Assets::open(&DataDir::assets(path))?, config.engine, config.baseline)?;
+        let store =
+            Store::open(path, catalog, member, &config.storage, config.registries.clone()).await?;
         let mut chores = JoinSet::new();
         let daemon = coppice_blockd::Config {
             program: config.program.clone(),
@@ -142,7 +154,7 @@ impl Node {
             captures: Arc::new(Semaphore::new(cores * 2)),
             cores,
             merges: Semaphore::new(cores.div_ceil(4)),
-            naming: Mutex::default(),
+            starting: Arc::default(),
             locks: Locks::default(),
             keys: Keys::default(),
             history: History::start(store.clone(), &config.webhooks, &mut chores)?,
@@ -161,12 +173,20 @@ impl Node {
         });
         node.keys.load(node.store.catalog.keys().await?);
         node.govern(node.config.rules, node.config.memory_limit_mib)?;
+        if let Some(member) = &node.store.member {
+            node.join(member).await?;
+            node.chores.lock().await.spawn(node.clone().keep_lease(member.clone()));
+        }
         node.recover().await?;
         // Setup does not know the times that the node is served with.
         if node.network.is_some() {
             let mut chores = node.chores.lock().await;
             chores.spawn(node.clone().keep_expiring());
             chores.spawn(node.clone().keep_governing());
+            if let Some(member) = &node.store.member {
+                chores.spawn(node.clone().keep_freezing(member.clone()));
+                chores.spawn(node.clone().keep_tending(member.clone()));
+            }
         }
         Ok(node)
     }
@@ -177,8 +197,12 @@ impl Node {
         loop {
             tokio::time::sleep(Duration::from_secs(interval.into())).await;
             self.jobs.expire();
-            let histories =
-                self.store.catalog.expire_histories(record_seconds).await.map_err(Error::from);
+            let histories = match self.store.member {
+                Some(_) => Ok(()),
+                None => {
+                    self.store.catalog.expire_histories(record_seconds).await.map_err(Error::from)
+                }
+            };
             if let Err(error) = histories
                 .and(self.expire_cached(cache_seconds).await)
                 .and(self.expire_uploads().await)
@@ -201,6 +225,7 @@ impl Node {
     /// node goes back to work. Otherwise it uploads what is left, unless the repository fails.
     pub async fn drain(self: &Arc<Self>) -> Result<Drained> {
         self.detached(|node| async move {
+            node.take_work(false).await;
             *node.open.write().await = false;
             let running = node.table.all().into_iter().filter(|status| !status.record.is_paused());
             let pauses = running.map(async |status| {
@@ -217,8 +242,16 @@ impl Node {
                 }
             }
             *node.open.write().await = !drained.failed.is_empty();
+            node.take_work(!drained.failed.is_empty()).await;
             if drained.failed.is_empty() {
-                node.until_closing(node.store.finish_uploads()).await.unwrap_or_else(|error| {
+                let finish = async {
+                    node.store.finish_uploads().await?;
+                    for status in node.table.all().iter().filter(|_| node.store.member.is_some()) {
+                        status.ask(&node, |sandbox| Box::pin(sandbox.hand_over(true))).await?;
+                    }
+                    Ok(())
+                };
+                node.until_closing(finish).await.unwrap_or_else(|error| {
                     tracing::warn!(
                         error = error_chain(&error),
                         "some layers are only on this node"
@@ -234,6 +267,7 @@ impl Node {
     /// folder to adopt. If there are none, nothing is left on the host.
     pub async fn close(&self) -> Result<()> {
         self.closing.cancel();
+        self.take_work(false).await;
         *self.open.write().await = false;
         let leave = self.table.all().into_iter().map(async |status| {
             status.ask(self, |sandbox| Box::pin(async { Ok(sandbox.leave()) })).await
@@ -258,7 +292,10 @@ impl Node {
     /// The right to start a VM. Draining and closing wait for those who hold it.
     pub(crate) async fn admit(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let open = Some(self.open.read().await).filter(|open| **open);
-        open.ok_or_else(|| Error::Unavailable("the node is stopping".to_owned()))
+        open.ok_or_else(|| match self.store.member {
+            Some(_) => Error::Elsewhere(Elsewhere::Any(None)),
+            None => Error::Unavailable("the node is stopping".to_owned()),
+        })
     }
 
     /// Runs `work` to its end even if the caller goes away.

@@ -83,6 +83,7 @@ impl Parts {
             engine: memory.runtime.engine,
             program: node.host.program(&memory.runtime),
             machine: manifest.machine,
+            baseline: memory.runtime.cpu.baseline,
             confinement: Confinement::Jail(node.jailer.clone()),
             network: network.namespace.clone(),
             disks: disks.iter().map(|disk| disk.path().to_owned()).collect(),

@@ -1,14 +1,17 @@
 //! What the catalog keeps of a sandbox.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_catalog::SandboxRow;
+use coppice_layers::LayerId;
 use coppice_protocol::api::StringMap;
 use coppice_protocol::control::Init;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::manifest::{Manifest, Version};
+use crate::manifest::{Manifest, Portable, Version};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -36,6 +39,25 @@ pub struct Record {
     /// Of a running sandbox: the layers that its next capture builds on. The block daemon may
     /// have sealed further disk layers.
     pub manifest: Manifest,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Arc<Checkpoint>>,
+    /// The time of the checkpoint that it last came back from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovered_from: Option<Timestamp>,
+    /// In a cluster, who holds it, and the number that the catalog takes that one's writes under.
+    /// It is 0 before the first.
+    #[serde(skip)]
+    pub node: Option<String>,
+    #[serde(skip)]
+    pub(crate) tenure: i64,
+}
+
+/// A capture of a running sandbox that is wholly in the repository.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub(crate) saved: Portable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +86,9 @@ pub struct Policy {
     /// Resume on a proxied request.
     pub auto_resume: bool,
     pub retention_seconds: Option<u64>,
+    /// How often it is captured, so that it can go on elsewhere if its node fails.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint_seconds: Option<u32>,
 }
 
 /// What a sandbox may reach, as it was asked for.
@@ -122,6 +147,39 @@ pub struct Idempotency {
 impl Record {
     pub(crate) fn written_volumes(&self) -> impl Iterator<Item = &Mounted> {
         self.volumes.iter().filter(|volume| volume.writes)
+    }
+
+    /// All that it keeps from being freed.
+    pub(crate) fn layers(&self) -> Vec<LayerId> {
+        let earlier = self.checkpoint.iter().flat_map(|it| it.saved.manifest.layers());
+        self.manifest.layers().into_iter().chain(earlier).collect()
+    }
+
+    pub(crate) fn row<'a>(
+        &'a self,
+        layers: &'a [LayerId],
+        state: &'a [u8],
+    ) -> SandboxRow<'a, Self> {
+        let Self { id, owner, template_id, .. } = self;
+        SandboxRow { id, owner, template_id, layers, record: self, state }
+    }
+
+    pub(crate) fn has_vm(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. })
+    }
+
+    /// Another node may take it over, once the lease of its own has ended.
+    pub(crate) fn may_fail_over(&self) -> bool {
+        !self.has_vm() || self.policy.checkpoint_seconds.is_some()
+    }
+
+    /// When something happens to it unasked.
+    pub(crate) fn deadline(&self) -> Option<Timestamp> {
+        match self.phase {
+            Phase::Paused { .. } => self.expires_at(),
+            Phase::Hibernated { working: true } => Some(Timestamp::MIN),
+            _ => Some(self.end_at),
+        }
     }
 
     pub fn is_paused(&self) -> bool {

@@ -1,7 +1,8 @@
 //! Takes over what an earlier run of the node left, however it ended.
 //!
 //! The catalog decides. A running record whose VM, disk and memory are all there is adopted. One
-//! that lacks any is lost. Whatever no record names was part of a transition that never took
+//! that lacks any is lost, or goes back to its checkpoint.
+//! Whatever no record names was part of a transition that never took
 //! effect, and is released.
 
 use std::collections::HashMap;
@@ -24,7 +25,10 @@ use crate::sandbox::{Claims, Sandbox, State};
 impl Node {
     pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
         // Dropping a VM ends it and dropping a disk discards it, so an error must do neither.
-        let records = self.store.catalog.sandboxes::<Record>().await?;
+        let records = match &self.store.member {
+            Some(member) => member.reclaim().await?,
+            None => self.store.catalog.sandboxes::<Record>().await?,
+        };
         if self.network.is_none() && records.iter().any(|(record, _)| !record.is_paused()) {
             let reason = "this folder has running sandboxes: start its node and drain it first";
             return Err(Error::Conflict(reason.to_owned()));
@@ -39,9 +43,7 @@ impl Node {
 
         for (record, state) in records {
             let state = match &record.phase {
-                Phase::Paused { .. } | Phase::Hibernated { .. } => {
-                    Ok(State::Saved(self.store.snapshot(record.manifest.clone(), state.into())))
-                }
+                Phase::Paused { .. } | Phase::Hibernated { .. } => Ok(self.saved(&record, state)),
                 Phase::Running { vm } => {
                     let own =
                         (0..=record.manifest.drives.len()).map(|n| disks.remove(&disk_name(vm, n)));
@@ -49,21 +51,9 @@ impl Node {
                 }
             };
             match state {
-                Ok(state) => {
-                    let slot = (!record.is_paused()).then(|| self.keys.force_slot(&record.owner));
-                    let holds =
-                        record.written_volumes().map(|v| self.writers.hold(&v.id, &record.id));
-                    let claims = Claims { slot, holds: holds.collect() };
-                    Sandbox::spawn(self, Arc::new(record), state, claims);
-                }
-                Err(error) => {
-                    let why = error_chain(&error);
-                    self.table.note_lost(&record, &why);
-                    self.history
-                        .mark(&record, Event::Ended { reason: EndReason::Lost, detail: Some(why) });
-                    // If this fails, the next start tries again.
-                    let _ = self.store.catalog.remove_sandbox(&record.id).await;
-                }
+                Ok(state) => self.take_up(record, state),
+                // If this fails, the next start tries again.
+                Err(error) => drop(self.bereave(record, error_chain(&error)).await),
             }
         }
         for vm in vms.into_values() {
@@ -74,6 +64,36 @@ impl Node {
         drop((disks, views, stored));
         self.store.recovered().await;
         Ok(())
+    }
+
+    pub(crate) fn saved(&self, record: &Record, state: Vec<u8>) -> State {
+        State::Saved(self.store.snapshot(record.manifest.clone(), state.into()))
+    }
+
+    /// Starts the task of a sandbox that is not new.
+    pub(crate) fn take_up(self: &Arc<Self>, record: Record, state: State) {
+        let slot = (!record.is_paused()).then(|| self.keys.force_slot(&record.owner));
+        let holds = record.written_volumes().map(|v| self.writers.hold(&v.id, &record.id));
+        let claims = Claims { slot, holds: holds.collect(), ..Claims::default() };
+        Sandbox::spawn(self, Arc::new(record), state, claims);
+    }
+
+    /// A running sandbox whose VM is gone goes back to its checkpoint, or is lost.
+    pub(crate) async fn bereave(self: &Arc<Self>, record: Record, why: String) -> Result<()> {
+        let Some((record, state)) = record.at_checkpoint()? else {
+            self.mourn(&record, why);
+            return self.remove_record(&record).await;
+        };
+        crate::sandbox::save(self, &record, &state).await?;
+        self.note_recovery(&record);
+        let state = self.saved(&record, state);
+        self.take_up(record, state);
+        Ok(())
+    }
+
+    pub(crate) fn mourn(&self, record: &Record, why: String) {
+        self.table.note_lost(record, &why);
+        self.history.mark(record, Event::Ended { reason: EndReason::Lost, detail: Some(why) });
     }
 
     async fn adopt(
@@ -96,6 +116,7 @@ impl Node {
         let network = self.network.as_ref().ok_or("the node has no network").step("adopt it")?;
         let network = network.attach(Namespace::from_fd(vm.network()?), record.egress.policy()?)?;
         // The node may have died while a capture had the VM stopped, or its balloon was full.
+        vm.switch().thaw();
         vm.resume().await?;
         vm.give_way(false);
         if record.manifest.machine.balloon {
@@ -115,7 +136,7 @@ impl Node {
                 (&mut disks[volume.drive + 1], record.manifest.drives[volume.drive].clone());
             disk.seal().await?;
             drive.chain.layers = disk.layers();
-            self.commit_volume(&volume.id, &drive).await?;
+            self.commit_volume(record, &volume.id, &drive).await?;
         }
         Ok(())
     }

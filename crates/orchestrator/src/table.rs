@@ -26,6 +26,7 @@ pub struct Status {
     pub link: Option<Arc<Link>>,
     /// Absent while it has no VM.
     pub meter: Option<coppice_vmm::Meter>,
+    pub(crate) switch: Option<coppice_vmm::Switch>,
     pub(crate) queue: Queue,
     pub(crate) watch: Arc<Watch>,
 }
@@ -39,6 +40,8 @@ struct Inner {
     by_age: BTreeMap<Position, Arc<Record>>,
     /// ID, owner and reason.
     lost: VecDeque<[String; 3]>,
+    /// Those that went to other nodes, for the requests that were on their way here.
+    moved: VecDeque<String>,
 }
 
 impl Record {
@@ -62,9 +65,24 @@ impl Table {
 
     pub(crate) fn note_lost(&self, record: &Record, reason: &str) {
         tracing::warn!(sandbox = record.id, reason, "lost a sandbox");
-        let lost = &mut self.0.write().lost;
-        lost.truncate(LOST_KEPT - 1);
-        lost.push_front([record.id.clone(), record.owner.clone(), reason.to_owned()]);
+        self.note_gone(&record.id, Some([&record.owner, reason]));
+    }
+
+    /// For a sandbox that no node has, perhaps with its owner and why it was lost.
+    pub(crate) fn note_gone(&self, id: &str, lost: Option<[&str; 2]>) {
+        let mut inner = self.0.write();
+        inner.moved.retain(|moved| moved != id);
+        if let Some([owner, reason]) = lost {
+            inner.lost.retain(|[known, ..]| known != id);
+            inner.lost.truncate(LOST_KEPT - 1);
+            inner.lost.push_front([id, owner, reason].map(str::to_owned));
+        }
+    }
+
+    pub(crate) fn note_moved(&self, id: &str) {
+        let moved = &mut self.0.write().moved;
+        moved.truncate(LOST_KEPT - 1);
+        moved.push_front(id.to_owned());
     }
 
     pub(crate) fn get(&self, id: &str) -> Option<Status> {
@@ -78,6 +96,9 @@ impl Table {
 
     pub(crate) fn missing(&self, owner: &str, id: &str) -> Error {
         let inner = self.0.read();
+        if inner.moved.iter().any(|moved| moved == id) {
+            return Error::moved(id);
+        }
         Error::NotFound(match inner.lost.iter().find(|[i, o, _]| i == id && o == owner) {
             Some([.., reason]) => format!("sandbox {id} was lost: {reason}"),
             None => format!("sandbox {id} was not found"),

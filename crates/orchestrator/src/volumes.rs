@@ -14,8 +14,8 @@ use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{Method, Request, Response};
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::capture::Flush;
 use crate::error::{Context, Error, Result};
@@ -23,11 +23,13 @@ use crate::instance::Instance;
 use crate::keys::OPERATOR;
 use crate::link::Body;
 use crate::manifest::{Drive, Manifest, Version};
+use crate::member::Exclusive;
 use crate::merge::Merged;
 use crate::node::Node;
 use crate::parts::Mode;
 use crate::record::{Mounted, Record};
 use crate::sandbox::Claims;
+use crate::selection::Selection;
 use crate::store::Snapshot;
 use crate::table::Status;
 use crate::templates::{Size, Source};
@@ -97,7 +99,7 @@ impl Node {
         size.check()?;
         let owner = owner.to_owned();
         self.detached(|node| async move {
-            let _alone = node.locks.lock(format!("volumes of {owner}")).await;
+            let _alone = node.store.exclusive(format!("volumes of {owner}")).await?;
             if !node.store.catalog.volumes::<Volume>(&owner, Some(&name)).await?.is_empty() {
                 return Err(Error::Conflict(format!("there is a volume `{name}` already")));
             }
@@ -144,8 +146,10 @@ impl Node {
         let volume =
             found.ok_or_else(|| Error::NotFound(format!("volume '{name:.128}' was not found")))?;
         if writes {
-            let _alone = self.lock_unwritten(&volume).await?;
+            let alone = self.lock_unwritten(&volume).await?;
             claims.holds.push(self.writers.hold(&volume.id, &record.id));
+            // Other nodes learn of the writer from its record.
+            claims.until_recorded.extend(self.store.member.is_some().then_some(alone));
         }
         let disk = self.volume_disk(&volume.id).await?;
         record.volumes.push(Mounted {
@@ -158,11 +162,36 @@ impl Node {
     }
 
     /// Makes the sealed layers of a writer's drive the volume's content, durably.
-    pub(crate) async fn commit_volume(&self, id: &str, drive: &Drive) -> Result<()> {
+    pub(crate) async fn commit_volume(
+        &self,
+        writer: &Record,
+        id: &str,
+        drive: &Drive,
+    ) -> Result<()> {
+        let mut alone = None;
+        // Whoever takes the place of a writer that was given up for lost needs this lock.
+        if self.store.member.is_some() {
+            alone = Some(self.lock_volume(id).await?);
+            let held = self.store.catalog.held::<IgnoredAny>(&writer.id).await?;
+            held.filter(|it| it.tenure == writer.tenure).ok_or_else(|| Error::moved(&writer.id))?;
+        }
+        self.replace_disk(id, drive, alone.as_ref()).await
+    }
+
+    async fn replace_disk(&self, id: &str, drive: &Drive, alone: Option<&Exclusive>) -> Result<()> {
         let mut volume = self.volume(None, id).await?;
-        let _freed = self.store.pin(&volume.manifest.layers());
+        let old = volume.manifest.layers();
         volume.manifest.disk = drive.chain.clone();
-        self.put_volume(&volume).await
+        let (new, catalog) = (volume.manifest.layers(), &self.store.catalog);
+        let _pins = self.store.pin(&[&old[..], &new].concat());
+        self.store.publish(new.clone()).await?;
+        if let Some(alone) = alone {
+            alone.check().await?;
+        }
+        if !catalog.change_volume(id, [&old, &new], &volume).await? {
+            return Err(Error::Conflict(format!("the volume `{}` changed meanwhile", volume.name)));
+        }
+        Ok(catalog.sync().await?)
     }
 
     /// Answers one of E2B's content routes. `route` is `path`, `dir` or `file`, with its query.
@@ -174,7 +203,7 @@ impl Node {
     ) -> Result<Response<Body>> {
         let writes = request.method() != Method::GET;
         let alone = match writes {
-            true => Some(self.locks.lock(format!("volume {}", volume.id)).await),
+            true => Some(self.lock_volume(&volume.id).await?),
             false => None,
         };
         let mut aim = |drive: usize| {
@@ -182,7 +211,10 @@ impl Node {
             uri.map(|uri| *request.uri_mut() = uri).step("address the volume")
         };
         let runs = |status: &Status| status.link.is_some() || status.record.is_hibernated();
-        let writer = self.writers.of(&volume).map(|id| self.table.get(&id).filter(runs));
+        let writer = match self.writer_of(&volume).await? {
+            Some((id, true)) if self.table.get(&id).is_none() => return Err(Error::moved(&id)),
+            writer => writer.map(|(id, _)| self.table.get(&id).filter(runs)),
+        };
         match writer {
             Some(Some(status)) => {
                 drop(alone);
@@ -199,7 +231,16 @@ impl Node {
                     .step("reach the volume's writer")?;
                 let response = link.control(request).await.step("reach the volume's writer")?;
                 if writes {
-                    status.ask(self, |sandbox| Box::pin(sandbox.save_volumes(Flush::Must))).await?;
+                    status
+                        .ask(self, |sandbox| Box::pin(sandbox.save_volumes(Flush::Must)))
+                        .await
+                        .map_err(|error| match error {
+                        // The guest has done it, so it must not be sent on.
+                        Error::Elsewhere(_) => {
+                            Error::Unavailable("its writer moved meanwhile".into())
+                        }
+                        error => error,
+                    })?;
                 }
                 Ok(response.map(|body| link.during(body)))
             }
@@ -211,8 +252,7 @@ impl Node {
                 aim(0)?;
                 let node = self.clone();
                 let serve = async move {
-                    let _alone = alone;
-                    node.until_closing(node.serve_by_helper(&volume, request, writes)).await
+                    node.until_closing(node.serve_by_helper(&volume, request, alone)).await
                 };
                 self.tasks.spawn(serve).await?
             }
@@ -223,8 +263,9 @@ impl Node {
         self: &Arc<Self>,
         volume: &Volume,
         request: Request<Body>,
-        writes: bool,
+        alone: Option<Exclusive>,
     ) -> Result<Response<Body>> {
+        let writes = alone.is_some();
         let turn = self.locks.turn(format!("helpers of {}", volume.owner), self.cores * 4).await;
         let request =
             if request.method() == Method::PUT { request.map(until_stalled) } else { request };
@@ -254,7 +295,7 @@ impl Node {
                 None => None,
             };
             merged.iter().for_each(|merged| merged.apply(&mut manifest));
-            self.commit_volume(&volume.id, &manifest.drives[0]).await?;
+            self.replace_disk(&volume.id, &manifest.drives[0], alone.as_ref()).await?;
         }
         // The VM lives until the answer has been read, or its reader has stalled.
         let (head, mut body) = response.into_parts();
@@ -278,14 +319,35 @@ impl Node {
         Ok(Response::from_parts(head, StreamBody::new(frames.fuse()).boxed_unsync()))
     }
 
-    async fn lock_unwritten(&self, volume: &Volume) -> Result<OwnedSemaphorePermit> {
-        let alone = self.locks.lock(format!("volume {}", volume.id)).await;
-        self.writers.of(volume).map_or(Ok(alone), |writer| {
-            Err(Error::Conflict(format!(
-                "sandbox {writer} writes the volume `{}`: until it ends, others can only mount it read-only",
-                volume.name
-            )))
-        })
+    async fn lock_volume(&self, id: &str) -> Result<Exclusive> {
+        self.store.exclusive(format!("volume {id}")).await
+    }
+
+    /// The writer's ID, and whether it runs on another node.
+    async fn writer_of(&self, volume: &Volume) -> Result<Option<(String, bool)>> {
+        let own = self.writers.of(volume);
+        if own.is_some() || self.store.member.is_none() {
+            return Ok(own.map(|id| (id, false)));
+        }
+        let wanted =
+            Selection { writes: Some(volume.id.clone()), ..Selection::all_of(&volume.owner) };
+        Ok(self.select_one(&wanted).await?.map(|it| (it.id.clone(), !it.is_paused())))
+    }
+
+    async fn lock_unwritten(&self, volume: &Volume) -> Result<Exclusive> {
+        let name = &volume.name;
+        let unwritten = async || match self.writer_of(volume).await? {
+            Some((writer, _)) => Err(Error::Conflict(format!(
+                "sandbox {writer} writes the volume `{name}`: until it ends, others can only mount it read-only"
+            ))),
+            None => Ok(()),
+        };
+        unwritten().await?;
+        // Creates on two nodes may each have a volume that the other waits for.
+        let alone = tokio::time::timeout(STALL_LIMIT, self.lock_volume(&volume.id)).await;
+        let alone = alone
+            .map_err(|_| Error::Conflict(format!("the volume `{name}` is being written")))??;
+        unwritten().await.map(|()| alone)
     }
 
     async fn volume_disk(&self, id: &str) -> Result<Arc<Snapshot>> {
@@ -295,7 +357,7 @@ impl Node {
 
     async fn put_volume(&self, volume: &Volume) -> Result<()> {
         let disk = self.store.snapshot(volume.manifest.clone(), Arc::default());
-        self.store.sync(disk.manifest.layers()).await?;
+        self.store.publish(disk.manifest.layers()).await?;
         let Volume { id, owner, name, manifest, .. } = volume;
         self.store.catalog.put_volume([id, owner, name], &manifest.layers(), volume).await?;
         Ok(self.store.catalog.sync().await?)

@@ -57,6 +57,9 @@ pub struct NewSandbox {
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: Option<u64>,
     pub attached_drives: Option<Vec<AttachedDrive>>,
+    /// Not E2B's, for a cluster: how often to take a checkpoint that it can come back from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint_seconds: Option<u32>,
     /// Every other field. The node refuses each that asks for something it does not do.
     #[serde(flatten)]
     pub other: BTreeMap<String, serde_json::Value>,
@@ -153,6 +156,9 @@ pub struct Sandbox {
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
+    /// Coppice's own, in a cluster: the node that holds it.
+    #[serde(rename = "nodeID", skip_serializing_if = "Option::is_none")]
+    pub node_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -206,6 +212,18 @@ pub struct SandboxInfo {
     /// Coppice's own, while it is paused: whether it would outlive its node's disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub in_repository: Option<bool>,
+    /// Coppice's own, in a cluster: the node that holds it.
+    #[serde(rename = "nodeID", skip_serializing_if = "Option::is_none")]
+    pub node_id: Option<String>,
+    /// Coppice's own: when its latest checkpoint was taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub checkpoint_at: Option<Timestamp>,
+    /// Coppice's own: the time of the checkpoint that it last came back from. What it had done
+    /// since then was undone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub recovered_from: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -331,7 +349,10 @@ pub struct Rollback {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Drained {
     pub paused: Vec<String>,
-    /// Why each of the others could not be paused.
+    /// In a cluster, those that run on elsewhere.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moved: Vec<String>,
+    /// Why each of the others could not be paused, or moved.
     pub failed: StringMap,
 }
 

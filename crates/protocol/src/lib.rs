@@ -4,6 +4,8 @@
 pub mod api;
 #[cfg(feature = "api")]
 pub mod builds;
+#[cfg(feature = "api")]
+pub mod cluster;
 pub mod control;
 pub mod envd;
 #[cfg(feature = "api")]

@@ -21,6 +21,15 @@ pub enum Event {
     /// For a snapshot or a fork.
     Captured,
     RolledBack,
+    /// Another node of its cluster holds it from here on.
+    Moved {
+        node: String,
+    },
+    /// Its node failed, and it went back to the checkpoint of that time.
+    Recovered {
+        #[schemars(with = "String")]
+        checkpoint_at: Timestamp,
+    },
     Ended {
         reason: EndReason,
         detail: Option<String>,

@@ -145,6 +145,7 @@ impl Cache {
         ranges: Vec<Range<u64>>,
     ) -> io::Result<()> {
         tracing::warn!(%layer, ?ranges, "a cached layer is damaged, and is fetched again");
+        self.remotes.lock().get(&layer).into_iter().for_each(|remote| remote.doubt());
         let (cache, _turn) = (self.clone(), self.turn.lock().await);
         blocking(move || cache.punch(layer, ranges.iter().map(chunks_of).collect())).await
     }

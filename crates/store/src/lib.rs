@@ -29,6 +29,8 @@ pub use trace::{Recording, Trace};
 pub trait Blob: Send + Sync {
     /// `NotFound` is final. After any other error the read is tried again.
     async fn read(&self, bytes: Range<u64>) -> io::Result<Bytes>;
+    /// Some of what it gave was damaged.
+    fn doubt(&self) {}
 }
 
 /// What a cache needs to know of the node around it.

@@ -129,9 +129,7 @@ impl Repository {
         self.check().await?;
         self.remove_unfinished(&digest).await;
         let size = file.metadata()?.len();
-        let part = usize::try_from(size / MOST_PARTS).map_err(io::Error::other)?.max(PART);
-        let writer = BufWriter::with_capacity(self.objects.clone(), self.object(&digest), part);
-        let mut bridge = SyncIoBridge::new(writer.with_max_concurrency(PARTS_IN_FLIGHT));
+        let mut bridge = SyncIoBridge::new(self.writer(&digest, size)?);
         let compress = move || {
             let source = FileSource::new(file)?;
             let written = zfile::stream(&source, &mut bridge, Codec::Zstd, BLOCK_SIZE);
@@ -144,6 +142,27 @@ impl Repository {
         let stored_size = written?;
         writer.shutdown().await?;
         self.check().await.map(|()| Object { digest, size, stored_size })
+    }
+
+    /// Stores an object as another repository has it.
+    pub async fn copy(
+        &self,
+        from: &Self,
+        Object { digest, stored_size, .. }: &Object,
+    ) -> io::Result<()> {
+        self.check().await?;
+        let mut pieces = from.objects.get(&from.object(digest)).await?.into_stream();
+        let mut writer = self.writer(digest, *stored_size)?;
+        while let Some(piece) = pieces.try_next().await? {
+            writer.put(piece).await?;
+        }
+        writer.shutdown().await
+    }
+
+    fn writer(&self, digest: &str, size: u64) -> io::Result<BufWriter> {
+        let part = usize::try_from(size / MOST_PARTS).map_err(io::Error::other)?.max(PART);
+        let writer = BufWriter::with_capacity(self.objects.clone(), self.object(digest), part);
+        Ok(writer.with_max_concurrency(PARTS_IN_FLIGHT))
     }
 
     pub async fn delete(&self, digest: &str) -> io::Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,12 @@ pub(crate) struct Remote {
     guesses: Semaphore,
 }
 
+impl Remote {
+    pub(crate) fn doubt(&self) {
+        self.found.get().into_iter().for_each(|(_, blob)| blob.doubt());
+    }
+}
+
 pub(crate) fn is_damage(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::InvalidData
 }
@@ -51,13 +58,7 @@ impl Cache {
             Wanted::File(layer) => self.summon(layer).await,
             Wanted::Discard(layer, ranges) => self.discard(layer, ranges).await,
             Wanted::Fill(layer, bytes) => {
-                let file = self.file(layer)?;
-                let chunks = chunks_of(&(bytes.start..bytes.end.min(file.size())));
-                let mut lacking = Vec::new();
-                for chunk in chunks.clone() {
-                    // The file knows better than the ledger: a chunk may be there in part.
-                    lacking.extend(file.lacks(chunk)?.then_some(chunk));
-                }
+                let (chunks, lacking) = self.lacking(layer, &bytes)?;
                 let jobs = self.start(layer, lacking.clone(), false);
                 self.read_ahead(layer, &chunks);
                 match finish(jobs).await {
@@ -69,6 +70,39 @@ impl Cache {
                 }
             }
         }
+    }
+
+    /// The chunks that hold some bytes, and those of them that are not here.
+    fn lacking(&self, layer: LayerId, bytes: &Range<u64>) -> io::Result<(Range<u64>, Vec<u64>)> {
+        let file = self.file(layer)?;
+        let (chunks, mut lacking) = (chunks_of(&(bytes.start..bytes.end.min(file.size()))), vec![]);
+        for chunk in chunks.clone() {
+            // The file knows better than the ledger: a chunk may be there in part.
+            lacking.extend(file.lacks(chunk)?.then_some(chunk));
+        }
+        Ok((chunks, lacking))
+    }
+
+    /// One request's worth of a layer's file, for another node. What is missing is fetched first.
+    /// `NotFound` if this node neither has the layer nor is getting it.
+    pub async fn lend(self: &Arc<Self>, layer: LayerId, bytes: Range<u64>) -> io::Result<Vec<u8>> {
+        let len = bytes.end.checked_sub(bytes.start).filter(|&len| len <= LONGEST_RUN * CHUNK);
+        let len =
+            len.and_then(|len| usize::try_from(len).ok()).ok_or(io::ErrorKind::InvalidInput)?;
+        if self.remotes.lock().contains_key(&layer) {
+            self.summon(layer).await?;
+        }
+        let file = std::fs::File::open(self.dir.file(layer))?;
+        if !self.dir.is_whole(layer) {
+            let (chunks, lacking) = self.lacking(layer, &bytes)?;
+            self.ledger.lock().touch(layer, chunks);
+            finish(self.start(layer, lacking, false)).await?;
+        }
+        blocking(move || {
+            let mut data = vec![0; len];
+            file.read_exact_at(&mut data, bytes.start).map(|()| data)
+        })
+        .await
     }
 
     /// For a folder that is read on threads that may block.

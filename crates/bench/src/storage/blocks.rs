@@ -28,6 +28,9 @@ const JOBS: [(&str, &str, [&str; 2]); 4] = [
 
 /// MiB a second, one request at a time. `direct` keeps a device from caching by itself.
 async fn fio(path: &Path, pattern: &str, size: &str, direct: bool) -> Result<f64> {
+    // Where the host is a VM, memory that has long been free is slow to touch. So every sample
+    // starts with as much just freed as it can fill, whatever ran before it.
+    drop(std::hint::black_box(vec![1_u8; usize::try_from(2 * SIZE)?]));
     let line = format!(
         "--name=job --rw={pattern} --bs={size} --size={SIZE} --direct={} --ioengine=psync \
          --time_based --runtime={SECONDS} --invalidate=0 --fallocate=none --thread --output-format=json",

@@ -7,6 +7,7 @@ mod exec;
 mod forward;
 mod images;
 mod keys;
+mod nodes;
 mod records;
 mod sandboxes;
 mod snapshots;
@@ -83,8 +84,10 @@ pub enum Command {
     /// Create, list and revoke API keys
     #[command(subcommand)]
     Key(Key),
-    /// Pause every sandbox and stop the node
-    Drain(On<sandboxes::Drain>),
+    /// List a cluster's nodes
+    Nodes(On<nodes::List>),
+    /// Pause every sandbox, or move them to other nodes, and stop the node
+    Drain(On<nodes::Drain>),
     /// Check and store a node's URL and API key
     Auth(access::Auth),
     /// Print the shell exports that point the E2B SDKs at the node
@@ -204,6 +207,7 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Resume(on) => act(on, signals).await,
         Command::Fork(on) => act(on, signals).await,
         Command::Rollback(on) => act(on, signals).await,
+        Command::Nodes(on) => act(on, signals).await,
         Command::Drain(on) => act(on, signals).await,
         Command::Snapshot(Snapshot::Create(on)) => act(on, signals).await,
         Command::Snapshot(Snapshot::Ls(on)) => act(on, signals).await,

@@ -8,7 +8,7 @@ use coppice_protocol::api::{self, AutoResume, Connect, Forked, NewSandbox, State
 use futures_util::{StreamExt, stream};
 
 use super::{Action, fail_if_any, images};
-use crate::output::{Format, Row};
+use crate::output::Format;
 use crate::values;
 use crate::variables::Variables;
 
@@ -46,6 +46,9 @@ pub struct Start {
     /// Resume it when a request for it arrives
     #[arg(long)]
     auto_resume: bool,
+    /// In a cluster, capture it this often, so that it can go on if its node fails
+    #[arg(long, value_name = "DURATION", value_parser = values::seconds)]
+    checkpoint: Option<u32>,
     /// Boot from the template's disk, without its memory
     #[arg(long)]
     reboot: bool,
@@ -82,6 +85,7 @@ impl Action for Start {
             auto_pause: self.auto_pause.then_some(true),
             auto_resume: self.auto_resume.then_some(AutoResume { enabled: true }),
             memory: self.reboot.then_some(false),
+            checkpoint_seconds: self.checkpoint,
             ..NewSandbox::default()
         };
         self.format.one(&client.create(&new).await?).await
@@ -221,30 +225,5 @@ impl Action for Fork {
         }
         self.format.many(&children).await?;
         fail_if_any(errors)
-    }
-}
-
-#[derive(Args)]
-pub struct Drain {
-    #[command(flatten)]
-    format: Format,
-}
-
-struct Paused<'a>(&'a String);
-
-impl Row for Paused<'_> {
-    const HEADINGS: &'static [&'static str] = &["PAUSED"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![self.0.clone()]
-    }
-}
-
-impl Action for Drain {
-    async fn run(self, client: &Client) -> Result<()> {
-        let drained = client.drain().await?;
-        self.format.show(&drained, &drained.paused.iter().map(Paused).collect::<Vec<_>>()).await?;
-        let failed = drained.failed.iter();
-        fail_if_any(failed.map(|(id, why)| anyhow!("cannot pause {id}: {why}")).collect())
     }
 }

@@ -45,13 +45,19 @@ impl Bench {
         config.network.iter_mut().for_each(|network| network.open = vec![Clone::clone(&opening)]);
         let node = Node::open(
             data_dir,
-            Config { webhooks: Default::default(), storage: Default::default(), ..config },
+            Config {
+                webhooks: Default::default(),
+                storage: Default::default(),
+                cluster: None,
+                ..config
+            },
         )
         .await?;
         let api = Api {
             node: node.clone(),
             key: key.as_str().into(),
             options: Arc::default(),
+            front: None,
             stop: CancellationToken::new(),
         };
         let _stop = api.stop.clone().drop_guard();

@@ -38,14 +38,9 @@ pub fn listen_with_tls(
     settings: &Settings,
     data_dir: &Path,
 ) -> Result<Option<(TcpListener, Option<Tls>)>> {
-    let read = |path: &Path| {
-        std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-    };
     let (address, tls) = match (settings.tls_listen, &settings.tls_cert, &settings.tls_key) {
         (None, None, None) => return Ok(None),
-        (Some(address), Some(chain), Some(key)) => {
-            (address, Tls::from_pem(&read(chain)?, &read(key)?))
-        }
+        (Some(address), Some(chain), Some(key)) => (address, read_tls(chain, key)?),
         (Some(address), None, None) => {
             // The key comes first, so a certificate never lacks its own.
             if !data_dir.join("ca.pem").exists() {
@@ -64,12 +59,21 @@ pub fn listen_with_tls(
             ];
             tracing::info!("clients must trust {}", data_dir.join("ca.pem").display());
             let key = String::from_utf8(read(&data_dir.join("ca.key"))?)?;
-            (address, Tls::signed_by(&key, names.map(str::to_owned).into()))
+            (address, usable(Tls::signed_by(&key, names.map(str::to_owned).into()))?)
         }
         _ => bail!("--tls-cert and --tls-key need each other, and --tls-listen"),
     };
-    Ok(Some((
-        listen(address)?,
-        Some(tls.map_err(|error| anyhow!(error)).context("cannot set up TLS")?),
-    )))
+    Ok(Some((listen(address)?, Some(tls))))
+}
+
+pub fn read_tls(chain: &Path, key: &Path) -> Result<Tls> {
+    usable(Tls::from_pem(&read(chain)?, &read(key)?))
+}
+
+fn usable(tls: Result<Tls, Box<dyn std::error::Error + Send + Sync>>) -> Result<Tls> {
+    tls.map_err(|error| anyhow!(error)).context("cannot set up TLS")
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }

@@ -2,10 +2,10 @@
 
 mod bench;
 mod choice;
+mod cluster;
 mod doctor;
 mod front;
 mod serve;
-mod setting_values;
 mod settings;
 mod setup;
 
@@ -21,6 +21,10 @@ pub enum Command {
     Setup(setup::Setup),
     /// Run a node
     Serve(serve::Serve),
+    /// Answer for a cluster, as its nodes do, without running VMs
+    Gateway(cluster::Gateway),
+    /// Move a stopped node's catalog and layers into a cluster
+    Migrate(cluster::Migrate),
     /// Say what this host offers, what will be used, and how to improve it
     Doctor(doctor::Doctor),
     /// Measure a node of its own against the bare engine
@@ -34,6 +38,8 @@ pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Setup(setup) => as_root(LevelFilter::WARN, setup.run())?,
         Command::Serve(serve) => as_root(LevelFilter::INFO, serve.run())?,
+        Command::Gateway(gateway) => logging(LevelFilter::INFO, gateway.run())?,
+        Command::Migrate(migrate) => logging(LevelFilter::WARN, migrate.run())?,
         Command::Bench(bench) => as_root(LevelFilter::WARN, bench.run())?,
         Command::Doctor(doctor) => return doctor.run(),
         Command::Blockd(args) => coppice_blockd::run(args)?,
@@ -41,12 +47,17 @@ pub fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs a command that starts VMs, logging at `level` unless `COPPICE_LOG` names another.
+/// Runs a command that starts VMs.
 fn as_root(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result<()> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "this needs root, to make namespaces, devices and jails: run it with sudo"
     );
+    logging(level, work)
+}
+
+/// Logs at `level`, unless `COPPICE_LOG` names another.
+fn logging(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result<()> {
     let level = match std::env::var("COPPICE_LOG") {
         Ok(name) => name.parse().map_err(|error| anyhow::anyhow!("COPPICE_LOG: {error}"))?,
         Err(_) => level,

@@ -35,17 +35,26 @@ impl Setup {
         bar.clear();
         installed.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
+        let leave = |why: String| {
+            print(format!(
+                "{why}: the kernel and tools are up to date, and `base` is left as it is\n"
+            ))
+        };
         let data_dir = match DataDir::lock(settings.data_dir()).await {
-            Err(Error::Conflict(busy)) => {
-                let note = "the kernel and tools are up to date, and `base` is left as it is";
-                return print(format!("{busy}: {note}\n")).await;
-            }
+            Err(Error::Conflict(busy)) => return leave(busy).await,
             data_dir => data_dir?,
         };
-        serve::api_key(data_dir.path())?;
+        serve::own_key(data_dir.path())?;
         let config = Config { network: None, ..settings.node_config()? };
         let (engine, block) = (config.engine, config.block);
-        let node = Node::open(data_dir, config).await?;
+        let is_member = config.cluster.is_some();
+        let node = match Node::open(data_dir, config).await {
+            // Setup runs before each start there, also of a node that has crashed.
+            Err(Error::Conflict(_)) if is_member => {
+                return leave("this node has running sandboxes".into()).await;
+            }
+            node => node?,
+        };
         let built = stop
             .run_until_cancelled(ensure_base(&node, &settings, &installed.base_rootfs, &bar))
             .await;

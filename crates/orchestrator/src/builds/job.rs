@@ -96,6 +96,10 @@ impl Job {
         Self { id, owner, template_id, name, tags, wanted, most, cancel, created_at, progress }
     }
 
+    pub(super) fn is_building(&self) -> bool {
+        self.progress.lock().state() == BuildState::Building
+    }
+
     pub(super) fn begin(&self) -> Result<()> {
         let mut progress = self.progress.lock();
         if std::mem::replace(&mut progress.is_started, true) {

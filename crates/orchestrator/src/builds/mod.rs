@@ -36,6 +36,10 @@ const MAX_OPEN: usize = 1000;
 pub(crate) struct Jobs(Mutex<HashMap<String, Arc<Job>>>);
 
 impl Jobs {
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.0.lock().values().any(|job| job.is_building())
+    }
+
     pub(crate) fn expire(&self) {
         self.0.lock().retain(|_, job| !job.is_stale());
     }
@@ -139,6 +143,9 @@ impl Node {
             .map_or_else(|| ids::id_of(owner, &name.name), |(row, _)| row.key.id.clone());
 
         let job = Arc::new(Job::new(owner, template_id, name.name, tags, wanted, most));
+        // Its files are uploaded under the template's ID, and it is followed under its own.
+        self.be_home_of(&job.template_id).await?;
+        self.be_home_of(&job.id).await?;
         let mut jobs = self.jobs.0.lock();
         if jobs.values().filter(|other| other.owner == owner && !other.has_ended()).count()
             >= MAX_OPEN

@@ -56,6 +56,11 @@ impl Admission {
         Ticket { state: self.state.clone(), mib: state.cost_mib }
     }
 
+    pub(crate) fn is_clear(&self) -> bool {
+        let state = self.state.lock();
+        state.starts > 0 && state.lines.is_empty()
+    }
+
     /// For a sandbox that counts as running already.
     pub(crate) fn force(&self) -> Ticket {
         self.ticket(&mut self.state.lock())

@@ -64,6 +64,11 @@ impl Governor {
 }
 
 impl Node {
+    /// Whether a start would not have to wait for memory.
+    pub fn has_room(&self) -> bool {
+        self.governor.admission.is_clear()
+    }
+
     /// Waits for the memory that a new VM needs, for a request that came at `asked`.
     pub(crate) async fn room(&self, owner: &str, asked: Instant) -> Result<Ticket> {
         self.room_by(owner, asked + Duration::from_secs(self.config.queue_seconds.into())).await

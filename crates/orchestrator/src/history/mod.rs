@@ -26,6 +26,9 @@ use crate::store::Store;
 /// Longer than a node's start-up work for a sandbox, so that writing stays off that path.
 const BATCH: Duration = Duration::from_millis(500);
 
+/// How many events wait for a catalog that is away.
+const MOST_KEPT: usize = 100_000;
+
 type Batch = (Vec<HistoryRow<Summary>>, Vec<EventRow<Event>>);
 
 pub(crate) struct History {
@@ -90,7 +93,15 @@ impl History {
         let _in_order = self.writing.lock().await;
         let (histories, events) = std::mem::take(&mut *self.pending.lock());
         if let Err(error) = self.store.catalog.add_history(&histories, &events).await {
-            tracing::warn!(error = error_chain(&error), "cannot record what sandboxes did");
+            let is_passing = matches!(error, coppice_catalog::Error::Away(_));
+            if !is_passing || events.len() > MOST_KEPT {
+                tracing::warn!(error = error_chain(&error), "cannot record what sandboxes did");
+                return;
+            }
+            let mut pending = self.pending.lock();
+            pending.0.splice(..0, histories);
+            pending.1.splice(..0, events);
+            self.added.notify_one();
         }
     }
 }

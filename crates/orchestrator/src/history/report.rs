@@ -34,7 +34,8 @@ impl Node {
         id: &str,
     ) -> Result<(Summary, Vec<(Timestamp, Event)>)> {
         self.history.flush().await;
-        let known = self.store.catalog.history(owner, id).await?;
+        let known = self.store.catalog.history(id).await?;
+        let known = known.filter(|(of, _)| of == owner).map(|(_, summary)| summary);
         let known = known.or_else(|| Some(self.info(owner, id).ok()?.summary()));
         let summary = known
             .ok_or_else(|| Error::NotFound(format!("there is no record of sandbox {id:.64}")))?;
@@ -95,7 +96,7 @@ impl Node {
                 Event::Refused { target } => *report.refused.entry(target).or_default() += 1,
                 Event::Stalled { ms } => report.stalled_ms += ms,
                 Event::Truncated => report.truncated = true,
-                Event::RolledBack => running.clear(),
+                Event::RolledBack | Event::Recovered { .. } => running.clear(),
                 _ => {}
             }
         }

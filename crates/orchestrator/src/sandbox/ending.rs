@@ -5,8 +5,20 @@ use coppice_protocol::records::{EndReason, Event};
 
 use super::{Sandbox, State};
 use crate::capture::Flush;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::node::Node;
 use crate::record::Record;
+
+impl Node {
+    pub(crate) async fn remove_record(&self, Record { id, tenure, .. }: &Record) -> Result<()> {
+        let catalog = &self.store.catalog;
+        let Some(member) = &self.store.member else {
+            // Synced, or a power cut could bring back an earlier pause.
+            return Ok(catalog.remove_sandbox(id).await.and(catalog.sync().await)?);
+        };
+        member.fenced(id, catalog.remove_held(id, *tenure)).await
+    }
+}
 
 impl Sandbox {
     pub(crate) async fn end(
@@ -24,15 +36,22 @@ impl Sandbox {
             tracing::warn!(sandbox = self.record.id, "{note}");
             detail = Some(detail.map_or(note.clone(), |why| format!("{why}; {note}")));
         }
-        let catalog = &self.node.store.catalog;
-        // Synced, or a power cut could bring back an earlier pause.
-        let removed =
-            async { catalog.remove_sandbox(&self.record.id).await.and(catalog.sync().await) };
-        match removed.await {
-            Err(error) if matches!(self.state, State::Saved(_)) => return Err(error.into()),
+        match self.node.remove_record(&self.record).await {
+            Err(moved @ Error::Elsewhere(_)) => {
+                self.depart().await;
+                return Err(moved);
+            }
+            // Its record could bring it back.
+            Err(error) if self.record.may_fail_over() && !is_lost => return Err(error),
             // A full disk must not keep a VM alive. The next start finds the record without one.
-            Err(error) => tracing::warn!(error = error_chain(&error), "cannot remove a record"),
+            Err(error) => {
+                tracing::warn!(error = error_chain(&error), "cannot remove a record");
+                self.node.store.member.iter().for_each(|member| member.remove_later(&self.record));
+            }
             Ok(()) => {}
+        }
+        if is_lost {
+            self.node.table.note_lost(&self.record, detail.as_deref().unwrap_or_default());
         }
         self.enter(Record::clone(&self.record), State::Gone, Event::Ended { reason, detail }).await;
         Ok(())
@@ -58,7 +77,9 @@ impl Sandbox {
 
     pub(super) async fn commit_volumes(&mut self, manifest: crate::Manifest) -> Result<()> {
         for volume in self.record.written_volumes().collect::<Vec<_>>() {
-            self.node.commit_volume(&volume.id, &manifest.drives[volume.drive]).await?;
+            self.node
+                .commit_volume(&self.record, &volume.id, &manifest.drives[volume.drive])
+                .await?;
         }
         Ok(())
     }
@@ -68,6 +89,10 @@ impl Sandbox {
         let State::Running(instance) = std::mem::replace(&mut self.state, State::Gone) else {
             return false;
         };
+        // Nothing will be here to do this when the lease ends.
+        if self.record.may_fail_over() {
+            instance.vm.switch().freeze();
+        }
         instance.leave();
         true
     }

@@ -11,18 +11,21 @@
 //!
 //! A running sandbox may also hibernate: it is saved as for a pause, and the next request wakes it.
 //!
+//! In a cluster it may also go to another node, which ends its task here.
+//!
 //! Requests wait in a queue, so they cannot race, and a client that hangs up cancels nothing. A
 //! transition takes effect when the catalog has its record: before that, a failure or a crash
 //! leaves the sandbox as it was.
 
+mod checkpoints;
 mod ending;
+mod moving;
 mod sleep;
 mod transitions;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_catalog::SandboxRow;
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{self, EndReason};
 use futures_util::future::BoxFuture;
@@ -30,14 +33,16 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
+use self::checkpoints::Checkpoints;
 use crate::capture::{Flush, Keep};
 use crate::error::Result;
 use crate::history::Watch;
 use crate::instance::Instance;
 use crate::keys::Slot;
+use crate::member::Exclusive;
 use crate::merge::Merged;
 use crate::node::Node;
-use crate::record::{self, Phase, Record};
+use crate::record::{self, Record};
 use crate::store::Snapshot;
 use crate::table::Status;
 use crate::volumes::Hold;
@@ -61,6 +66,13 @@ pub(crate) struct Claims {
     /// While it runs.
     pub(crate) slot: Option<Slot>,
     pub(crate) holds: Vec<Hold>,
+    pub(crate) until_recorded: Vec<Exclusive>,
+}
+
+impl Claims {
+    pub(crate) fn of(slot: Slot) -> Self {
+        Self { slot: Some(slot), ..Self::default() }
+    }
 }
 
 pub(crate) struct Sandbox {
@@ -73,6 +85,7 @@ pub(crate) struct Sandbox {
     /// At most one merge.
     merging: JoinSet<Result<Merged>>,
     retry_at: Timestamp,
+    checkpoints: Checkpoints,
 }
 
 enum Event {
@@ -80,6 +93,7 @@ enum Event {
     Deadline,
     Lost(String),
     Merged(Result<Merged>),
+    Checkpoint(checkpoints::Step),
 }
 
 impl Status {
@@ -100,15 +114,30 @@ impl Status {
 
 impl Sandbox {
     /// Starts the task of a sandbox that the catalog has.
-    pub(crate) fn spawn(node: &Arc<Node>, record: Arc<Record>, mut state: State, claims: Claims) {
+    pub(crate) fn spawn(
+        node: &Arc<Node>,
+        record: Arc<Record>,
+        mut state: State,
+        mut claims: Claims,
+    ) {
+        claims.until_recorded.clear();
         let watch = Watch::new(&record.id, &node.history);
         if let State::Running(instance) = &mut state {
             instance.observe(&record, &watch);
         }
         let (queue, jobs) = mpsc::unbounded_channel();
-        let (merging, retry_at) = (JoinSet::new(), Timestamp::MIN);
-        let sandbox =
-            Self { node: node.clone(), record, state, claims, watch, queue, merging, retry_at };
+        let (merging, retry_at, checkpoints) = (JoinSet::new(), Timestamp::MIN, Checkpoints::new());
+        let sandbox = Self {
+            node: node.clone(),
+            record,
+            state,
+            claims,
+            watch,
+            queue,
+            merging,
+            retry_at,
+            checkpoints,
+        };
         sandbox.publish();
         node.tasks.spawn(sandbox.run(jobs));
     }
@@ -122,11 +151,7 @@ impl Sandbox {
     }
 
     async fn next(&mut self, jobs: &mut mpsc::UnboundedReceiver<Job>) -> Event {
-        let deadline = match self.record.phase {
-            Phase::Paused { .. } => self.record.expires_at(),
-            Phase::Hibernated { working: true } => Some(Timestamp::MIN),
-            _ => Some(self.record.end_at),
-        };
+        let deadline = self.record.deadline();
         let wait = deadline.map(|at| Timestamp::now().duration_until(at.max(self.retry_at)));
         let deadline = async {
             match wait.map(Duration::try_from) {
@@ -146,6 +171,7 @@ impl Sandbox {
             reason = lost => Event::Lost(reason),
             () = deadline => Event::Deadline,
             Some(merged) = self.merging.join_next() => Event::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
+            step = self.checkpoints.next(&self.record) => Event::Checkpoint(step),
             Some(job) = jobs.recv() => Event::Job(job),
         }
     }
@@ -154,10 +180,13 @@ impl Sandbox {
         let (what, result) = match event {
             Event::Job(job) => return job(self).await,
             Event::Merged(merged) => ("merge", async { self.take_merged(merged?).await }.await),
-            Event::Lost(reason) => {
-                self.node.table.note_lost(&self.record, &reason);
-                ("clean up", self.end(EndReason::Lost, Some(reason)).await)
+            Event::Checkpoint(step) => ("take a checkpoint", self.secure(step).await),
+            // It is taken up again from its row, as after a crash of the node.
+            Event::Lost(_) if self.record.checkpoint.is_some() => {
+                self.depart().await;
+                return self.node.store.member.iter().for_each(|it| it.doubt(&self.record.id));
             }
+            Event::Lost(reason) => ("clean up", self.end(EndReason::Lost, Some(reason)).await),
             Event::Deadline => {
                 let policy = self.record.policy;
                 let must_wake = self.record.is_spilled() && self.record.end_at > Timestamp::now();
@@ -174,20 +203,21 @@ impl Sandbox {
                 ("expire or wake", result)
             }
         };
-        if let Err(error) = result {
+        if let Err(error) = result
+            && !matches!(error, crate::Error::Elsewhere(_))
+        {
             tracing::warn!(sandbox = self.record.id, error = error_chain(&error), "cannot {what}");
         }
     }
 
     fn status(&self) -> Status {
-        let (link, meter) = match &self.state {
-            State::Running(instance) => (Some(instance.link.clone()), Some(instance.vm.meter())),
-            _ => (None, None),
-        };
+        let instance =
+            if let State::Running(instance) = &self.state { Some(instance) } else { None };
         Status {
             record: self.record.clone(),
-            link,
-            meter,
+            link: instance.map(|it| it.link.clone()),
+            meter: instance.map(|it| it.vm.meter()),
+            switch: instance.map(|it| it.vm.switch()),
             queue: self.queue.clone(),
             watch: self.watch.clone(),
         }
@@ -219,14 +249,17 @@ impl Sandbox {
     /// Follows the catalog. The layers that only the old record named can now be freed.
     fn replace_record(&mut self, record: Record) {
         let old = std::mem::replace(&mut self.record, Arc::new(record));
-        drop(self.node.store.pin(&old.manifest.layers()));
+        drop(self.node.store.pin(&old.layers()));
     }
 
     /// Enters a state whose record the catalog has, and ends the VM of the one before.
     async fn enter(&mut self, record: Record, mut state: State, event: records::Event) {
         match &mut state {
             State::Running(instance) => instance.observe(&record, &self.watch),
-            State::Saved(_) => drop(self.claims.slot.take_if(|_| record.is_paused())),
+            State::Saved(_) if record.is_paused() => {
+                (self.claims.slot, self.checkpoints) = (None, Checkpoints::new());
+            }
+            State::Saved(_) => {}
             State::Gone => self.claims = Claims::default(),
         }
         self.note_stall(self.stalled());
@@ -266,8 +299,8 @@ impl Sandbox {
 /// Writes a sandbox's record, without syncing it.
 pub(crate) async fn save(node: &Node, record: &Record, state: &[u8]) -> Result<()> {
     node.steps("record").done("begin")?;
-    let Record { id, owner, template_id, .. } = record;
-    let layers = &record.manifest.layers();
-    let row = SandboxRow { id, owner, template_id, layers, record, state };
-    Ok(node.store.catalog.put_sandbox(row).await?)
+    match &node.store.member {
+        Some(member) => member.save(record, state).await,
+        None => Ok(node.store.catalog.put_sandbox(record.row(&record.layers(), state)).await?),
+    }
 }

@@ -135,6 +135,14 @@ impl Sandbox {
         event: Event,
     ) -> Result<()> {
         let node = self.node.clone();
+        // Another node may be running it, and nothing could freeze this VM before its record.
+        if let Some(member) = &node.store.member {
+            if !member.has_lease() {
+                return Err(Error::moved(&record.id));
+            } else if record.is_spilled() {
+                self.confirm().await?;
+            }
+        }
         let _open = node.admit().await?;
         let slot =
             self.claims.slot.clone().map_or_else(|| node.keys.take_slot(&record.owner), Ok)?;
@@ -213,8 +221,12 @@ impl Sandbox {
         if let Phase::Paused { at } = &mut phase {
             *at = record::now();
         }
-        let record =
+        let mut record =
             Record { phase, manifest: snapshot.manifest.clone(), ..Record::clone(&self.record) };
+        // A failure must not undo a pause.
+        if record.is_paused() {
+            record.checkpoint = None;
+        }
         let mut steps = node.steps("pause");
         let commit = async {
             node.store.sync(snapshot.manifest.layers()).await?;
@@ -244,12 +256,18 @@ impl Sandbox {
         keep: Keep,
         flush: Flush,
     ) -> Result<(Arc<Record>, Arc<Snapshot>)> {
+        let snapshot = self.capture(keep, flush).await?;
+        self.node.history.mark(&self.record, Event::Captured);
+        Ok((self.record.clone(), snapshot))
+    }
+
+    /// The same for the node's own ends, of which nobody is told.
+    pub(crate) async fn capture(&mut self, keep: Keep, flush: Flush) -> Result<Arc<Snapshot>> {
         let _turn = self.prepare_capture(flush).await?;
         let node = self.node.clone();
         let snapshot = self.running()?.capture(&node, keep, Then::Run).await?;
         let stopped = self.running()?.last_stop;
         self.note_stall(stopped);
-        node.history.mark(&self.record, Event::Captured);
         if keep == Keep::Everything {
             // A restarted node must build on this layer before the VM may forget its pages.
             self.update(|record| record.manifest = snapshot.manifest.clone()).await?;
@@ -259,7 +277,7 @@ impl Sandbox {
             instance.vm.forget_dirty().await?;
         }
         self.start_merge();
-        Ok((self.record.clone(), snapshot))
+        Ok(snapshot)
     }
 
     pub(super) fn manifest(&self) -> &crate::manifest::Manifest {

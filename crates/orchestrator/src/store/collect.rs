@@ -17,6 +17,9 @@ use crate::error::{Error, Result};
 use crate::node::Node;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+/// In a cluster: how often each node vouches for its layers, and how long an unused one is kept.
+pub(crate) const SHARED_SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+const SHARED_GRACE_SECONDS: u32 = 3600;
 const RETRY: Duration = Duration::from_secs(5);
 const DELETES_IN_FLIGHT: usize = 16;
 
@@ -66,8 +69,13 @@ impl Store {
             let _forgetting = self.forgetting.write().await;
             let remove = move || batch.into_iter().map(|layer| store.remove(layer)).collect();
             let removed: Vec<Option<LayerId>> = blocking::<_, Error>(remove).await?;
-            self.catalog.remove_copies(&removed.into_iter().flatten().collect::<Vec<_>>()).await?;
-            self.has_garbage.notify_one();
+            // Other nodes' pins cannot be seen from here.
+            if self.member.is_none() {
+                self.catalog
+                    .remove_copies(&removed.into_iter().flatten().collect::<Vec<_>>())
+                    .await?;
+                self.has_garbage.notify_one();
+            }
         }
         self.uses.lock().condemned.clear();
         Ok(())
@@ -94,14 +102,18 @@ impl Store {
 
     /// Deletes garbage when there is some, and now and then looks for more. It never returns.
     pub(super) async fn keep_deleting(self: Arc<Self>) {
-        let mut sweep_at = Instant::now() + SWEEP_INTERVAL;
+        let interval = if self.member.is_some() { SHARED_SWEEP_INTERVAL } else { SWEEP_INTERVAL };
+        let mut sweep_at = Instant::now() + interval;
         loop {
-            while let Err(error) = self.delete_garbage().await {
+            // In a cluster that is the steward's work.
+            while self.member.is_none()
+                && let Err(error) = self.delete_garbage().await
+            {
                 tracing::warn!(error = error_chain(&error), "cannot delete unused objects yet");
                 sleep(3 * RETRY).await;
             }
             if timeout_at(sweep_at, self.has_garbage.notified()).await.is_err() {
-                sweep_at = Instant::now() + SWEEP_INTERVAL;
+                sweep_at = Instant::now() + interval;
                 if let Err(error) = self.sweep().await {
                     tracing::warn!(error = error_chain(&error), "cannot look for unused layers");
                 }
@@ -110,16 +122,33 @@ impl Store {
     }
 
     /// Finds the copies that a crash left after their last record. They have no file to be found by.
-    async fn sweep(self: &Arc<Self>) -> Result<()> {
-        drop(self.pin(&self.catalog.stray_copies().await?));
+    ///
+    /// In a cluster it finds the files whose last record another node removed, and vouches for
+    /// what this one uses.
+    pub(crate) async fn sweep(self: &Arc<Self>) -> Result<()> {
+        if self.member.is_some() {
+            let pinned: Vec<_> = self.uses.lock().pins.keys().copied().collect();
+            self.catalog.vouch(&pinned).await?;
+            drop(self.pin(&self.dir.list()?));
+        } else {
+            drop(self.pin(&self.catalog.stray_copies().await?));
+        }
         self.collect().await
+    }
+
+    /// Deletes the objects that no node can be using.
+    pub(crate) async fn sweep_repository(&self) -> Result<()> {
+        if self.member.is_some() {
+            self.catalog.sweep(SHARED_GRACE_SECONDS).await?;
+        }
+        self.delete_garbage().await
     }
 
     async fn delete_garbage(&self) -> Result<()> {
         let Some(repository) = &self.repository else { return Ok(()) };
         let delete = async |digest: String| {
             // An upload holds this, and may have made the object wanted again.
-            let _alone = self.locks.lock(digest.clone()).await;
+            let _alone = self.exclusive(digest.clone()).await?;
             if self.catalog.object_of(&digest).await?.is_none() {
                 // Or a power cut could bring back a row whose object is gone.
                 self.catalog.sync().await?;
@@ -148,7 +177,7 @@ impl Node {
             node.expire_cached(seconds.unwrap_or(node.config.cache_seconds)).await?;
             node.expire_uploads().await?;
             store.sweep().await?;
-            node.until_closing(store.delete_garbage()).await?;
+            node.until_closing(store.sweep_repository()).await?;
             let after = store.freed.read();
             let [layers, bytes, objects] = std::array::from_fn(|n| after[n] - before[n]);
             Ok(Collected { layers, bytes, objects })

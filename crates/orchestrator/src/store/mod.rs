@@ -4,11 +4,13 @@
 
 mod collect;
 mod origins;
+mod peers;
 mod prefetch;
-mod repository;
+pub(crate) mod repository;
 mod space;
 mod upload;
 
+pub(crate) use collect::SHARED_SWEEP_INTERVAL;
 pub use upload::Safety;
 
 use std::collections::{HashMap, HashSet};
@@ -28,9 +30,10 @@ use tokio::task::JoinSet;
 use self::collect::Freed;
 use self::upload::Outbox;
 use crate::blocking;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::locks::Locks;
 use crate::manifest::Manifest;
+use crate::member::{Exclusive, Member, Peers};
 
 /// Where a node keeps what it stores, besides its data folder.
 #[derive(Clone, Default)]
@@ -50,7 +53,9 @@ pub(crate) struct Store {
     pub(crate) dir: LayerDir,
     /// The same folder, for work that must not wait. What is not here reads as damage.
     pub(crate) local: LayerDir,
-    pub(crate) catalog: Catalog,
+    pub(crate) catalog: Arc<Catalog>,
+    /// Present in a cluster.
+    pub(crate) member: Option<Arc<Member>>,
     /// Read-locked from reading a record until its layers are pinned.
     pub(crate) reading: RwLock<()>,
     /// Write-locked from removing a layer's file until the catalog has forgotten its copies.
@@ -98,7 +103,8 @@ pub struct Snapshot {
 impl Store {
     pub(crate) async fn open(
         data_dir: &Path,
-        catalog: Catalog,
+        catalog: Arc<Catalog>,
+        member: Option<Arc<Member>>,
         storage: &Storage,
         registries: Access,
     ) -> Result<Arc<Self>> {
@@ -115,6 +121,7 @@ impl Store {
                 dir: plain.fetching(cache.fetcher()),
                 local: plain,
                 catalog,
+                member,
                 reading: RwLock::default(),
                 forgetting: RwLock::default(),
                 uses: Mutex::default(),
@@ -167,8 +174,24 @@ impl Store {
 
     pub(crate) async fn close(self: &Arc<Self>) -> Result<()> {
         self.blockd.lock().take();
-        self.collect().await?;
-        Ok(self.catalog.sync().await?)
+        let Some(member) = &self.member else {
+            self.collect().await?;
+            return Ok(self.catalog.sync().await?);
+        };
+        // A node must stop while its catalog is away.
+        if member.has_lease() && self.collect().await.is_ok() {
+            member.leave().await;
+        }
+        Ok(())
+    }
+
+    /// A lock that holds on this node, and in its cluster if it has one.
+    pub(crate) async fn exclusive(&self, name: String) -> Result<Exclusive> {
+        Exclusive::take(self.locks.lock(name.clone()).await, self.member.as_ref(), name).await
+    }
+
+    pub(crate) fn peers(&self) -> Option<&dyn Peers> {
+        self.member.as_ref()?.peers.get().map(Box::as_ref)
     }
 
     pub(crate) fn pin(self: &Arc<Self>, layers: &[LayerId]) -> Pins {
@@ -193,6 +216,22 @@ impl Store {
     pub(crate) async fn sync(self: &Arc<Self>, layers: Vec<LayerId>) -> Result<()> {
         let store = self.clone();
         blocking(move || store.dir.sync(&layers).map(|()| store.post(&layers))).await
+    }
+
+    /// Like [`Self::sync`], for a record that other nodes may read: it waits for the uploads.
+    pub(crate) async fn publish(self: &Arc<Self>, layers: Vec<LayerId>) -> Result<()> {
+        self.sync(layers.clone()).await?;
+        if self.member.is_none() {
+            return Ok(());
+        }
+        self.catalog.vouch(&layers).await?;
+        self.send_all(&layers).await?;
+        match self.catalog.without_copy(&layers).await?.first() {
+            Some(layer) => {
+                Err(Error::Unavailable(format!("layer {layer} was freed meanwhile; try again")))
+            }
+            None => Ok(()),
+        }
     }
 }
 

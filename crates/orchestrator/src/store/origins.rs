@@ -14,6 +14,7 @@ use coppice_protocol::error_chain;
 use coppice_store::{Blob, Object, Owner};
 
 use super::Store;
+use super::peers::Borrowed;
 use crate::error::Result;
 use crate::keys::OPERATOR;
 
@@ -31,11 +32,8 @@ impl Store {
         }
         Ok(())
     }
-}
 
-#[async_trait]
-impl Owner for Store {
-    async fn find(&self, layer: LayerId) -> io::Result<(u64, Arc<dyn Blob>)> {
+    async fn origin(&self, layer: LayerId) -> io::Result<(u64, Arc<dyn Blob>)> {
         let _kept = self.forgetting.read().await;
         let row = self.catalog.object(layer).await.map_err(io::Error::other)?;
         if let Some((repository, (digest, size, stored_size))) = self.repository.as_ref().zip(row) {
@@ -53,6 +51,15 @@ impl Owner for Store {
         }
         let size = size.filter(|_| !places.is_empty()).ok_or(failure)?;
         Ok((size, Arc::new(Registries { places, last_good: AtomicUsize::new(0) })))
+    }
+}
+
+#[async_trait]
+impl Owner for Store {
+    async fn find(&self, layer: LayerId) -> io::Result<(u64, Arc<dyn Blob>)> {
+        let (size, origin) = self.origin(layer).await?;
+        let Some(member) = &self.member else { return Ok((size, origin)) };
+        Ok((size, Arc::new(Borrowed::new(member, layer, origin).await.map_err(io::Error::other)?)))
     }
 
     async fn touched(&self) -> Vec<(LayerId, Vec<u64>)> {

@@ -13,12 +13,17 @@ use crate::error::{Context, Error, Result};
 const DEFAULT: &str = "store";
 
 /// Without any, the layer folder is the repository: a second copy on its disk would be no safer.
-pub(super) async fn open(
+pub(crate) async fn open(
     data_dir: &Path,
     catalog: &Catalog,
     storage: &Storage,
 ) -> Result<Option<Arc<Repository>>> {
     let known = catalog.setting("repository").await?;
+    if catalog.is_shared() && known.is_none() && storage.repository.is_none() {
+        return Err(Error::Invalid(
+            "a cluster needs a repository that all nodes reach: give --store".into(),
+        ));
+    }
     let default = || storage.cache_bytes.map(|_| DEFAULT.to_owned());
     let name = storage.repository.as_ref().map(Location::to_string);
     let Some(name) = name.or(known.clone()).or_else(default) else { return Ok(None) };
@@ -26,13 +31,7 @@ pub(super) async fn open(
         Location::Folder(path) => Location::Folder(data_dir.join(path)),
         remote => remote,
     };
-    let id = match catalog.setting("id").await? {
-        Some(id) => id,
-        None => {
-            let id = crate::ids::id();
-            catalog.set("id", &id).await.and(catalog.sync().await).map(|()| id)?
-        }
-    };
+    let id = catalog.setting_or("id", &crate::ids::id()).await?;
     let step = format!("use the repository {location}");
     let repository = Repository::open(location, id).step(&step)?;
     if known.as_ref() != Some(&name) {

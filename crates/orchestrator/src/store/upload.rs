@@ -9,6 +9,7 @@ use std::time::Duration;
 use coppice_layers::LayerId;
 use coppice_protocol::error_chain;
 use coppice_store::{Object, Repository};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -116,10 +117,8 @@ impl Store {
 
     /// Uploads synced layers now, with one try.
     pub(crate) async fn send_all(self: &Arc<Self>, layers: &[LayerId]) -> Result<()> {
-        for &layer in layers {
-            self.send(layer).await?;
-        }
-        Ok(())
+        let sends: Vec<_> = layers.iter().map(|&layer| self.send(layer)).collect();
+        stream::iter(sends).buffer_unordered(UPLOADS_IN_FLIGHT).try_collect().await
     }
 
     async fn send(self: &Arc<Self>, layer: LayerId) -> Result<()> {
@@ -147,7 +146,7 @@ impl Store {
     async fn put(&self, repository: &Repository, layer: LayerId) -> Result<()> {
         let digest = Repository::digest(&self.dir, layer).await;
         let digest = digest.map_err(|error| Error::Internal(error.into()))?;
-        let _alone = self.locks.lock(digest.clone()).await;
+        let alone = self.exclusive(digest.clone()).await?;
         let row = match self.catalog.object_of(&digest).await? {
             Some(row) => row,
             None => {
@@ -157,6 +156,11 @@ impl Store {
                 put.map(|Object { digest, size, stored_size }| (digest, size, stored_size))?
             }
         };
+        // Another node that got the lock meanwhile may have deleted the object.
+        alone.check().await?;
+        if let Some(member) = &self.member {
+            self.catalog.join_readers(layer, member.name()).await?;
+        }
         Ok(self.catalog.put_object(layer, row).await?)
     }
 }

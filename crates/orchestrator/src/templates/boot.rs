@@ -7,9 +7,10 @@ use coppice_net::Attached;
 use coppice_protocol::envd::process::Output;
 use coppice_recipe::Startup;
 use coppice_vmm::EngineKind;
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{Origin, Reference, Template};
+use super::{Build, Image, Origin, Reference, Template};
 use crate::capture::{Flush, Keep, Then};
 use crate::error::{Context, Error, Result};
 use crate::exec::{Command, Shell};
@@ -34,6 +35,14 @@ const START_TIME: Duration = Duration::from_secs(20);
 /// Takes the output of a start command.
 pub(crate) type Log<'a> = &'a (dyn Fn(&[u8]) + Sync);
 
+impl Build {
+    /// What to boot again, if there is that and the saved memory will not do.
+    fn image_if(&self, is_stale: impl Fn(&Runtime) -> bool) -> Option<Image> {
+        let memory = self.manifest.memory.as_ref()?;
+        self.image.as_ref().filter(|_| is_stale(&memory.runtime)).cloned()
+    }
+}
+
 impl Node {
     /// A template to start from. One that came from an image or a build has no state worth
     /// keeping, so if its memory does not fit this host it is booted again.
@@ -42,7 +51,33 @@ impl Node {
         owner: &str,
         reference: &str,
     ) -> Result<(Template, Arc<Snapshot>)> {
-        self.boot_again_if(owner, reference, |saved| self.host.misfit(saved).is_some()).await
+        let is_stale = |saved: &Runtime| {
+            self.host.misfit(saved).is_some()
+                || saved.cpu.baseline != self.host.runtime.cpu.baseline
+        };
+        if self.store.member.is_none() {
+            return self.boot_again_if(owner, reference, is_stale).await;
+        }
+        // Other nodes may be unlike this one, so the template stays as it is.
+        let (template, snapshot) = self.template(owner, reference).await?;
+        let Some(image) = template.record.image_if(is_stale) else {
+            return Ok((template, snapshot));
+        };
+        let (owner, key) =
+            (&template.key.owner, self.boot_key(json!(["again", template.record.id])));
+        if let Some(booted) = self.recall(owner, &key).await? {
+            return Ok((template, booted));
+        }
+        let _alone = self.store.exclusive(format!("make {owner} {key}")).await?;
+        let booted = match self.recall(owner, &key).await? {
+            Some(booted) => booted,
+            None => {
+                let disk = self.unbooted(&template, None).await?;
+                let booted = self.boot(&disk, &image.startup, &|_| {}).await?;
+                self.remember(owner, &key, &booted).await.map(|()| booted)?
+            }
+        };
+        Ok((template, booted))
     }
 
     /// Boots a template from an image again, unless it has today's kernel, guest tools and VMM.
@@ -56,16 +91,13 @@ impl Node {
         reference: &str,
         is_stale: impl Fn(&Runtime) -> bool,
     ) -> Result<(Template, Arc<Snapshot>)> {
-        let stale = |Template { record: build, .. }: &Template| {
-            let memory = build.manifest.memory.as_ref()?;
-            build.image.as_ref().filter(|_| is_stale(&memory.runtime)).cloned()
-        };
+        let stale = |template: &Template| template.record.image_if(&is_stale);
         let found = self.template(owner, reference).await?;
         if stale(&found.0).is_none() {
             return Ok(found);
         }
         // Those who wait here find that the first has done the work.
-        let _alone = self.locks.lock(format!("boot {}", found.0.key.id)).await;
+        let _alone = self.store.exclusive(format!("boot {}", found.0.key.id)).await?;
         let (template, snapshot) = self.template(owner, reference).await?;
         let Some(image) = stale(&template) else { return Ok((template, snapshot)) };
         tracing::info!(template = reference, "booting a template again for this host");

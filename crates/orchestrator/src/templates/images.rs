@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use super::{Image, Origin, Reference, Size, Template};
 use crate::error::{Error, Result};
 use crate::manifest::{Chain, Defaults, Manifest};
+use crate::member::Exclusive;
 use crate::node::Node;
-use crate::store::{Pins, Snapshot};
+use crate::store::{Pins, Snapshot, Store};
 use crate::{blocking, ids};
 
 const MAX_SHOWN: usize = 1 << 20;
@@ -63,11 +64,32 @@ impl Conversion {
     }
 }
 
+/// In a cluster it lasts until the layer is in the repository, where the next node finds it.
+struct Turn {
+    store: Arc<Store>,
+    layer: LayerId,
+    alone: Option<Exclusive>,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if self.store.member.is_some() && self.store.dir.is_whole(self.layer) {
+            let (store, layer, alone) = (self.store.clone(), self.layer, self.alone.take());
+            tokio::spawn(async move { drop((store.publish(vec![layer]).await, alone)) });
+        }
+    }
+}
+
 impl Observer for Conversion {
     /// Owners do not wait for each other, since one's registry could be slow on purpose.
     fn turn(&self, layer: LayerId) -> BoxFuture<'_, Box<dyn Send>> {
         let name = format!("convert {} {layer}", self.owner);
-        Box::pin(async { Box::new(self.node.locks.lock(name).await) as _ })
+        Box::pin(async move {
+            // Without the lock, the worst is that two nodes convert it.
+            let (store, alone) =
+                (self.node.store.clone(), self.node.store.exclusive(name).await.ok());
+            Box::new(Turn { store, layer, alone }) as _
+        })
     }
 
     fn claim(&self, layer: LayerId) {

@@ -60,7 +60,7 @@ impl Node {
             (converted, _earlier) => {
                 let (image, pins) = converted?;
                 let (layers, config) = (image.layers.clone(), image.config.clone());
-                self.store.sync(layers.clone()).await?;
+                self.store.publish(layers.clone()).await?;
                 let record = Known { version: Version, layers, config };
                 self.store
                     .catalog

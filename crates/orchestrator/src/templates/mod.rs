@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::ids;
 use crate::keys::OPERATOR;
 use crate::manifest::{Manifest, Version};
+use crate::member::Exclusive;
 use crate::node::Node;
 use crate::record::{self, Record};
 use crate::store::Snapshot;
@@ -154,7 +155,7 @@ impl Node {
         };
         let owner = owner.to_owned();
         self.detached(|node| async move {
-            let _naming = node.naming.lock().await;
+            let _naming = node.naming(&owner).await?;
             // Their layers are looked at for freeing when these pins go.
             let rows = node.load(&owner, &name, tag.as_deref()).await?;
             let (template, _) = rows.first().ok_or(missing)?;
@@ -171,6 +172,11 @@ impl Node {
         snapshot: &Snapshot,
     ) -> Result<Template> {
         self.keep(&source.owner, name, Origin::Sandbox(source.id.clone()), snapshot).await
+    }
+
+    /// Held while an owner's templates are read in order to be changed.
+    async fn naming(&self, owner: &str) -> Result<Exclusive> {
+        self.store.exclusive(format!("templates of {owner}")).await
     }
 
     async fn load(
@@ -197,12 +203,15 @@ impl Node {
         snapshot: &Snapshot,
     ) -> Result<Template> {
         let mut steps = self.steps("keep");
-        self.store.sync(snapshot.manifest.layers()).await?;
+        self.store.publish(snapshot.manifest.layers()).await?;
         steps.done("data")?;
 
         let (name, tag) = name.map_or((None, None), |name| (Some(name.name), name.tag));
         let tag = tag.unwrap_or_else(|| Reference::DEFAULT_TAG.to_owned());
-        let naming = self.naming.lock().await;
+        let naming = match name {
+            Some(_) => Some(self.naming(owner).await?),
+            None => None,
+        };
         let existing = match &name {
             Some(name) => self.claim(owner, name, matches!(origin, Origin::Image { .. })).await?,
             None => Vec::new(),

@@ -44,7 +44,7 @@ impl Node {
         let tags = Reference::for_new(owner, target)?.tags(owner, tags)?;
         let (owner, target) = (owner.to_owned(), target.to_owned());
         self.detached(|node| async move {
-            let _naming = node.naming.lock().await;
+            let _naming = node.naming(&owner).await?;
             let (template, snapshot) = node.template(&owner, &target).await?;
             if template.record.image.is_none() && template.source.is_none() {
                 return Err(Error::Invalid(format!(

@@ -70,6 +70,48 @@ impl FromStr for Switch {
 }
 
 #[derive(Clone)]
+pub enum CatalogPlace {
+    File(PathBuf),
+    Postgres(String),
+}
+
+impl FromStr for CatalogPlace {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().split_once("://").map(|(scheme, _)| scheme.to_lowercase()).as_deref() {
+            Some("postgres" | "postgresql") => Ok(Self::Postgres(text.trim().to_owned())),
+            None if !text.is_empty() => Ok(Self::File(text.into())),
+            _ => Err("expected postgres://USER@HOST/DATABASE, or a file"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Advertised(pub String);
+
+impl FromStr for Advertised {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().trim_end_matches('/').to_lowercase();
+        let is_usable = text.parse::<http::Uri>().is_ok_and(|url| {
+            let is_plain = |it: &http::uri::Authority| {
+                let port = it.port_u16().map(|port| format!(":{port}")).unwrap_or_default();
+                !["", "0.0.0.0", "[::]"].contains(&it.host())
+                    && format!("{}{port}", it.host()) == it.as_str()
+            };
+            matches!(url.scheme_str(), Some("http" | "https"))
+                && url.authority().is_some_and(is_plain)
+                && url.path_and_query().is_none_or(|rest| rest == "/")
+        });
+        is_usable
+            .then_some(Self(text))
+            .ok_or("expected an address that other hosts can reach, such as http://10.0.0.5:8000")
+    }
+}
+
+#[derive(Clone)]
 pub struct CgroupPath(pub PathBuf);
 
 impl FromStr for CgroupPath {

@@ -1,25 +1,29 @@
 //! A node's settings. Flags outrank `COPPICE_*` variables, which outrank the file.
 
+mod config;
+mod values;
+
+pub use values::CatalogPlace;
+
 use std::net::SocketAddr;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use coppice_assets::Assets;
+use anyhow::{Context, Result};
 use coppice_image::Mirror;
 use coppice_net::{Opening, Subnet};
-use coppice_orchestrator::{Config, DataDir, Location, Rules, Size, Storage, Webhooks};
+use coppice_orchestrator::Location;
 use coppice_protocol::memory::Hibernate;
+use coppice_vmm::Baseline;
 use serde::Deserialize;
 
-use super::choice::{self, Block, Engine};
-use super::setting_values::{Bytes, CgroupPath, Resolver, Seconds, SizeClass, Switch, list, one};
+use self::values::{
+    Advertised, Bytes, CgroupPath, Resolver, Seconds, SizeClass, Switch, list, one,
+};
+use super::choice::{Block, Engine};
 use crate::DEFAULT_DATA_DIR;
 
-const DAY: u32 = 86_400;
-/// Below this the governor's marks would leave no room for a VM.
-const LEAST_MEMORY_LIMIT: u32 = 384;
-const DEFAULT_LISTEN: SocketAddr =
+pub const DEFAULT_LISTEN: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 8000);
 
 #[derive(clap::Args, Default, Deserialize)]
@@ -107,9 +111,30 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_STORE", value_name = "DIR|URL")]
     #[serde(deserialize_with = "one")]
     store: Option<Location>,
-    /// A catalog to take over from another node [default: the last one used]
-    #[arg(long, env = "COPPICE_CATALOG", value_name = "FILE")]
-    catalog: Option<PathBuf>,
+    /// A cluster's postgres:// URL, or a file to take over from another node [default: the last file used]
+    #[arg(long, env = "COPPICE_CATALOG", value_name = "URL|FILE", hide_env_values = true)]
+    #[serde(deserialize_with = "one")]
+    catalog: Option<CatalogPlace>,
+    /// Where the rest of its cluster reaches this node
+    #[arg(long, env = "COPPICE_ADVERTISE", value_name = "URL")]
+    #[serde(deserialize_with = "one")]
+    pub advertise: Option<Advertised>,
+    /// Its name in a cluster [default: the last one used, or else the host's]
+    #[arg(long, env = "COPPICE_NODE_NAME", value_name = "NAME")]
+    #[serde(alias = "node-name")]
+    node_name: Option<String>,
+    /// How long it may be out of touch before others take over its sandboxes [default: 20s]
+    #[arg(long, env = "COPPICE_LEASE_TIME", value_name = "DURATION")]
+    #[serde(alias = "lease-time", deserialize_with = "one")]
+    lease_time: Option<Seconds>,
+    /// How much longer until running sandboxes with no checkpoint count as lost [default: 2m]
+    #[arg(long, env = "COPPICE_LOST_TIME", value_name = "DURATION")]
+    #[serde(alias = "lost-time", deserialize_with = "one")]
+    lost_time: Option<Seconds>,
+    /// The CPU features that guests see: x86-64-v2, x86-64-v3 or x86-64-v4 [default: the host's]
+    #[arg(long, env = "COPPICE_CPU_BASELINE", value_name = "LEVEL")]
+    #[serde(alias = "cpu-baseline", deserialize_with = "one")]
+    cpu_baseline: Option<Baseline>,
     /// The most disk space for layers that have a copy elsewhere [default: half the disk]
     #[arg(long, env = "COPPICE_CACHE_SIZE", value_name = "SIZE")]
     #[serde(alias = "cache-size", deserialize_with = "one")]
@@ -218,7 +243,15 @@ impl Settings {
                 Location::Folder(dir) => Location::Folder(beside_file(dir)),
                 remote => remote,
             })),
-            catalog: self.catalog.or(file.catalog.map(beside_file)),
+            catalog: self.catalog.or(file.catalog.map(|catalog| match catalog {
+                CatalogPlace::File(path) => CatalogPlace::File(beside_file(path)),
+                shared => shared,
+            })),
+            advertise: self.advertise.or(file.advertise),
+            node_name: self.node_name.or(file.node_name),
+            lease_time: self.lease_time.or(file.lease_time),
+            lost_time: self.lost_time.or(file.lost_time),
+            cpu_baseline: self.cpu_baseline.or(file.cpu_baseline),
             cache_size: self.cache_size.or(file.cache_size),
             fetch_time: self.fetch_time.or(file.fetch_time),
             image_key: self.image_key.or(file.image_key),
@@ -256,119 +289,6 @@ impl Settings {
             .map(|address| address.port())
             .filter(|&port| port != 443 && !domain.contains(':'));
         Some(port.map_or_else(|| domain.to_owned(), |port| format!("{domain}:{port}")))
-    }
-
-    pub fn api_options(&self) -> coppice_api::Options {
-        coppice_api::Options {
-            domain: self.domain(),
-            image_key: Some(self.image_key.clone().unwrap_or("image".into()))
-                .filter(|key| !key.is_empty()),
-            sizes: self
-                .size_class
-                .iter()
-                .map(|SizeClass(name, size)| (name.clone(), *size))
-                .collect(),
-        }
-    }
-
-    /// The size of new templates. What is not set comes from `default`.
-    pub fn size(&self, default: Size) -> Size {
-        Size {
-            cpus: self.cpus.unwrap_or(default.cpus),
-            memory_mib: self.memory.unwrap_or(default.memory_mib),
-            disk_mib: self.disk.unwrap_or(default.disk_mib),
-        }
-    }
-
-    pub fn assets(&self) -> Result<Assets> {
-        Ok(Assets::open(&DataDir::assets(&DataDir::create(self.data_dir())?))?)
-    }
-
-    fn storage(&self) -> Result<Storage> {
-        ensure!(
-            self.fetch_time.is_none_or(|time| time.0 > 0),
-            "the fetch time must be at least 1s"
-        );
-        Ok(Storage {
-            repository: match self.store.clone() {
-                Some(Location::Folder(dir)) => Some(Location::Folder(
-                    dir.canonicalize().or_else(|_| std::path::absolute(dir))?,
-                )),
-                other => other,
-            },
-            catalog: self.catalog.clone(),
-            cache_bytes: self.cache_size.map(|size| size.0),
-            fetch_seconds: self.fetch_time.map(|time| time.0),
-        })
-    }
-
-    /// Chooses the engine and the block back end, and logs why.
-    pub fn node_config(&self) -> Result<Config> {
-        ensure!(
-            self.memory_limit.is_none_or(|mib| mib >= LEAST_MEMORY_LIMIT),
-            "the memory limit is in MiB, and must be at least {LEAST_MEMORY_LIMIT}"
-        );
-        let bytes = |mib: Option<NonZeroU32>| NonZeroU64::new(u64::from(mib?.get()) << 20);
-        let assets = self.assets()?;
-        let mut has_firecracker = assets.current()?.firecracker.is_some();
-        if let Some(binary) = coppice_vmm::find_program("firecracker").filter(|_| !has_firecracker)
-        {
-            has_firecracker = assets.set_firecracker(&binary).is_ok();
-        }
-        let (engine, why) = choice::engine(self.engine, has_firecracker)?;
-        tracing::info!("engine: {engine}, because {why}");
-        let (block, why) = choice::block(self.block)?;
-        tracing::info!("disks: {block}, because {why}");
-        let resolvers = if self.dns.is_empty() {
-            coppice_net::host_resolvers()
-        } else {
-            self.dns.iter().map(|it| it.0).collect()
-        };
-        let network = coppice_net::Config {
-            subnet: self.subnet.unwrap_or(Subnet::DEFAULT),
-            resolvers,
-            open: self.open.clone(),
-            always_open: self.always_open.clone(),
-            rate: bytes(self.network_rate).map(u64::from),
-        };
-        let authorities =
-            self.registry_ca.iter().map(|file| coppice_image::read_certificates(file));
-        Ok(Config {
-            program: std::env::current_exe().context("cannot find this program's file")?,
-            engine,
-            block,
-            network: Some(network),
-            size: self.size(Size::DEFAULT),
-            registries: coppice_image::Access {
-                allowed: self.allow_registry.clone(),
-                mirrors: self.registry_mirror.clone(),
-                only: self.only_registry.clone(),
-                authorities: authorities.collect::<Result<Vec<_>, _>>()?.concat(),
-                ..Default::default()
-            },
-            storage: self.storage()?,
-            builds: self.builds,
-            cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
-            record_seconds: self.record_time.map_or(3 * DAY, |time| time.0),
-            webhooks: Webhooks {
-                urls: self.webhook.clone(),
-                secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
-            },
-            rules: Rules {
-                reclaim: self.reclaim.is_none_or(|switch| switch.0),
-                hibernate: self.hibernate.unwrap_or(Hibernate::Pressure),
-                hibernate_after_seconds: self.hibernate_after.map_or(30, |time| time.0),
-            },
-            memory_limit_mib: self.memory_limit,
-            // The SDKs wait for 60.
-            queue_seconds: self.queue_time.map_or(50, |time| time.0),
-            cgroup: self.cgroup.clone().map_or(coppice_vmm::Cgroups::NAME.into(), |path| path.0),
-            disk_rate: coppice_blockd::Rate {
-                bytes: bytes(self.disk_rate),
-                requests: self.disk_iops.map(Into::into),
-            },
-            fault_file: None,
-        })
     }
 }
 

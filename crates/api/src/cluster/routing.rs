@@ -1,0 +1,89 @@
+//! Tells from a client's request which node it is for.
+
+use axum::body::{Body, to_bytes};
+use axum::extract::Request;
+use axum::http::{HeaderValue, Method};
+use axum::response::Response;
+use coppice_cluster::{Front, Route, origin};
+use coppice_protocol::cluster::NODE_HEADER;
+use serde::Deserialize;
+
+use crate::error::Result;
+use crate::extract::{MAX_BODY, boxed, too_large};
+use crate::server::Secure;
+use crate::target;
+
+/// As much of a create as says what it starts from.
+#[derive(Default, Deserialize)]
+struct Source {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    image: Option<String>,
+    metadata: Option<Labels>,
+}
+
+#[derive(Deserialize)]
+struct Labels {
+    image: Option<String>,
+}
+
+/// The path of a request that is for no sandbox's port, and names no node.
+pub(super) fn own_path(request: &Request) -> Option<&str> {
+    let headers = request.headers();
+    (target::named(headers).is_none() && !headers.contains_key(NODE_HEADER))
+        .then(|| request.uri().path())
+}
+
+/// The segments of a route of the control plane, without its version.
+pub(super) fn segments(request: &Request) -> Vec<&str> {
+    let path = request.uri().path();
+    let path = path.strip_prefix("/v2").or(path.strip_prefix("/v3")).unwrap_or(path);
+    let is_proxied = target::named(request.headers()).is_some();
+    path.split('/').skip(1).take(if is_proxied { 0 } else { 4 }).collect()
+}
+
+/// Nothing for a create, whose body decides.
+fn route(request: &Request) -> Option<Route> {
+    if let Some((_, Ok((id, _)))) = target::named(request.headers()) {
+        return Some(Route::Sandbox(id));
+    }
+    let uploads_to = || request.uri().query()?.strip_prefix("node=");
+    Some(match (request.method(), &segments(request)[..]) {
+        (&Method::POST, ["sandboxes" | "sandboxes-cold"]) => return None,
+        (_, ["sandboxes", id, ..]) if *id != "metrics" && target::is_id(id) => {
+            Route::Sandbox((*id).into())
+        }
+        (&Method::POST, ["templates"] | ["templates", "pull" | "import"] | ["images", _]) => {
+            Route::Place(0)
+        }
+        (_, ["uploads", _]) => uploads_to().map_or(Route::Any, |node| Route::Node(node.into())),
+        (&Method::POST, ["nodes", node, "drain"]) => Route::Node((*node).into()),
+        _ => Route::Any,
+    })
+}
+
+/// `hint` is told of a sandbox before that is looked for.
+pub(super) async fn pass_on(
+    front: &Front,
+    mut request: Request,
+    hint: impl Fn(&str),
+) -> Result<Response> {
+    if request.extensions().get::<Secure>().is_some() {
+        request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+    }
+    let route = match route(&request) {
+        Some(route) => route,
+        None => {
+            let body = to_bytes(std::mem::take(request.body_mut()), MAX_BODY).await;
+            let body = body.map_err(|_| too_large(MAX_BODY))?;
+            let source: Source = serde_json::from_slice(&body).unwrap_or_default();
+            *request.body_mut() = body.into();
+            let label = source.metadata.and_then(|labels| labels.image);
+            Route::Place(origin((source.template, source.image, label)))
+        }
+    };
+    if let Route::Sandbox(id) = &route {
+        hint(id);
+    }
+    Ok(front.forward(route, boxed(request)).await?.map(Body::new))
+}

@@ -1,0 +1,84 @@
+//! Copies a node's own rows into a cluster's catalog. It is safe to repeat.
+
+use crate::query::Pace;
+use crate::{Catalog, Result};
+
+const KEYS: [&str; 2] = ["keys", "name hash max_sandboxes created_at"];
+const VOLUMES: [&str; 2] = ["volumes", "id owner name layers record"];
+const TEMPLATES: [&str; 2] = [
+    "templates",
+    "id tag owner name source created_at spawn_count last_spawned_at layers record state",
+];
+/// Each with its columns. Sandboxes and objects need more than a copy.
+const TABLES: [[&str; 2]; 8] = [
+    ["blobs", "layer owner repository size source"],
+    ["traces", "layer trace"],
+    ["cache", "owner key used_at layers record state"],
+    ["histories", "id owner started_at ended_at summary labels"],
+    ["events", "sandbox at event"],
+    KEYS,
+    VOLUMES,
+    TEMPLATES,
+];
+
+impl Catalog {
+    /// The rows after number `after`, as a JSON array, and the number of the last.
+    async fn page(&self, [table, columns]: [&str; 2], after: i64) -> Result<Option<(i64, String)>> {
+        let field = |column| match column {
+            "state" => r"'state', '\x' || hex(state)".to_owned(),
+            "labels" => "'labels', json((SELECT json_group_array('' || json_array(key, value)) \
+                         FROM json_each(summary, '$.metadata')))"
+                .to_owned(),
+            _ => format!("'{column}', {column}"),
+        };
+        let fields = columns.split(' ').map(field).collect::<Vec<_>>().join(", ");
+        let query = self.query(format!(
+            "SELECT max(number), json_group_array(json_object({fields})) FROM \
+             (SELECT rowid AS number, * FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT 500)"
+        ));
+        let page: Option<(Option<i64>, String)> = query.bind(after).rows().await?.pop();
+        Ok(page.and_then(|(last, rows)| Some((last?, rows))))
+    }
+
+    /// The names that `own` has for other things than this catalog does.
+    pub async fn clashes(&self, own: &Self) -> Result<Vec<String>> {
+        let mut clashes = Vec::new();
+        for (source @ [table, _], key, content, name) in [
+            (KEYS, "name", "hash", "'key ' || name"),
+            (VOLUMES, "owner, name", "record", "'volume ' || owner || '/' || name"),
+            (
+                TEMPLATES,
+                "owner, name, tag",
+                "record",
+                "'template ' || owner || '/' || name || ':' || tag",
+            ),
+        ] {
+            let mut after = 0;
+            while let Some((last, rows)) = own.page(source, after).await? {
+                let query = self.query(format!(
+                    "SELECT {name} FROM json_populate_recordset(NULL::{table}, $1::json) AS new \
+                     JOIN {table} USING ({key}) WHERE {table}.{content} <> new.{content}"
+                ));
+                clashes.extend(query.bind(&rows).pace(Pace::Slow).column::<String>().await?);
+                after = last;
+            }
+        }
+        Ok(clashes)
+    }
+
+    /// Where both have a row, this catalog's stays.
+    pub async fn import(&self, own: &Self) -> Result<()> {
+        for source @ [table, columns] in TABLES {
+            let (columns, mut after) = (columns.replace(' ', ", "), 0);
+            while let Some((last, rows)) = own.page(source, after).await? {
+                let query = self.query(format!(
+                    "INSERT INTO {table} ({columns}) SELECT {columns} \
+                     FROM json_populate_recordset(NULL::{table}, $1::json) ON CONFLICT DO NOTHING"
+                ));
+                query.bind(&rows).pace(Pace::Slow).run().await?;
+                after = last;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! `nodes` and `drain`.
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+use coppice_client::Client;
+use coppice_protocol::cluster::{self, Member};
+
+use super::{Action, fail_if_any};
+use crate::output::{Format, Row};
+
+#[derive(Args)]
+pub struct List {
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Action for List {
+    async fn run(self, client: &Client) -> Result<()> {
+        self.format.many(&client.nodes().await?).await
+    }
+}
+
+impl Row for Member {
+    const HEADINGS: &[&str] =
+        &["NODE", "STATE", "RUNNING", "PAUSED", "MIB USED", "ENGINE", "VERSION", "URL"];
+
+    fn cells(&self) -> Vec<String> {
+        let (total, available) = (self.memory.total_mib, self.memory.available_mib);
+        vec![
+            self.node_id.clone(),
+            format!("{:?}", self.state).to_lowercase(),
+            self.running.to_string(),
+            self.paused.to_string(),
+            format!("{} of {total}", total.saturating_sub(available)),
+            self.engine.clone(),
+            self.version.clone(),
+            self.url.clone().unwrap_or_default(),
+        ]
+    }
+}
+
+#[derive(Args)]
+pub struct Drain {
+    /// A node of a cluster, whose sandboxes move to the others and run on
+    node: Option<String>,
+    /// Let its running sandboxes finish instead
+    #[arg(long, requires = "node")]
+    wait: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+struct Left<'a>(&'a String, &'static str);
+
+impl Row for Left<'_> {
+    const HEADINGS: &'static [&'static str] = &["SANDBOX", "NOW"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![self.0.clone(), self.1.to_owned()]
+    }
+}
+
+impl Action for Drain {
+    async fn run(self, client: &Client) -> Result<()> {
+        let (drained, verb) = match &self.node {
+            Some(node) => (client.vacate(node, &cluster::Drain { wait: self.wait }).await?, "move"),
+            None => (client.drain().await?, "pause"),
+        };
+        let paused = drained.paused.iter().map(|id| Left(id, "paused"));
+        let rows: Vec<_> = paused.chain(drained.moved.iter().map(|id| Left(id, "moved"))).collect();
+        self.format.show(&drained, &rows).await?;
+        let failed = drained.failed.iter();
+        fail_if_any(failed.map(|(id, why)| anyhow!("cannot {verb} {id}: {why}")).collect())
+    }
+}

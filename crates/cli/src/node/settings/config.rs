@@ -1,0 +1,159 @@
+//! From settings to what a node is opened with.
+
+use std::num::{NonZeroU32, NonZeroU64};
+
+use anyhow::{Context, Result, ensure};
+use coppice_assets::Assets;
+use coppice_net::Subnet;
+use coppice_orchestrator::{Config, DataDir, Joining, Location, Rules, Size, Storage, Webhooks};
+use coppice_protocol::memory::Hibernate;
+
+use super::Settings;
+use super::values::{CatalogPlace, SizeClass};
+use crate::node::choice;
+
+const DAY: u32 = 86_400;
+/// Below this the governor's marks would leave no room for a VM.
+const LEAST_MEMORY_LIMIT: u32 = 384;
+
+impl Settings {
+    pub fn api_options(&self) -> coppice_api::Options {
+        coppice_api::Options {
+            domain: self.domain(),
+            image_key: Some(self.image_key.clone().unwrap_or("image".into()))
+                .filter(|key| !key.is_empty()),
+            sizes: self
+                .size_class
+                .iter()
+                .map(|SizeClass(name, size)| (name.clone(), *size))
+                .collect(),
+        }
+    }
+
+    /// The size of new templates. What is not set comes from `default`.
+    pub fn size(&self, default: Size) -> Size {
+        Size {
+            cpus: self.cpus.unwrap_or(default.cpus),
+            memory_mib: self.memory.unwrap_or(default.memory_mib),
+            disk_mib: self.disk.unwrap_or(default.disk_mib),
+        }
+    }
+
+    pub fn assets(&self) -> Result<Assets> {
+        Ok(Assets::open(&DataDir::assets(&DataDir::create(self.data_dir())?))?)
+    }
+
+    /// For a node that takes no requests, if the catalog is a cluster's.
+    pub fn joining(&self) -> Result<Option<Joining>> {
+        let Some(CatalogPlace::Postgres(catalog)) = self.catalog.clone() else {
+            let times = self.lease_time.or(self.lost_time);
+            ensure!(
+                self.advertise.is_none() && self.node_name.is_none() && times.is_none(),
+                "--advertise, --node-name, --lease-time and --lost-time need --catalog postgres://..."
+            );
+            return Ok(None);
+        };
+        let lease_seconds = self.lease_time.map_or(20, |time| time.0);
+        ensure!((2..=600).contains(&lease_seconds), "the lease time must be from 2s to 10m");
+        Ok(Some(Joining {
+            catalog,
+            name: self.node_name.clone(),
+            url: None,
+            certificate: None,
+            lease_seconds,
+            lost_seconds: self.lost_time.map_or(120, |time| time.0),
+        }))
+    }
+
+    pub fn storage(&self) -> Result<Storage> {
+        ensure!(
+            self.fetch_time.is_none_or(|time| time.0 > 0),
+            "the fetch time must be at least 1s"
+        );
+        Ok(Storage {
+            repository: match self.store.clone() {
+                Some(Location::Folder(dir)) => Some(Location::Folder(
+                    dir.canonicalize().or_else(|_| std::path::absolute(dir))?,
+                )),
+                other => other,
+            },
+            catalog: match &self.catalog {
+                Some(CatalogPlace::File(path)) => Some(path.clone()),
+                _ => None,
+            },
+            cache_bytes: self.cache_size.map(|size| size.0),
+            fetch_seconds: self.fetch_time.map(|time| time.0),
+        })
+    }
+
+    /// Chooses the engine and the block back end, and logs why.
+    pub fn node_config(&self) -> Result<Config> {
+        ensure!(
+            self.memory_limit.is_none_or(|mib| mib >= LEAST_MEMORY_LIMIT),
+            "the memory limit is in MiB, and must be at least {LEAST_MEMORY_LIMIT}"
+        );
+        let bytes = |mib: Option<NonZeroU32>| NonZeroU64::new(u64::from(mib?.get()) << 20);
+        let assets = self.assets()?;
+        let mut has_firecracker = assets.current()?.firecracker.is_some();
+        if let Some(binary) = coppice_vmm::find_program("firecracker").filter(|_| !has_firecracker)
+        {
+            has_firecracker = assets.set_firecracker(&binary).is_ok();
+        }
+        let (engine, why) = choice::engine(self.engine, has_firecracker)?;
+        tracing::info!("engine: {engine}, because {why}");
+        let (block, why) = choice::block(self.block)?;
+        tracing::info!("disks: {block}, because {why}");
+        let resolvers = if self.dns.is_empty() {
+            coppice_net::host_resolvers()
+        } else {
+            self.dns.iter().map(|it| it.0).collect()
+        };
+        let network = coppice_net::Config {
+            subnet: self.subnet.unwrap_or(Subnet::DEFAULT),
+            resolvers,
+            open: self.open.clone(),
+            always_open: self.always_open.clone(),
+            rate: bytes(self.network_rate).map(u64::from),
+        };
+        let authorities =
+            self.registry_ca.iter().map(|file| coppice_image::read_certificates(file));
+        Ok(Config {
+            program: std::env::current_exe().context("cannot find this program's file")?,
+            engine,
+            block,
+            baseline: self.cpu_baseline,
+            cluster: self.joining()?,
+            network: Some(network),
+            size: self.size(Size::DEFAULT),
+            registries: coppice_image::Access {
+                allowed: self.allow_registry.clone(),
+                mirrors: self.registry_mirror.clone(),
+                only: self.only_registry.clone(),
+                authorities: authorities.collect::<Result<Vec<_>, _>>()?.concat(),
+                ..Default::default()
+            },
+            storage: self.storage()?,
+            builds: self.builds,
+            cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
+            record_seconds: self.record_time.map_or(3 * DAY, |time| time.0),
+            webhooks: Webhooks {
+                urls: self.webhook.clone(),
+                secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
+            },
+            rules: Rules {
+                reclaim: self.reclaim.is_none_or(|switch| switch.0),
+                hibernate: self.hibernate.unwrap_or(Hibernate::Pressure),
+                hibernate_after_seconds: self.hibernate_after.map_or(30, |time| time.0),
+            },
+            memory_limit_mib: self.memory_limit,
+            // The SDKs wait for 60.
+            queue_seconds: self.queue_time.map_or(50, |time| time.0),
+            cgroup: self.cgroup.clone().map_or(coppice_vmm::Cgroups::NAME.into(), |path| path.0),
+            disk_rate: coppice_blockd::Rate {
+                bytes: bytes(self.disk_rate),
+                requests: self.disk_iops.map(Into::into),
+            },
+            fault_file: None,
+        })
+    }
+}

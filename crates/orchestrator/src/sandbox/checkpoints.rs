@@ -1,0 +1,74 @@
+//! Captures a sandbox now and then, so that it can go on elsewhere if its node fails.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::Sandbox;
+use crate::capture::{Flush, Keep};
+use crate::error::Result;
+use crate::manifest::Portable;
+use crate::record::{self, Checkpoint, Record};
+use crate::store::Snapshot;
+
+pub(super) struct Checkpoints {
+    /// When the last was tried.
+    since: Instant,
+    /// At most one.
+    uploading: JoinSet<Result<(Timestamp, Arc<Snapshot>)>>,
+}
+
+pub(super) enum Step {
+    Due,
+    Uploaded(Result<(Timestamp, Arc<Snapshot>)>),
+}
+
+impl Checkpoints {
+    pub(super) fn new() -> Self {
+        Self { since: Instant::now(), uploading: JoinSet::new() }
+    }
+
+    pub(super) async fn next(&mut self, record: &Record) -> Step {
+        if let Some(done) = self.uploading.join_next().await {
+            return Step::Uploaded(done.unwrap_or_else(|error| Err(error.into())));
+        }
+        match record.policy.checkpoint_seconds.filter(|_| record.has_vm()) {
+            Some(seconds) => {
+                tokio::time::sleep_until(self.since + Duration::from_secs(seconds.into()))
+            }
+            None => std::future::pending().await,
+        }
+        .await;
+        Step::Due
+    }
+}
+
+impl Sandbox {
+    pub(super) async fn secure(&mut self, step: Step) -> Result<()> {
+        let store = self.node.store.clone();
+        match step {
+            Step::Due => {
+                let at = record::now();
+                let captured = match store.member.as_ref().is_some_and(|it| it.has_lease()) {
+                    true => Some(self.capture(Keep::Everything, Flush::No).await),
+                    false => None,
+                };
+                self.checkpoints.since = Instant::now();
+                if let Some(snapshot) = captured.transpose()? {
+                    self.checkpoints.uploading.spawn(async move {
+                        store.publish(snapshot.manifest.layers()).await.map(|()| (at, snapshot))
+                    });
+                }
+                Ok(())
+            }
+            Step::Uploaded(uploaded) => {
+                let (at, snapshot) = uploaded?;
+                let checkpoint = Arc::new(Checkpoint { at, saved: Portable::of(&snapshot) });
+                self.update(|record| record.checkpoint = Some(checkpoint)).await
+            }
+        }
+    }
+}
