@@ -23,7 +23,7 @@ MINUTES ?= 30
 # More arguments for pytest or for `coppice bench`.
 ARGS ?=
 
-.PHONY: demo test test-unit test-qemu test-qemu-early test-qemu-late test-firecracker \
+.PHONY: demo test test-unit test-qemu test-qemu-early test-qemu-late test-cluster test-deploy test-firecracker \
 	test-firecracker-if-present test-long test-sdk test-frameworks soak fuzz bench bench-firecracker lint build seed deps clean
 
 demo: NEEDS = demo
@@ -34,7 +34,7 @@ demo: seed
 test:
 	$(MAKE) --no-print-directory -j2 CARGO_TARGETS=--all-targets \
 		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-early test-qemu-late \
-		test-firecracker-if-present lint test-unit
+		test-cluster test-firecracker-if-present lint test-unit
 	@scripts/has-test-host || true
 
 lint: build $(VENV)/installed
@@ -62,6 +62,12 @@ test-qemu-early: seed $(VENV)/installed
 
 test-qemu-late: seed $(VENV)/installed
 	$(call suite,qemu,--ignore-glob 'tests/test_[a-m]*.py')
+
+test-cluster: seed $(VENV)/installed
+	$(call suite,$(ENGINE),tests/cluster)
+
+test-deploy: deps
+	scripts/check-deploy
 
 test-firecracker: seed $(VENV)/installed
 	@scripts/has-test-host

@@ -53,12 +53,14 @@ class Host(ABC):
 
     engine: str
     block: str
-    address = ADDRESS
     home: str
     coppice: str
 
-    def __init__(self, scratch: Path) -> None:
-        self.scratch = scratch
+    def __init__(self, scratch: Path, address: str) -> None:
+        self.scratch, self.address = scratch, address
+        self.number = int(address.rpartition(".")[2])
+        # Its port on the bridge.
+        self.link, self.mac = f"host{self.number}", f"02:00:00:00:00:{self.number:02x}"
         self.console = scratch / "console.log"
         # Its nodes' cgroups go under this one.
         self.cgroup = f"coppice-{scratch.name}"
@@ -141,8 +143,8 @@ class NamespaceHost(Host):
     engine = "qemu"
     block = "fuse"
 
-    def __init__(self, scratch: Path) -> None:
-        super().__init__(scratch)
+    def __init__(self, scratch: Path, address: str = ADDRESS) -> None:
+        super().__init__(scratch, address)
         self.home = str(scratch)
         self.coppice = str(scratch / "coppice")
         call("cp", COPPICE, self.coppice)
@@ -164,8 +166,25 @@ class NamespaceHost(Host):
         pid = self._launch("unshare", *namespaces, busybox, "sh", "-c", init)
         ours = Path("/proc/self/ns/net").readlink()
         until("the namespaces", lambda: Path(f"/proc/{pid}/ns/net").readlink() != ours)
-        call("ip", "link", "add", "host", "type", "veth", "peer", "eth0", "netns", str(pid))
-        call("ip", "link", "set", "host", "master", BRIDGE, "up")
+        until(
+            "the last boot's link to go",
+            lambda: self.link not in dict(socket.if_nameindex()).values(),
+        )
+        call(
+            "ip",
+            "link",
+            "add",
+            self.link,
+            "type",
+            "veth",
+            "peer",
+            "eth0",
+            "address",
+            self.mac,
+            "netns",
+            str(pid),
+        )
+        call("ip", "link", "set", self.link, "master", BRIDGE, "up")
         self._await_agent()
 
     def power_off(self) -> None:

@@ -6,23 +6,30 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .host import Host, NamespaceHost, connect_lab
+from .host import ADDRESS, Host, NamespaceHost, connect_lab
 from .testhost import TestHost
 from .util import LAB, LOGS
 
 
 @contextmanager
-def machine(engine: str, kernel: Path | None = None, extra: Iterable[Path] = ()) -> Iterator[Host]:
-    """A booted host. Only its console's log outlives it."""
-    connect_lab()
+def machine(
+    engine: str, kernel: Path | None = None, extra: Iterable[Path] = (), address: str = ADDRESS
+) -> Iterator[Host]:
+    """A booted host. Only its console's log outlives it. The usual address must come first."""
+    if address == ADDRESS:
+        connect_lab()
     LOGS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="run-", dir=LAB) as folder:
         scratch = Path(folder)
         scratch.chmod(0o755)
-        host = NamespaceHost(scratch) if engine == "qemu" else TestHost(scratch, kernel, extra)
+        host: Host
+        if engine == "qemu":
+            host = NamespaceHost(scratch, address)
+        else:
+            host = TestHost(scratch, kernel, extra, address)
         try:
             host.boot()
             yield host
         finally:
             host.power_off()
-            shutil.copy(host.console, LOGS / f"{engine}-console.log")
+            shutil.copy(host.console, LOGS / f"{engine}-console-{host.number}.log")

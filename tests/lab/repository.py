@@ -38,6 +38,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.takes_uploads = True
         # How many more large pieces of answers get a bit flipped.
         self.lies = 0
+        self.answered_bytes = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def finish_request(self, request: object, client_address: object) -> None:
@@ -55,6 +56,7 @@ class Relay(socketserver.ThreadingTCPServer):
                 if is_answer and self.lies and len(piece) > 8192:
                     self.lies -= 1
                     piece[-4096] ^= 1
+                self.answered_bytes += len(piece) * is_answer
                 sink.sendall(piece)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

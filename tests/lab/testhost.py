@@ -16,6 +16,7 @@ DISK = "24G"
 # then uses XSAVE and loses its vector registers. With protection keys left on, it finds its XSAVE
 # sizes wrong and does without. AVX needs XSAVE, so it must not be offered.
 CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off"
+KERNEL_ARGS = "console=ttyS0 loglevel=5 panic=-1 mitigations=off tsc=reliable"
 PROGRAMS = ["nft", "docker-registry"]
 MODULES = [
     *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth", "sch_tbf"),
@@ -45,7 +46,7 @@ mount -t tmpfs run /run
 mount -t tmpfs shm /dev/shm
 ip link set lo up
 ip link set eth0 up
-ip address add {ADDRESS}/24 dev eth0
+ip address add $ADDRESS/24 dev eth0
 ip route add default via {OUTSIDE}
 nc -ll -p {AGENT_PORT} -e /bin/sh /agent.sh &
 wait
@@ -104,17 +105,21 @@ class TestHost(Host):
     coppice = "/usr/local/bin/coppice"
 
     def __init__(
-        self, scratch: Path, kernel: Path | None = None, extra: Iterable[Path] = ()
+        self,
+        scratch: Path,
+        kernel: Path | None = None,
+        extra: Iterable[Path] = (),
+        address: str = ADDRESS,
     ) -> None:
-        super().__init__(scratch)
+        super().__init__(scratch, address)
         self.cgroup = "coppice"
         package = kernel or asset("debian", "kernel_package")
         if package is None:
             raise RuntimeError(f"no kernel package in {SEED}; `make seed` gets it")
         self._build_kernel(package)
         self._build_disk(extra)
-        call("ip", "tuntap", "add", "host", "mode", "tap")
-        call("ip", "link", "set", "host", "master", BRIDGE, "up")
+        call("ip", "tuntap", "add", self.link, "mode", "tap")
+        call("ip", "link", "set", self.link, "master", BRIDGE, "up")
 
     def _build_kernel(self, package: Path) -> None:
         kernel, early = self.scratch / "kernel", self.scratch / "early"
@@ -160,10 +165,10 @@ class TestHost(Host):
             *("-m", str(self.memory_mib), "-nodefaults", "-display", "none", "-no-reboot"),
             *("-serial", "stdio", "-kernel", self.scratch / "vmlinuz"),
             *("-initrd", self.scratch / "initramfs"),
-            *("-append", "console=ttyS0 loglevel=5 panic=-1 mitigations=off tsc=reliable"),
+            *("-append", f"{KERNEL_ARGS} ADDRESS={self.address}"),
             *("-drive", f"file={self.scratch}/disk,format=raw,if=virtio,cache=unsafe"),
-            *("-netdev", "tap,id=lab,ifname=host,script=no,downscript=no"),
-            *("-device", "virtio-net-pci,netdev=lab,romfile="),
+            *("-netdev", f"tap,id=lab,ifname={self.link},script=no,downscript=no"),
+            *("-device", f"virtio-net-pci,netdev=lab,mac={self.mac},romfile="),
         )
         self._await_agent()
 
