@@ -9,7 +9,10 @@ VENV := $(TARGET)/venv
 CARGO := env -u MAKEFLAGS -u MFLAGS cargo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 LAB := scripts/isolated env PYTHONPATH=$(CURDIR)/tests $(VENV)/bin/python
-SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh $(wildcard tests/frameworks/task/*/*.sh)
+SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh \
+	$(wildcard tests/frameworks/task/*/*.sh examples/harbor/*.sh examples/harbor/task/*/*.sh)
+HARBOR := $(TARGET)/frameworks/harbor
+DENO := DENO_DIR=$(TARGET)/deno DENO_NO_UPDATE_CHECK=1 $(VENV)/bin/deno
 
 # With SDK_VERSION, test-sdk puts that release of `e2b` here, ahead of the installed one.
 SDK = $(TARGET)/e2b-$(SDK_VERSION)
@@ -24,7 +27,8 @@ MINUTES ?= 30
 ARGS ?=
 
 .PHONY: demo test test-unit test-qemu test-qemu-early test-qemu-late test-cluster test-deploy test-firecracker \
-	test-firecracker-if-present test-long test-sdk test-frameworks soak fuzz bench bench-firecracker lint build seed deps clean
+	test-firecracker-if-present test-long test-sdk test-frameworks test-install soak fuzz \
+	bench bench-firecracker bench-harbor lint build dist seed harbor deps clean
 
 demo: NEEDS = demo
 demo: seed
@@ -37,11 +41,14 @@ test:
 		test-cluster test-firecracker-if-present lint test-unit
 	@scripts/has-test-host || true
 
-lint: build $(VENV)/installed
+lint: build $(VENV)/installed harbor
 	$(CARGO) fmt --all --check
 	$(VENV)/bin/ruff format --check --cache-dir $(TARGET)/ruff
 	$(VENV)/bin/ruff check --cache-dir $(TARGET)/ruff
 	$(VENV)/bin/mypy --cache-dir $(TARGET)/mypy
+	cd integrations/harbor && if [ -d $(HARBOR) ]; then $(HARBOR)/bin/mypy --cache-dir $(TARGET)/mypy; fi
+	cd crates/api/dashboard && $(DENO) fmt --check --quiet && $(DENO) lint --quiet && $(DENO) check --quiet *.js
+	PATH=$$PATH:$(TARGET)/tools/bin $(CARGO) deny --locked --log-level error check licenses sources
 	shellcheck $(SHELL_SCRIPTS)
 	$(CARGO) clippy --locked --release --workspace --all-targets -- -D warnings
 
@@ -53,11 +60,11 @@ test-unit: build
 suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 $(ARGS) 2>&1 \
 	| sed -u 's/^/[$1] /'
 
-test-qemu: seed $(VENV)/installed
+test-qemu: seed $(VENV)/installed harbor
 	$(call suite,qemu)
 
 # A run keeps one core busy, so `make test` splits the suite in two.
-test-qemu-early: seed $(VENV)/installed
+test-qemu-early: seed $(VENV)/installed harbor
 	$(call suite,qemu,tests/test_[a-m]*.py)
 
 test-qemu-late: seed $(VENV)/installed
@@ -68,6 +75,9 @@ test-cluster: seed $(VENV)/installed
 
 test-deploy: deps
 	scripts/check-deploy
+
+test-install: dist
+	scripts/check-install $(ARGS)
 
 test-firecracker: seed $(VENV)/installed
 	@scripts/has-test-host
@@ -103,6 +113,16 @@ bench: seed $(VENV)/installed
 bench-firecracker: seed $(VENV)/installed
 	@scripts/has-test-host
 	@$(LAB) -m lab.bench firecracker $(ARGS)
+
+bench-harbor: seed $(VENV)/installed harbor
+	@$(LAB) -m lab.harbor_bench $(ENGINE)
+
+dist: NEEDS = demo
+dist: build
+	@scripts/dist
+
+harbor: | deps
+	@scripts/frameworks harbor
 
 seed: build
 	scripts/seed

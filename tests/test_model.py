@@ -195,7 +195,7 @@ class Model:
 
 def test_every_step_of_the_orchestrator_is_listed():
     source = "".join(path.read_text() for path in REPO.glob("crates/orchestrator/src/**/*.rs"))
-    steps = re.findall(r'\.done\("(\w+)"\)', source)
+    steps = re.findall(r'\.(?:done|fails_at)\("(\w+)"\)', source)
     assert sorted(steps) == sorted(step.partition(".")[2] for step in STEPS)
 
 

@@ -2,9 +2,7 @@
 
 import base64
 import json
-import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,19 +12,11 @@ from lab import images, outside
 from lab.guest import create, detach, proxied, sh
 from lab.host import OUTSIDE
 from lab.plot import draw, sampled
-from lab.util import COPPICE, LOGS, PATIENCE, REPO, TARGET, until
+from lab.programs import HARBOR, INSTALLED, rewards, run
+from lab.util import COPPICE, LOGS, PATIENCE, REPO, until
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.usefixtures("building")]
-HERE, INSTALLED = Path(__file__).parent, TARGET / "frameworks"
-
-
-def run(folder, program, *arguments, **variables):
-    env = {**os.environ, "HOME": str(folder), "PYTHONPATH": str(HERE), **variables}
-    done = subprocess.run(
-        [program, *arguments], cwd=folder, env=env, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-8000:]
-    return done.stdout
+HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +25,8 @@ def debian(host, registry):
 
 
 def harbor(folder, *more):
-    """The reward of each trial, by task. None may have failed."""
-    arguments = f"run --path tasks --agent oracle --env e2b --jobs-dir jobs {' '.join(more)}"
-    run(folder, INSTALLED / "harbor/bin/harbor", *arguments.split(), HARBOR_TELEMETRY="off")
-    trials = [json.loads(path.read_text()) for path in folder.glob("jobs/*/*/result.json")]
-    assert [trial["exception_info"] for trial in trials] == [None] * len(trials)
-    return sorted((it["task_name"], it["verifier_result"]["rewards"]["reward"]) for it in trials)
+    run(folder, HARBOR, "run", "--path=tasks", "--agent=oracle", "--env=e2b", *more)
+    return rewards(folder)
 
 
 @pytest.mark.usefixtures("debian")
@@ -63,9 +49,9 @@ def test_a_burst_of_twice_the_capacity_fails_no_harbor_trial(node, host, tmp_pat
     ballast = f"head -c {held}M /dev/zero >/dev/shm/ballast; sleep 20"
     solution.write_text(f"{solution.read_text()}{ballast}\n")
     with node.configured("--memory-limit 512"), sampled(node) as samples:
-        rewards = harbor(tmp_path / "burst", "--n-attempts 8 --n-concurrent 8")
+        earned = harbor(tmp_path / "burst", "--n-attempts=8", "--n-concurrent=8")
     draw(samples, LOGS / f"{host.engine}-burst.svg")
-    assert rewards == [("right", 1)] * 8
+    assert earned == [("right", 1)] * 8
     assert max(sample["waiting"] for sample in samples) > 0
 
 

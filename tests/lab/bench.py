@@ -10,7 +10,9 @@ from .machine import machine
 from .node import Node
 
 engine, *arguments = sys.argv[1:]
-tools = filter(None, map(shutil.which, ["fio", "qemu-img", "qemu-storage-daemon"]))
+tools = filter(
+    None, map(shutil.which, ["fio", "qemu-img", "qemu-storage-daemon", "nginx", "wrk", "crun"])
+)
 with machine(engine, extra=[Path(tool) for tool in tools]) as host:
     node = Node(host)
     command = f"{host.coppice} bench --json {node.flags} {node.size} {shlex.join(arguments)}"

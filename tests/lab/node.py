@@ -57,7 +57,8 @@ class Node:
         if flags is None:
             flags = f"{self.flags} {self.size} --listen 0.0.0.0:{self.port} --dns {OUTSIDE}"
             flags += f" --fault-file {self.fault_file} {self.more[0]}"
-        env = f"COPPICE_LOG={os.environ.get('LAB_LOG', 'info')} {env} {self.more[1]}"
+        # Warm VMs would blur a census, so the tests that want them give --pool.
+        env = f"COPPICE_LOG={os.environ.get('LAB_LOG', 'info')} COPPICE_POOL=0 {env} {self.more[1]}"
         pid = self.pid = self.host.spawn(f"env {env} {self.host.coppice} serve {flags}", self.log)
 
         def up() -> bool:

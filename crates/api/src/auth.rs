@@ -4,12 +4,29 @@ use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, header};
 use coppice_orchestrator::{Node, OPERATOR};
 use coppice_protocol::api::API_KEY_HEADER;
+use coppice_protocol::watching::OWNER_HEADER;
 
 use crate::error::{ApiError, Result};
 use crate::{Api, Options, same_secret};
+
+/// Prometheus can send it only as a bearer's token.
+pub(crate) fn key(headers: &HeaderMap) -> Result<&[u8]> {
+    let bearer = || headers.get(header::AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
+    let missing = "the API key is missing: send it in the X-API-Key header";
+    let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes()).or_else(bearer);
+    key.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, missing))
+}
+
+pub(crate) fn wrong_key() -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "the API key is wrong")
+}
+
+fn not_the_operator() -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, "only the node's own key may do this")
+}
 
 /// The holder of any key.
 pub(crate) struct Caller {
@@ -28,14 +45,18 @@ impl FromRequestParts<Api> for Caller {
 
 impl Caller {
     pub(crate) async fn of(headers: &HeaderMap, api: &Api) -> Result<Self> {
-        let refuse = |why: &str| ApiError::new(StatusCode::UNAUTHORIZED, why);
-        let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes());
-        let key =
-            key.ok_or_else(|| refuse("the API key is missing: send it in the X-API-Key header"))?;
-        let owner = match same_secret(key, &api.key) {
+        let key = key(headers)?;
+        let mut owner = match same_secret(key, &api.key) {
             true => OPERATOR.to_owned(),
-            false => api.node.owner_of(key).await.ok_or_else(|| refuse("the API key is wrong"))?,
+            false => api.node.owner_of(key).await.ok_or_else(wrong_key)?,
         };
+        if let Some(other) = headers.get(OWNER_HEADER).filter(|&other| other != &owner) {
+            if owner != OPERATOR {
+                return Err(not_the_operator());
+            }
+            let other = other.to_str().ok().filter(|other| api.node.has_key(other));
+            owner = other.ok_or_else(|| ApiError::invalid("X-Coppice-Owner names no key"))?.into();
+        }
         Ok(Self { node: api.node.clone(), owner, options: api.options.clone() })
     }
 }
@@ -49,9 +70,7 @@ impl FromRequestParts<Api> for Operator {
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
         match Caller::from_request_parts(parts, api).await?.owner == OPERATOR {
             true => Ok(Self(api.clone())),
-            false => {
-                Err(ApiError::new(StatusCode::FORBIDDEN, "only the node's own key may do this"))
-            }
+            false => Err(not_the_operator()),
         }
     }
 }

@@ -3,10 +3,12 @@
 mod auth;
 mod builds;
 mod cluster;
+mod dashboard;
 mod error;
 mod extract;
 mod images;
 mod listing;
+mod metrics;
 mod new_sandbox;
 mod node;
 mod openapi;
@@ -20,6 +22,7 @@ mod socket;
 mod target;
 mod templates;
 mod tls;
+mod traffic;
 mod views;
 mod volumes;
 

@@ -21,17 +21,28 @@ use coppice_protocol::storage::{
 };
 use coppice_protocol::templates::{Pull, Template};
 use coppice_protocol::volumes::{NewVolume, Volume};
+use coppice_protocol::watching::{Glance, RecentBuild, Stage};
 use serde_json::{Value, json};
 
 use crate::auth::Caller;
 use crate::error::ApiError;
 use crate::listing::{self, ByMetadata, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
-use crate::{Api, builds, images, node, pull, records, sandboxes, templates, volumes};
+use crate::{
+    Api, builds, dashboard, images, metrics, node, pull, records, sandboxes, templates, traffic,
+    volumes,
+};
 
 pub(crate) fn router(api: Api) -> Router {
     let mut routes = Routes::new();
-    for add in [sandbox_routes, record_routes, template_routes, volume_routes, node_routes] {
+    for add in [
+        sandbox_routes,
+        record_routes,
+        template_routes,
+        volume_routes,
+        node_routes,
+        watching_routes,
+    ] {
         add(&mut routes);
     }
     let document = Arc::new(OnceLock::<Value>::new());
@@ -41,6 +52,7 @@ pub(crate) fn router(api: Api) -> Router {
     let (router, finished) = routes.finish();
     document.get_or_init(|| finished);
     router
+        .route_layer(axum::middleware::from_fn(traffic::mark_route))
         .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
         .method_not_allowed_fallback(async |method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
@@ -152,4 +164,14 @@ fn node_routes(r: &mut Routes) {
         let refuse = async |_: Caller| ApiError::invalid("secrets are not supported: they serve only header injection, which is refused too");
         r.add(route, refuse, "Refused");
     }
+}
+
+#[rustfmt::skip]
+fn watching_routes(r: &mut Routes) {
+    r.add("GET /dashboard", dashboard::page, "The dashboard").keyless(None).ends(200);
+    r.add("GET /dashboard/{file}", dashboard::file, "One of its files").keyless(None).ends(200);
+    r.add("GET /overview", dashboard::overview, "Every sandbox, in brief").gives::<Vec<Glance>>(200);
+    r.add("GET /node/builds", dashboard::builds, "The builds of the last hour").gives::<Vec<RecentBuild>>(200);
+    r.add("GET /node/stages", dashboard::stages, "Latency by stage").gives::<Vec<Stage>>(200);
+    r.add("GET /metrics", metrics::scrape, "Metrics for Prometheus").ends(200);
 }

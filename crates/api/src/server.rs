@@ -21,6 +21,7 @@ use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
 use crate::socket::{Broken, Socket};
+use crate::traffic::Traffic;
 use crate::{Api, Tls, proxy, routes, target};
 
 /// Longer than the SDKs keep an idle connection, so that they are the ones to close it.
@@ -82,7 +83,7 @@ impl Answers for Local {
 }
 
 pub(crate) async fn listen(listeners: Listeners, answers: impl Answers, stop: &CancellationToken) {
-    let (answers, connections) = (Arc::new(answers), TaskTracker::new());
+    let (answers, connections) = (Arc::new((answers, Traffic::new())), TaskTracker::new());
     let accepting = listeners
         .into_iter()
         .map(|(listener, tls)| accept(listener, tls, &answers, stop, &connections));
@@ -94,7 +95,7 @@ pub(crate) async fn listen(listeners: Listeners, answers: impl Answers, stop: &C
 async fn accept(
     listener: TcpListener,
     tls: Option<Tls>,
-    answers: &Arc<impl Answers>,
+    answers: &Arc<(impl Answers, Arc<Traffic>)>,
     stop: &CancellationToken,
     connections: &TaskTracker,
 ) {
@@ -131,7 +132,7 @@ async fn connection(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     protocol: Protocol,
     broken: Broken,
-    answers: Arc<impl Answers>,
+    answers: Arc<(impl Answers, Arc<Traffic>)>,
     stop: CancellationToken,
 ) {
     let stream = TokioIo::new(stream);
@@ -146,7 +147,8 @@ async fn connection(
         // HTTP/2 resets the one stream.
         let broken = (protocol != Protocol::Http2).then(|| broken.clone());
         async move {
-            let response = answers.answer(request).await;
+            let (server, traffic) = &*answers;
+            let response = traffic.watch(server, request).await;
             Ok::<_, Infallible>(response.map(|body| {
                 body.map_err(move |error| {
                     broken.iter().for_each(Broken::set);

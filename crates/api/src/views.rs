@@ -140,6 +140,8 @@ pub(crate) fn template(template: &Template, safety: &Safety) -> templates::Templ
         disk_size_mb: build.manifest.disk_bytes >> 20,
         envd_version: envd::VERSION.to_owned(),
         image: build.image.as_ref().map(|image| image.label.clone()),
+        user: build.manifest.defaults.user.clone(),
+        workdir: build.manifest.defaults.workdir.clone(),
         in_repository: safety.covers(&build.manifest),
     }
 }

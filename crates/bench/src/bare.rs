@@ -91,7 +91,7 @@ impl Bare {
 
     async fn start(&self, place: Place, start: Start) -> Result<BareVm> {
         let manifest = &self.snapshot.manifest;
-        let vm = Vm::launch(Launch {
+        let launch = Launch {
             id: "bare".to_owned(),
             engine: self.engine,
             program: self.program.clone(),
@@ -101,8 +101,8 @@ impl Bare {
             network: place.namespace.clone(),
             disks: vec![self.scratch.join("disk")],
             start,
-        })
-        .await?;
+        };
+        let vm = Vm::launch(launch, || ()).await?;
         tokio::select! {
             answer = guest::init(&place.namespace, guest::identity("bare", TOKEN, manifest)) => drop(answer?),
             words = vm.exited() => anyhow::bail!("the bare VM ended: {words}"),

@@ -1,37 +1,167 @@
-//! Create, the first command and the next.
+//! From a create or a resume to the end of the first command: alone, warm, and in a crowd.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use futures_util::future::{join_all, try_join_all};
 
-use crate::bare::Captures;
-use crate::{Run, sample, timed};
+use crate::bare::{BareVm, Captures};
+use crate::report::{Stages, columns};
+use crate::{Run, host, sample, timed};
+
+const BURST: u32 = 50;
+const RESUMED_TOGETHER: u32 = 10;
+/// Each round of a burst takes a minute in emulation.
+const MOST_BURSTS: u32 = 3;
+/// A 99th percentile needs many samples.
+const OWN_SAMPLES_FOR_A_ROUND: u32 = 10;
+/// The stages that are the engine's and the guest's.
+const NOT_OURS: [&str; 2] = ["vm", "envd"];
 
 impl Run<'_> {
     pub(crate) async fn create(&mut self) -> Result<()> {
-        let mut rounds = Vec::new();
-        for _ in 0..self.options.rounds {
-            rounds.push(self.create_round().await?);
-        }
+        let (coppice, bare, stages) = self.create_rounds(false).await?;
         for (index, name) in ["create", "first command", "next command"].into_iter().enumerate() {
-            let (coppice, bare): (Vec<_>, Vec<_>) =
-                rounds.iter().map(|(c, b)| (c[index], b[index])).unzip();
-            let measure = self.report.add(name, "ms", &coppice).against("bare engine", &bare);
-            if index == 0 {
-                measure.within(1.25);
+            let measure = self.report.add(name, "ms", &coppice[index]);
+            measure.against("bare engine", &bare[index]);
+            (index == 0).then(|| measure.within(1.25));
+        }
+        let measure = self.report.add("create and command, pool off", "ms", &coppice[3]);
+        measure.staged(&stages).against("bare engine", &bare[3]).within(1.1);
+        Ok(())
+    }
+
+    pub(crate) async fn pool(&mut self) -> Result<()> {
+        self.open_pool().await?;
+        let (coppice, bare, stages) = self.create_rounds(true).await?;
+        self.report.add("create, pool warm", "ms", &coppice[0]).against("bare engine", &bare[0]);
+        let measure = self.report.add("create and command, pool warm", "ms", &coppice[3]);
+        measure.staged(&stages).against("bare engine", &bare[3]).within(0.25);
+        self.close_pool().await
+    }
+
+    pub(crate) async fn own_time(&mut self) -> Result<()> {
+        for (name, is_warm) in
+            [("own time in a create, pool off", false), ("own time in a create, pool warm", true)]
+        {
+            if is_warm {
+                self.open_pool().await?;
             }
+            let (mut own, mut stages) = (Vec::new(), Stages::default());
+            for _ in 0..self.options.rounds * OWN_SAMPLES_FOR_A_ROUND {
+                self.await_pool(is_warm).await?;
+                tokio::time::sleep(host::AFTER_A_START).await;
+                self.node.stages.take();
+                let (whole, sandbox) = timed(self.coppice.create()).await?;
+                let taken = self.node.stages.take();
+                let theirs = taken.iter().filter(|([_, stage], _)| NOT_OURS.contains(stage));
+                let theirs: Vec<_> =
+                    theirs.filter(|([operation, _], _)| *operation != "warm").collect();
+                ensure!(theirs.len() == NOT_OURS.len(), "a create had other stages: {taken:?}");
+                own.push(whole - theirs.iter().flat_map(|(_, ms)| ms).sum::<f64>());
+                stages.add(taken);
+                self.coppice.kill(&sandbox).await?;
+            }
+            self.report.add(name, "ms", &own).staged(&stages).with_p99_at_most(3.0, 10.0);
+        }
+        self.close_pool().await
+    }
+
+    pub(crate) async fn burst(&mut self) -> Result<()> {
+        let (mut rows, mut stages) = (Vec::new(), Stages::default());
+        for _ in 0..self.options.rounds.min(MOST_BURSTS) {
+            let creates = try_join_all((0..BURST).map(|_| self.coppice.used()));
+            let (burst, _) = self.staged(&mut stages, creates).await?;
+            self.coppice.tidy().await?;
+            rows.push([burst, self.bare_together(BURST).await?]);
+        }
+        let [burst, bare] = columns(&rows);
+        let measure = self.report.add("create and command, 50 at once", "ms", &burst);
+        measure.staged(&stages).against("bare engine", &bare).within(1.1);
+        Ok(())
+    }
+
+    pub(crate) async fn resume(&mut self) -> Result<()> {
+        for (name, count) in
+            [("resume and command", 1), ("resume and command, 10 at once", RESUMED_TOGETHER)]
+        {
+            let (mut rows, mut stages) = (Vec::new(), Stages::default());
+            for _ in 0..self.options.rounds {
+                let pause = async |_| {
+                    let sandbox = self.coppice.used().await?;
+                    self.coppice.pause(&sandbox).await.map(|()| sandbox)
+                };
+                let paused = self.several(0..count, pause).await?;
+                let resumes = paused.iter().map(async |sandbox| {
+                    self.coppice.resume(sandbox).await?;
+                    self.coppice.run(sandbox, "true").await
+                });
+                let (resume, _) = self.staged(&mut stages, try_join_all(resumes)).await?;
+                self.coppice.tidy().await?;
+                rows.push([resume, self.bare_together(count).await?]);
+            }
+            let [resume, bare] = columns(&rows);
+            let measure = self.report.add(name, "ms", &resume).staged(&stages);
+            measure.against("bare engine", &bare).within(1.1);
         }
         Ok(())
     }
 
-    /// Coppice's three times, and the bare engine's.
-    pub(crate) async fn create_round(&self) -> Result<([f64; 3], [f64; 3])> {
-        let (create, sandbox) = sample(self.coppice.create()).await?;
-        let command = async || timed(self.coppice.run(&sandbox, "true")).await;
-        let coppice = [create, command().await?.0, command().await?.0];
-        self.coppice.kill(&sandbox).await?;
+    /// The time until `count` bare VMs have each been restored and run a command.
+    async fn bare_together(&self, count: u32) -> Result<f64> {
+        let places = (0..count).map(|_| self.bare.place(Captures::InMemory));
+        let starts = places.collect::<Result<Vec<_>>>()?.into_iter().map(async |place| {
+            let vm = self.bare.restore(place).await?;
+            vm.run("true").await.map(|()| vm)
+        });
+        let (time, vms) = sample(try_join_all(starts)).await?;
+        join_all(vms.into_iter().map(BareVm::end)).await;
+        Ok(time)
+    }
 
+    /// Gives the pool room for one VM, and the demand for it.
+    async fn open_pool(&self) -> Result<()> {
+        self.node.limit_pool(1);
+        for _ in 0..5 {
+            self.coppice.kill(&self.coppice.create().await?).await?;
+        }
+        Ok(())
+    }
+
+    async fn close_pool(&self) -> Result<()> {
+        self.node.limit_pool(0);
+        self.await_pool(false).await
+    }
+
+    async fn await_pool(&self, is_warm: bool) -> Result<()> {
+        host::until("the pool", || self.node.memory().warm == u32::from(is_warm)).await
+    }
+
+    /// Coppice's times and the bare engine's: create, first command, next command, and the sum of
+    /// the first two.
+    async fn create_rounds(&self, is_warm: bool) -> Result<([Vec<f64>; 4], [Vec<f64>; 4], Stages)> {
+        let (mut coppice, mut bare, mut stages) = (Vec::new(), Vec::new(), Stages::default());
+        for _ in 0..self.options.rounds {
+            self.await_pool(is_warm).await?;
+            coppice.push(self.create_round(&mut stages).await?);
+            // The bare engine must not share the host with the pool's work.
+            self.await_pool(is_warm).await?;
+            bare.push(self.bare_round().await?);
+        }
+        Ok((columns(&coppice), columns(&bare), stages))
+    }
+
+    pub(crate) async fn create_round(&self, stages: &mut Stages) -> Result<[f64; 4]> {
+        let (create, sandbox) = self.staged(stages, self.coppice.create()).await?;
+        let command = async || timed(self.coppice.run(&sandbox, "true")).await;
+        let (first, next) = (command().await?.0, command().await?.0);
+        stages.add(vec![(["command", "first"], vec![first])]);
+        self.coppice.kill(&sandbox).await?;
+        Ok([create, first, next, create + first])
+    }
+
+    pub(crate) async fn bare_round(&self) -> Result<[f64; 4]> {
         let (restore, vm) = sample(self.bare.restore(self.bare.place(Captures::InMemory)?)).await?;
-        let bare = [restore, timed(vm.run("true")).await?.0, timed(vm.run("true")).await?.0];
+        let (first, next) = (timed(vm.run("true")).await?.0, timed(vm.run("true")).await?.0);
         vm.end().await;
-        Ok((coppice, bare))
+        Ok([restore, first, next, restore + first])
     }
 }

@@ -9,14 +9,21 @@ mod bare;
 mod cluster;
 mod cpu;
 mod create;
+mod crowd;
 mod host;
 mod lifecycle;
 mod memory;
+mod options;
+mod programs;
+mod proxy;
 mod reclaim;
 mod report;
+mod rollouts;
+mod runtimes;
 mod storage;
 mod subject;
 
+pub use options::Options;
 pub use report::Report;
 
 use std::path::Path;
@@ -28,102 +35,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::net::TcpListener;
 
 use crate::bare::Bare;
+use crate::options::Group;
+use crate::report::Stages;
 use crate::subject::Subject;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Samples of each measure
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    rounds: u32,
-    /// The groups of measures to take [default: all whose programs are installed]
-    #[arg(long, value_name = "GROUP", value_delimiter = ',')]
-    only: Vec<Group>,
-    /// How many idle sandboxes memory is averaged over
-    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
-    sandboxes: u32,
-    /// How many work before they idle, for `sharing` and `overcommit`
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
-    working: u32,
-    /// How many idle, for `cpu`
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
-    idle: u32,
-    /// How many hibernate
-    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    hibernated: u32,
-    /// The size of the image in `images`
-    #[arg(long, value_name = "MIB", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(256..=65_536))]
-    image_mib: u32,
-    /// How many templates the large catalog has
-    #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..))]
-    templates: u32,
-    /// How many nodes `cluster` simulates
-    #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    nodes: u32,
-    /// How many sandboxes it places on them
-    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(100..))]
-    placements: u32,
-    /// The late generation that is compared with the first
-    #[arg(long, value_name = "N", default_value_t = 200)]
-    generations: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Group {
-    /// Create, first command, next command
-    Create,
-    /// Host memory for each idle sandbox
-    Memory,
-    /// Pause, resume and the size of a snapshot
-    Pause,
-    /// Fork of 1 and of 16
-    Fork,
-    /// Pause and resume after many of them
-    Generations,
-    /// Pause after 1 GiB was written
-    Written,
-    /// Host memory when many have read one file
-    Sharing,
-    /// Allocated over used memory, after work and a rest
-    Overcommit,
-    /// The memory of an agent that waits for a model, under pressure
-    Agent,
-    /// Host memory for each hibernated sandbox
-    Hibernation,
-    /// Host CPU and wake-ups of idle sandboxes
-    Cpu,
-    /// A command beside a guest that saturates CPU and disk
-    Neighbour,
-    /// An empty node starts a converted image, and a plain one
-    Images,
-    /// An empty node restores a template from S3
-    Restore,
-    /// The stored bytes of images on one base
-    Base,
-    /// Images worth ten times the cache
-    Cache,
-    /// A million templates
-    Catalog,
-    /// The block path, with fio
-    Blocks,
-    /// A real gateway and PostgreSQL, with simulated nodes
-    Cluster,
-}
-
-impl Group {
-    /// The first program that it needs and that is not installed.
-    fn lacks(self) -> Option<&'static str> {
-        let needed: &[_] = match self {
-            Self::Images => &["docker-registry", "skopeo", "umoci"],
-            Self::Restore | Self::Base | Self::Cache => {
-                &["docker-registry", "skopeo", "umoci", "minio"]
-            }
-            Self::Blocks => &["fio", "qemu-img", "qemu-storage-daemon"],
-            Self::Cluster => return cluster::postgres::programs().is_none().then_some("initdb"),
-            _ => &[],
-        };
-        needed.iter().copied().find(|name| coppice_vmm::find_program(name).is_none())
-    }
-}
 
 /// A node, and where its API listens.
 pub struct Target<'a> {
@@ -170,7 +84,8 @@ pub async fn run(
     let mut run =
         Run { node, owner, model, assets, rootfs, scratch, coppice, bare, options, report };
     // Both start from a warm page cache.
-    run.create_round().await?;
+    run.create_round(&mut Stages::default()).await?;
+    run.bare_round().await?;
     for &group in <Group as clap::ValueEnum>::value_variants() {
         if !options.only.is_empty() && !options.only.contains(&group) {
             continue;
@@ -184,6 +99,15 @@ pub async fn run(
         progress(&format!("measure {name}"));
         match group {
             Group::Create => run.create().await?,
+            Group::Pool => run.pool().await?,
+            Group::Own => run.own_time().await?,
+            Group::Burst => run.burst().await?,
+            Group::Resume => run.resume().await?,
+            Group::Crowd => run.crowd().await?,
+            Group::Proxy => run.proxied_command().await?,
+            Group::Nginx => run.against_nginx().await?,
+            Group::Runtimes => run.runtimes().await?,
+            Group::Rollouts => run.rollouts().await?,
             Group::Memory => run.memory().await?,
             Group::Pause => run.pause().await?,
             Group::Fork => run.fork().await?,
@@ -208,6 +132,17 @@ pub async fn run(
 }
 
 impl Run<'_> {
+    /// Like [`sample`], and adds the node's stages of `work` to `stages`.
+    async fn staged<T>(
+        &self,
+        stages: &mut Stages,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(f64, T)> {
+        host::settle().await?;
+        self.node.stages.take();
+        timed(work).await.inspect(|_| stages.add(self.node.stages.take()))
+    }
+
     /// Does `work` for each item, as many at once as the host has cores.
     async fn several<I: IntoIterator, T, F: Future<Output = Result<T>>>(
         &self,

@@ -5,7 +5,7 @@ use coppice_protocol::api::{NewSnapshot, Sandbox};
 use futures_util::future::try_join_all;
 
 use crate::bare::{BareVm, Captures};
-use crate::report::median;
+use crate::report::{Stages, columns, median};
 use crate::{Run, sample};
 
 const WIDE_FORK: u32 = 16;
@@ -13,16 +13,11 @@ const WIDE_FORK: u32 = 16;
 const MOST_WRITTEN_ROUNDS: u32 = 3;
 const WRITE_GIB: &str = "yes coppice | head -c 1G > written && sync";
 
-/// Columns of samples, from rows of them.
-fn columns<const N: usize>(rows: &[[f64; N]]) -> [Vec<f64>; N] {
-    std::array::from_fn(|column| rows.iter().map(|row| row[column]).collect())
-}
-
 impl Run<'_> {
     pub(crate) async fn pause(&mut self) -> Result<()> {
-        let mut rows = Vec::new();
+        let (mut rows, mut stages) = (Vec::new(), Default::default());
         for _ in 0..self.options.rounds {
-            let [pause, resume] = self.first_cycle().await?;
+            let [pause, resume] = self.first_cycle(&mut stages).await?;
             let (restore, vm) =
                 sample(self.bare.restore(self.bare.place(Captures::InMemory)?)).await?;
             vm.end().await;
@@ -33,9 +28,14 @@ impl Run<'_> {
             rows.push([pause, full, resume, restore, self.second_snapshot().await?]);
         }
         let [pause, full, resume, restore, stored] = columns(&rows);
-        self.report.add("resume", "ms", &resume).against("bare restore", &restore).within(1.25);
+        self.report
+            .add("resume", "ms", &resume)
+            .staged(&stages[1])
+            .against("bare restore", &restore)
+            .within(1.25);
         self.report
             .add("pause, idle", "ms", &pause)
+            .staged(&stages[0])
             .against("bare full snapshot", &full)
             .within(0.1);
         self.report.add("second snapshot after 1 MiB", "MiB", &stored).at_most(16.0);
@@ -43,12 +43,12 @@ impl Run<'_> {
     }
 
     pub(crate) async fn written(&mut self) -> Result<()> {
-        let mut rows = Vec::new();
+        let (mut rows, mut stages) = (Vec::new(), Stages::default());
         for _ in 0..self.options.rounds.min(MOST_WRITTEN_ROUNDS) {
-            let [idle, _] = self.first_cycle().await?;
+            let [idle, _] = self.first_cycle(&mut Default::default()).await?;
             let sandbox = self.coppice.used().await?;
             self.coppice.run(&sandbox, WRITE_GIB).await?;
-            let (pause, ()) = sample(self.coppice.pause(&sandbox)).await?;
+            let (pause, ()) = self.staged(&mut stages, self.coppice.pause(&sandbox)).await?;
             self.coppice.kill(&sandbox).await?;
 
             let vm = self.bare.used(Captures::OnDisk).await?;
@@ -62,16 +62,16 @@ impl Run<'_> {
             self.bare.reset_disk()?;
         }
         let [idle, pause, save] = columns(&rows);
-        let measure = self.report.add("pause after 1 GiB written", "ms", &pause);
+        let measure = self.report.add("pause after 1 GiB written", "ms", &pause).staged(&stages);
         measure.against("bare save and sync", &save).at_most(1.5 * median(&idle) + median(&save));
         Ok(())
     }
 
     pub(crate) async fn fork(&mut self) -> Result<()> {
-        let mut rows = Vec::new();
+        let (mut rows, mut stages) = (Vec::new(), Stages::default());
         for _ in 0..self.options.rounds {
-            let [_, stop_one] = self.one_fork(1).await?;
-            let [wide, stop_wide] = self.one_fork(WIDE_FORK).await?;
+            let [_, stop_one] = self.one_fork(1, &mut Stages::default()).await?;
+            let [wide, stop_wide] = self.one_fork(WIDE_FORK, &mut stages).await?;
 
             let source = self.bare.used(Captures::InMemory).await?;
             let capture = async {
@@ -96,8 +96,11 @@ impl Run<'_> {
                 .against("bare incremental capture", &capture)
                 .within(2.0);
         }
-        let measure =
-            self.report.add("fork of 16", "ms", &wide).against("16 bare restores", &restores);
+        let measure = self
+            .report
+            .add("fork of 16", "ms", &wide)
+            .staged(&stages)
+            .against("16 bare restores", &restores);
         measure.at_most(median(&capture) + 1.25 * median(&restores));
         Ok(())
     }
@@ -111,8 +114,8 @@ impl Run<'_> {
         }
         let mut rows = Vec::new();
         for _ in 0..self.options.rounds {
-            let [late_pause, late_resume] = self.cycle(&old).await?;
-            let [pause, resume] = self.first_cycle().await?;
+            let [late_pause, late_resume] = self.cycle(&old, &mut Default::default()).await?;
+            let [pause, resume] = self.first_cycle(&mut Default::default()).await?;
             self.coppice.run(&old, "true").await?;
             rows.push([late_pause, pause, late_resume, resume]);
         }
@@ -129,24 +132,24 @@ impl Run<'_> {
     }
 
     /// The times of a pause and a resume.
-    async fn cycle(&self, sandbox: &Sandbox) -> Result<[f64; 2]> {
+    async fn cycle(&self, sandbox: &Sandbox, stages: &mut [Stages; 2]) -> Result<[f64; 2]> {
         Ok([
-            sample(self.coppice.pause(sandbox)).await?.0,
-            sample(self.coppice.resume(sandbox)).await?.0,
+            self.staged(&mut stages[0], self.coppice.pause(sandbox)).await?.0,
+            self.staged(&mut stages[1], self.coppice.resume(sandbox)).await?.0,
         ])
     }
 
-    async fn first_cycle(&self) -> Result<[f64; 2]> {
+    async fn first_cycle(&self, stages: &mut [Stages; 2]) -> Result<[f64; 2]> {
         let sandbox = self.coppice.used().await?;
-        let times = self.cycle(&sandbox).await?;
+        let times = self.cycle(&sandbox, stages).await?;
         self.coppice.kill(&sandbox).await?;
         Ok(times)
     }
 
     /// The time until all children have answered, and the time for which the source stood still.
-    async fn one_fork(&self, count: u32) -> Result<[f64; 2]> {
+    async fn one_fork(&self, count: u32, stages: &mut Stages) -> Result<[f64; 2]> {
         let source = self.coppice.used().await?;
-        let (whole, ()) = sample(self.coppice.fork(&source, count)).await?;
+        let (whole, _) = self.staged(stages, self.coppice.fork(&source, count)).await?;
         let stopped = self.node.last_stop().as_secs_f64() * 1e3;
         self.coppice.tidy().await?;
         Ok([whole, stopped])

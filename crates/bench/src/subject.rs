@@ -102,7 +102,7 @@ impl Subject {
         Ok(String::from_utf8(guest::read(self.send(sandbox, request).await?).await?.into())?)
     }
 
-    async fn send(
+    pub async fn send(
         &self,
         sandbox: &Sandbox,
         mut request: Request<Body>,
@@ -123,14 +123,14 @@ impl Subject {
         Ok(self.client.connect(&sandbox.sandbox_id, &connect).await?)
     }
 
-    pub async fn fork(&self, sandbox: &Sandbox, count: u32) -> Result<()> {
+    pub async fn fork(&self, sandbox: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
         let fork = Fork { count: Some(count), timeout: Some(LIFETIME) };
-        for child in self.client.fork(&sandbox.sandbox_id, &fork).await? {
-            if let Forked::Error(error) = child {
-                bail!("a fork failed: {}", error.message);
-            }
-        }
-        Ok(())
+        let children = self.client.fork(&sandbox.sandbox_id, &fork).await?.into_iter();
+        let started = |child| match child {
+            Forked::Sandbox(sandbox) => Ok(sandbox),
+            Forked::Error(error) => bail!("a fork failed: {}", error.message),
+        };
+        children.map(started).collect()
     }
 
     pub async fn kill(&self, sandbox: &Sandbox) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use coppice_catalog::Catalog;
-use coppice_orchestrator::{Body, Elsewhere, Runtime, new_secret};
+use coppice_orchestrator::{Body, Elsewhere, KEY_SETTING, Runtime, new_secret};
 use coppice_protocol::cluster::{Member, NODE_HEADER, NodeState};
 use coppice_protocol::error_chain;
 use hyper::body::Incoming;
@@ -104,6 +104,11 @@ impl Front {
 
     pub async fn members(&self, id: Option<&str>) -> Result<Vec<Member>> {
         self.view.members(id).await
+    }
+
+    /// Absent until a node has joined.
+    pub async fn operator_key(&self) -> Result<Option<String>> {
+        Ok(self.view.catalog.setting(KEY_SETTING).await?)
     }
 
     /// Takes a front's headers out of a request. `Some(None)` if they are not genuine.

@@ -59,7 +59,7 @@ impl Namespace {
     }
 
     /// Runs `work` with the calling thread inside the namespace. Sockets that it makes stay there.
-    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let _home = Home::here()?;
         move_into_link_name_space(self.fd.as_fd(), Some(LinkNameSpaceType::Network))?;
         work()

@@ -77,6 +77,16 @@ pub enum Content {
     Image { label: String, credentials: Option<Credentials>, disk_mib: Option<u64> },
 }
 
+/// What a sandbox starts from.
+struct Origin {
+    template_id: String,
+    template_name: Option<String>,
+    /// In the size that was asked for.
+    snapshot: Arc<Snapshot>,
+    /// It is no snapshot of a sandbox, whose processes would go on with their work in a warm VM.
+    is_pristine: bool,
+}
+
 impl Node {
     pub async fn create(self: &Arc<Self>, owner: &str, mut create: Create) -> Result<Arc<Record>> {
         if create.policy.checkpoint_seconds.is_some() {
@@ -87,6 +97,7 @@ impl Node {
             }
         }
         let (mut alone, asked) = (None, std::time::Instant::now());
+        let mut steps = self.steps("create");
         if let Some(asked) = &create.idempotency {
             alone = Some(self.store.exclusive(format!("create {owner} {}", asked.key)).await?);
             let idempotency_key = Some(asked.key.clone());
@@ -99,7 +110,8 @@ impl Node {
         }
         // All that is slow comes first. A client that gives up on it gets no sandbox.
         let mut claims = Claims::of(self.keys.take_slot(owner)?);
-        let (template_id, template_name, snapshot) = self.origin(owner, &create).await?;
+        let Origin { template_id, template_name, snapshot, is_pristine } =
+            self.origin(owner, &create).await?;
         let mut record = Record {
             version: Version,
             id: ids::id(),
@@ -149,20 +161,22 @@ impl Node {
         }
         let snapshot = self.store.snapshot(record.manifest.clone(), snapshot.state.clone());
         let mode = if create.reboot { Mode::Boot } else { Mode::Shared };
+        steps.lap("template");
         let room = self.room(owner, asked).await?;
+        steps.lap("queue");
+        let has_memory = mode.memory_of(&snapshot).is_some();
+        let is_usual = is_pristine && has_memory && record.manifest.drives.is_empty();
+        let warm = is_usual.then(|| self.pool.take(&snapshot)).flatten();
+        record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
+        tracing::Span::current().record("sandbox", &record.id);
         self.detached(|node| async move {
             let _held = (alone, room);
-            node.add(record, &snapshot, mode, create.timeout, claims).await
+            node.add(record, &snapshot, mode, warm, create.timeout, claims).await
         })
         .await
     }
 
-    /// The ID and name of what a sandbox starts from, and that in the size that was asked for.
-    async fn origin(
-        self: &Arc<Self>,
-        owner: &str,
-        create: &Create,
-    ) -> Result<(String, Option<String>, Arc<Snapshot>)> {
+    async fn origin(self: &Arc<Self>, owner: &str, create: &Create) -> Result<Origin> {
         let machine = |manifest: &Manifest| {
             let drives = u8::try_from(manifest.drives.len() + create.mounts.len()).ok();
             let many =
@@ -189,17 +203,22 @@ impl Node {
                 let boot = async move {
                     node.boot(&node.sized(&disk, machine), &Default::default(), &|_| {}).await
                 };
-                let id = format!("image{:.16}", ids::digest(label));
-                Ok((id, Some(label.clone()), self.cached(owner, key, boot).await?))
+                Ok(Origin {
+                    template_id: format!("image{:.16}", ids::digest(label)),
+                    template_name: Some(label.clone()),
+                    snapshot: self.cached(owner, key, boot).await?,
+                    is_pristine: true,
+                })
             }
             From::Template(reference) => {
                 let (template, snapshot) = self.runnable(owner, reference).await?;
                 let (key, machine) = (template.key.clone(), machine(&snapshot.manifest)?);
-                Ok((
-                    key.id,
-                    key.name,
-                    self.resize(owner, template, snapshot, machine, create).await?,
-                ))
+                Ok(Origin {
+                    template_id: key.id,
+                    template_name: key.name,
+                    is_pristine: template.record.image.is_some(),
+                    snapshot: self.resize(owner, template, snapshot, machine, create).await?,
+                })
             }
         }
     }

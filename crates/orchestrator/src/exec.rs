@@ -21,6 +21,8 @@ use crate::link::Link;
 
 const INPUT_CHUNK: u64 = 768 << 10;
 const MAX_CAPTURED: usize = 4 << 20;
+/// The kernel makes up its boot ID when it is first read, and a boot should have only one.
+const WARM_UP: [&str; 4] = ["/bin/bash", "-l", "-c", "read < /proc/sys/kernel/random/boot_id"];
 
 #[derive(Default)]
 pub(crate) struct Command {
@@ -86,6 +88,12 @@ impl Shell {
             }
         }
         Err(io::Error::other("the guest's answer was cut short"))
+    }
+
+    /// Runs a login shell, as every command of the SDKs does, whatever its exit status.
+    pub(crate) async fn warm_up(&self) -> io::Result<()> {
+        let command = Command { argv: WARM_UP.map(str::to_owned).into(), ..Command::default() };
+        self.run(command, |_| Ok(())).await.map(drop)
     }
 
     /// The output of a command that must succeed.

@@ -50,9 +50,11 @@ impl Node {
         }
         let (source, asked) = (self.table.owned(owner, id)?, Instant::now());
         self.detached(|node| async move {
+            let mut steps = node.steps("fork");
             let capture =
                 source.ask(&node, |s| Box::pin(s.checkpoint(Keep::Everything, Flush::No)));
             let (parent, snapshot) = capture.await?;
+            steps.lap("capture");
             let shares = node.shares(&snapshot, count);
             let own = count - shares.iter().map(|(_, share)| share).sum::<u32>();
             let (mut children, sent) = tokio::join!(
@@ -63,6 +65,7 @@ impl Node {
             // What the others did not start is tried here.
             let left = count.saturating_sub(children.len().try_into().unwrap_or(count));
             children.extend(node.hatch(&parent, &snapshot, left, timeout, asked).await);
+            steps.lap("children");
             Ok(children)
         })
         .await
@@ -146,7 +149,8 @@ impl Node {
                 tenure: 0,
                 ..parent.clone()
             };
-            let child = self.add(record, snapshot, Mode::Copies(count), timeout, claims).await;
+            let child =
+                self.add(record, snapshot, Mode::Copies(count), None, timeout, claims).await;
             hopeless.fetch_or(matches!(child, Err(Error::Unresponsive)), Ordering::Relaxed);
             child
         };

@@ -138,7 +138,12 @@ async fn ask(link: &Link, request: Request<Body>) -> io::Result<Bytes> {
 
 /// The request with which the SDKs run a shell command.
 pub fn command(access_token: &str, text: &str) -> io::Result<Request<Body>> {
-    let process = json!({"cmd": "/bin/bash", "args": ["-l", "-c", text]});
+    program(access_token, "/bin/bash", &["-l", "-c", text])
+}
+
+/// The request that runs a program.
+pub fn program(access_token: &str, path: &str, args: &[&str]) -> io::Result<Request<Body>> {
+    let process = json!({"cmd": path, "args": args});
     let body = Full::new(connect::encode(&json!({"process": process, "stdin": false})));
     let request = Request::post("/process.Process/Start")
         .header(header::CONTENT_TYPE, "application/connect+json")

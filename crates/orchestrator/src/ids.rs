@@ -9,7 +9,7 @@ pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
 }
 
 /// 100 random bits that fit a DNS label. The first is a letter, so that none looks like a number.
-pub(crate) fn id() -> String {
+pub fn id() -> String {
     spell(random_bytes())
 }
 

@@ -20,6 +20,7 @@ use crate::node::Node;
 use crate::page_cache::ViewFile;
 use crate::parts::{Mode, Parts};
 use crate::record::Record;
+use crate::steps::Steps;
 use crate::store::{Pins, Snapshot};
 use crate::{blocking, guest};
 
@@ -64,22 +65,23 @@ impl Instance {
         {
             return Err(Error::Misfit { reason, needs: runtime.clone().into() });
         }
+        let mut steps = node.steps(mode.operation(snapshot));
         // Before the turn, so that a start that waits for the repository holds up no other.
         let recording = node.store.prepare(snapshot, mode).await?;
+        steps.lap("layers");
         // Boots take seconds, and must not hold up restores.
         let queue = if saved.is_some() { &node.restores } else { &node.boots };
         let turn = queue.acquire().await.step("wait for a turn to start")?;
         let (limit, longest_turn) =
             if saved.is_some() { (RESTORE_LIMIT, RESTORE_TURN) } else { (BOOT_LIMIT, BOOT_LIMIT) };
-        let mut steps = node.steps("start");
+        steps.lap("turn");
         let network = network.await?;
         steps.done("network")?;
         let parts =
             Parts::gather(node, &identity.sandbox_id, snapshot, mode, network, &mut steps).await?;
 
         let run = async {
-            let mut instance = Self::launch(node, parts).await?;
-            steps.done("vm")?;
+            let mut instance = Self::launch(node, parts, &mut steps).await?;
             let events = {
                 let mut greeting = std::pin::pin!(instance.greet(identity, limit));
                 let early = tokio::time::timeout(longest_turn, &mut greeting).await;
@@ -103,13 +105,14 @@ impl Instance {
         result
     }
 
-    async fn launch(node: &Node, parts: Parts) -> Result<Self> {
+    async fn launch(node: &Node, parts: Parts, steps: &mut Steps) -> Result<Self> {
         let Parts { launch, disks, view, network, manifest } = parts;
-        let vm = Vm::launch(launch).await?;
+        let vm = Vm::launch(launch, || steps.lap("jail")).await?;
         if view.is_some() {
             let sizes: Vec<_> = manifest.drives.iter().map(|drive| drive.bytes).collect();
             vm.announce(sizes.into_iter()).await?;
         }
+        steps.done("vm")?;
         Ok(Self::new(node, vm, disks, view, network, manifest))
     }
 
@@ -121,12 +124,18 @@ impl Instance {
         let launch = async {
             let mut steps = node.steps("start");
             let parts = Parts::gather(node, id, saved, Mode::Shared, network, &mut steps).await?;
-            Self::launch(node, parts).await
+            Self::launch(node, parts, &mut steps).await
         };
         let mut instance = launch.await.inspect_err(|_| link.end())?;
         (instance.link, instance.observer) = (link.clone(), observer);
         tokio::spawn(guest::set_clock(link));
         Ok(instance)
+    }
+
+    /// Gives a guest that runs another identity.
+    pub(crate) async fn rename(&mut self, identity: Init) -> Result<()> {
+        self.events = Some(self.greet(identity, RESTORE_LIMIT).await?);
+        Ok(())
     }
 
     async fn greet(&self, identity: Init, limit: Duration) -> Result<Incoming> {

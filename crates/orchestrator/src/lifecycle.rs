@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_net::{Attached, Policy};
+use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event};
 
 use crate::capture::{Flush, Keep};
@@ -12,6 +13,7 @@ use crate::error::{Context, Result};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::parts::Mode;
+use crate::pool::Warm;
 use crate::record::{self, Egress, Phase, Record};
 use crate::sandbox::{self, Claims, Sandbox, State};
 use crate::store::Snapshot;
@@ -44,12 +46,14 @@ impl Node {
         self.detached(|node| async move {
             let (keep, flush) =
                 (Keep::memory_if(memory), if memory { Flush::Try } else { Flush::Must });
+            let mut steps = node.steps("snapshot");
             let (record, snapshot) =
                 source.ask(&node, move |s| Box::pin(s.checkpoint(keep, flush))).await?;
+            steps.lap("capture");
             let mut manifest = snapshot.manifest.clone();
             manifest.defaults.env.extend(record.env.clone());
             let snapshot = node.store.snapshot(manifest, snapshot.state.clone());
-            node.keep_snapshot(&record, name, &snapshot).await
+            node.keep_snapshot(&record, name, &snapshot).await.inspect(|_| steps.lap("keep"))
         })
         .await
     }
@@ -75,8 +79,9 @@ impl Node {
         resume: Resume,
     ) -> Result<(Arc<Record>, bool)> {
         let status = self.table.owned(owner, id)?;
+        let mut steps = self.steps("resume");
         let _room = match status.record.is_paused() {
-            true => Some(self.room(owner, Instant::now()).await?),
+            true => Some(self.room(owner, Instant::now()).await.inspect(|_| steps.lap("queue"))?),
             false => None,
         };
         status.ask(self, |s| Box::pin(s.connect(resume))).await
@@ -155,12 +160,13 @@ impl Node {
         record: Record,
         snapshot: &Snapshot,
         mode: Mode,
+        warm: Option<Warm>,
         timeout: u32,
         claims: Claims,
     ) -> Result<Arc<Record>> {
         let _open = self.admit().await?;
         let _settling = self.settling(&record.id).await;
-        let (record, instance) = self.start(record, snapshot, mode, Some(timeout)).await?;
+        let (record, instance) = self.start(record, snapshot, mode, warm, Some(timeout)).await?;
         for alone in &claims.until_recorded {
             if let Err(error) = alone.check().await {
                 instance.end(self).await;
@@ -189,6 +195,7 @@ impl Node {
         mut record: Record,
         snapshot: &Snapshot,
         mode: Mode,
+        warm: Option<Warm>,
         timeout: Option<u32>,
     ) -> Result<(Record, Instance)> {
         let _starting = self.starting.clone();
@@ -198,12 +205,12 @@ impl Node {
         if let Some(most) = quota {
             self.check_shared_quota(&record, most).await?;
         }
-        let identity = record.identity(&snapshot.manifest);
-        let namespace = self.namespace(record.egress.policy()?);
-        let instance = Instance::start(self, snapshot, mode, identity, namespace).await;
+        let rush = self.pool.rush.clone();
+        let instance = self.instance(&record, snapshot, mode, warm).await;
         if let Some(network) = self.network.clone() {
             tokio::spawn(async move {
                 tokio::time::sleep(QUIET_AFTER_START).await;
+                drop(rush);
                 network.replenish().await;
             });
         }
@@ -223,5 +230,23 @@ impl Node {
         sandbox::save(self, &record, &[]).await?;
         record.tenure = record.tenure.max(1);
         Ok((record, instance))
+    }
+
+    async fn instance(
+        &self,
+        record: &Record,
+        snapshot: &Snapshot,
+        mode: Mode,
+        warm: Option<Warm>,
+    ) -> Result<Instance> {
+        let identity = || record.identity(&snapshot.manifest);
+        if let Some(warm) = warm {
+            match warm.hand_over(self, record.egress.policy()?, identity()).await {
+                Ok(instance) => return Ok(instance),
+                Err(error) => tracing::warn!(error = error_chain(&error), "a warm VM is unfit"),
+            }
+        }
+        let namespace = self.namespace(record.egress.policy()?);
+        Instance::start(self, snapshot, mode, identity(), namespace).await
     }
 }

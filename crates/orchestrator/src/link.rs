@@ -56,6 +56,10 @@ impl Link {
         Self { client: builder.build(connector.clone()), connector, usage, urged }
     }
 
+    pub fn namespace(&self) -> &Arc<Namespace> {
+        &self.connector.namespace
+    }
+
     pub(crate) fn configure(&self, ingress: &Ingress) {
         self.connector.ingress.get_or_init(|| ingress.clone());
     }

@@ -17,6 +17,7 @@ use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use crate::builds::Jobs;
 use crate::cache::Underway;
@@ -29,6 +30,8 @@ use crate::host::Host;
 use crate::keys::Keys;
 use crate::locks::Locks;
 use crate::member::{Joining, Member};
+use crate::pool::Pool;
+use crate::stages::Stages;
 use crate::steps::Steps;
 use crate::store::{Storage, Store};
 use crate::table::Table;
@@ -61,6 +64,8 @@ pub struct Config {
     pub rules: Rules,
     /// Of all VMs together.
     pub memory_limit_mib: Option<u32>,
+    /// The most warm VMs, if not a few for each core.
+    pub pool: Option<u16>,
     /// How long a request may wait for memory.
     pub queue_seconds: u32,
     /// What the VMs' cgroups go under.
@@ -74,6 +79,7 @@ pub struct Config {
 pub struct Node {
     pub host: Host,
     pub config: Config,
+    pub stages: Arc<Stages>,
     pub(crate) data_dir: DataDir,
     pub(crate) store: Arc<Store>,
     pub(crate) blockd: Blockd,
@@ -81,6 +87,7 @@ pub struct Node {
     pub(crate) jailer: Arc<Jailer>,
     pub(crate) governor: Governor,
     pub(crate) table: Table,
+    pub(crate) pool: Pool,
     /// Everything that must finish before the node closes.
     pub(crate) tasks: TaskTracker,
     /// More starts at once than these allow would only make each of them slower.
@@ -148,6 +155,8 @@ impl Node {
             blockd,
             network,
             table: Table::default(),
+            pool: Pool::new(config.pool, cores),
+            stages: Arc::default(),
             tasks: TaskTracker::new(),
             restores: Semaphore::new(cores * 4),
             boots: Semaphore::new(cores),
@@ -183,6 +192,7 @@ impl Node {
             let mut chores = node.chores.lock().await;
             chores.spawn(node.clone().keep_expiring());
             chores.spawn(node.clone().keep_governing());
+            node.tasks.spawn(node.clone().keep_warming());
             if let Some(member) = &node.store.member {
                 chores.spawn(node.clone().keep_freezing(member.clone()));
                 chores.spawn(node.clone().keep_tending(member.clone()));
@@ -307,7 +317,7 @@ impl Node {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.tasks.spawn(work(self.clone())).await?
+        self.tasks.spawn(work(self.clone()).in_current_span()).await?
     }
 
     /// For long work that no sandbox depends on: it is dropped when the node closes.
@@ -320,6 +330,6 @@ impl Node {
     }
 
     pub(crate) fn steps(&self, operation: &'static str) -> Steps {
-        Steps::new(operation, self.fault_file.clone())
+        Steps::new(operation, self.stages.clone(), self.fault_file.clone())
     }
 }

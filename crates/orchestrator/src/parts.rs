@@ -27,6 +27,8 @@ pub(crate) enum Mode {
     Boot,
     /// It is a template, so any number of VMs will map its memory.
     Shared,
+    /// The same, for the pool.
+    Warm,
     /// This many VMs start from it, and no more.
     Copies(u32),
 }
@@ -35,6 +37,15 @@ impl Mode {
     /// The memory to restore, unless the disk is to be booted.
     pub(crate) fn memory_of(self, snapshot: &Snapshot) -> Option<&Memory> {
         snapshot.manifest.memory.as_ref().filter(|_| !matches!(self, Self::Boot))
+    }
+
+    /// What the stages of such a start are listed under.
+    pub(crate) fn operation(self, snapshot: &Snapshot) -> &'static str {
+        match self {
+            Self::Warm => "warm",
+            _ if self.memory_of(snapshot).is_some() => "start",
+            _ => "boot",
+        }
     }
 }
 

@@ -1,32 +1,52 @@
-//! Times the steps of an operation, and lets tests make any of them fail.
+//! Times the stages of an operation, and lets tests make any of them fail.
 
-use std::fmt::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::error::{Context, Result};
+use tracing::Span;
 
-/// Logs its times at debug level when dropped.
+use crate::error::{Context, Result};
+use crate::stages::Stages;
+
+/// The target of an operation's span, and of the event that ends each of its stages.
+pub const STAGE_TARGET: &str = "coppice::stage";
+
 pub(crate) struct Steps {
     operation: &'static str,
+    stages: Arc<Stages>,
     fault_file: Option<Arc<Path>>,
     last: Instant,
-    times: String,
+    span: Span,
 }
 
 impl Steps {
-    pub(crate) fn new(operation: &'static str, fault_file: Option<Arc<Path>>) -> Self {
-        Self { operation, fault_file, last: Instant::now(), times: String::new() }
+    pub(crate) fn new(
+        operation: &'static str,
+        stages: Arc<Stages>,
+        fault_file: Option<Arc<Path>>,
+    ) -> Self {
+        let span = tracing::trace_span!(target: STAGE_TARGET, "stages", otel.name = operation);
+        Self { operation, stages, fault_file, last: Instant::now(), span }
     }
 
-    /// Marks the end of a step. If the fault file reads `fail <operation>.<step>` this fails, and
-    /// on `crash <operation>.<step>` the process dies as if killed.
-    pub(crate) fn done(&mut self, step: &str) -> Result<()> {
+    /// Marks the end of a stage.
+    pub(crate) fn lap(&mut self, stage: &'static str) {
         let elapsed = std::mem::replace(&mut self.last, Instant::now()).elapsed();
-        if tracing::enabled!(tracing::Level::DEBUG) {
-            let _ = write!(self.times, " {step}={elapsed:.1?}");
-        }
+        self.stages.add(self.operation, stage, elapsed);
+        let ms = elapsed.as_secs_f64() * 1e3;
+        tracing::trace!(target: STAGE_TARGET, parent: &self.span, ms, "{stage}");
+    }
+
+    /// [`Self::lap`], then [`Self::fails_at`].
+    pub(crate) fn done(&mut self, stage: &'static str) -> Result<()> {
+        self.lap(stage);
+        self.fails_at(stage)
+    }
+
+    /// If the fault file reads `fail <operation>.<step>` this fails, and on
+    /// `crash <operation>.<step>` the process dies as if killed.
+    pub(crate) fn fails_at(&self, step: &str) -> Result<()> {
         let Some(file) = &self.fault_file else { return Ok(()) };
         let name = format!("{}.{step}", self.operation);
         match std::fs::read_to_string(file).unwrap_or_default().trim().split_once(' ') {
@@ -39,11 +59,5 @@ impl Steps {
             }
             _ => Ok(()),
         }
-    }
-}
-
-impl Drop for Steps {
-    fn drop(&mut self) {
-        tracing::debug!("{}:{}", self.operation, self.times);
     }
 }

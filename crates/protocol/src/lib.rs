@@ -24,6 +24,8 @@ pub mod storage;
 pub mod templates;
 #[cfg(feature = "api")]
 pub mod volumes;
+#[cfg(feature = "api")]
+pub mod watching;
 
 use std::error::Error;
 

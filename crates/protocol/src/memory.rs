@@ -53,4 +53,7 @@ pub struct NodeMemory {
     pub hibernated: u32,
     /// Starts that are held back.
     pub waiting: u32,
+    /// VMs that wait in the pool.
+    #[serde(default)]
+    pub warm: u32,
 }

@@ -36,6 +36,12 @@ pub struct Template {
     /// Coppice's own: the image that it was made from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// Coppice's own: the `USER` of its image or build.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Coppice's own: the `WORKDIR`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
     /// Coppice's own: whether all of it is in the repository, and would outlive its node's disk.
     #[serde(default)]
     pub in_repository: bool,

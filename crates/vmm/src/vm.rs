@@ -98,10 +98,11 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Starts a VMM, and returns once its vCPUs run.
-    pub async fn launch(launch: Launch) -> Result<Self, Error> {
+    /// Starts a VMM, and returns once its vCPUs run. `spawned` is called once it has a process.
+    pub async fn launch(launch: Launch, spawned: impl FnOnce()) -> Result<Self, Error> {
         let (start, baseline) = (launch.start.clone(), launch.baseline);
         let vm = blocking(move || Self::spawn(launch)).await.map_err(Error::at("start the VMM"))?;
+        spawned();
         let step = match start {
             Start::Boot { .. } => "boot the VM",
             Start::Restore { .. } => "restore the VM",

@@ -24,7 +24,8 @@ impl Local {
     pub(crate) async fn answer_as_member(&self, front: &Front, mut request: Request) -> Response {
         let (node, name) = (&self.api.node, self.name());
         let is_own = |path: &str| {
-            matches!(path, "/health" | "/ready" | "/node") || path.starts_with("/node/")
+            matches!(path, "/health" | "/ready" | "/metrics" | "/node")
+                || path.starts_with("/node/")
         };
         let errand = match front.errand(request.headers_mut()) {
             Some(Some(errand)) => errand,

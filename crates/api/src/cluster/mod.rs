@@ -9,18 +9,20 @@ use std::sync::Arc;
 use axum::body::{Body, to_bytes};
 use axum::extract::{FromRequestParts, Request};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use coppice_cluster::{Front, Route};
 use coppice_protocol::api::{API_KEY_HEADER, ErrorBody};
+use coppice_protocol::watching::{OWNER_HEADER, REQUEST_ID_HEADER};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
 use crate::extract::boxed;
 use crate::node::readiness;
 use crate::server::{Answers, Listeners, listen};
-use crate::{Api, target};
+use crate::traffic::Traffic;
+use crate::{Api, auth, metrics, same_secret, target};
 
 /// Serves as a node does, with no VMs of its own, until `stop` is cancelled.
 pub async fn serve_gateway(listeners: Listeners, front: Arc<Front>, stop: CancellationToken) {
@@ -29,6 +31,16 @@ pub async fn serve_gateway(listeners: Listeners, front: Arc<Front>, stop: Cancel
 
 struct Gateway(Arc<Front>);
 
+impl Gateway {
+    async fn metrics(&self, request: Request) -> Result<Response> {
+        let (head, _) = request.into_parts();
+        let (given, known) = (auth::key(&head.headers)?, self.0.operator_key().await?);
+        let is_operator = known.is_some_and(|known| same_secret(given, &known));
+        let traffic = head.extensions.get::<Arc<Traffic>>().filter(|_| is_operator);
+        Ok(metrics::page(traffic.ok_or_else(auth::wrong_key)?, None))
+    }
+}
+
 impl Answers for Gateway {
     async fn answer(&self, request: Request) -> Response {
         match routing::own_path(&request) {
@@ -36,6 +48,7 @@ impl Answers for Gateway {
             Some("/ready") => {
                 readiness(self.0.knows_a_ready_node(), "no node is ready").into_response()
             }
+            Some("/metrics") => self.metrics(request).await.into_response(),
             Some("/node/drain") => {
                 ApiError::invalid("this is a gateway: name the node to drain").into_response()
             }
@@ -45,7 +58,7 @@ impl Answers for Gateway {
 }
 
 /// For a request that acts on sandboxes of many nodes, with its caller's key.
-pub(crate) struct Others(Option<(Arc<Front>, HeaderValue)>);
+pub(crate) struct Others(Option<(Arc<Front>, HeaderMap)>);
 
 impl FromRequestParts<Api> for Others {
     type Rejection = Infallible;
@@ -54,16 +67,20 @@ impl FromRequestParts<Api> for Others {
         parts: &mut Parts,
         api: &Api,
     ) -> std::result::Result<Self, Infallible> {
-        Ok(Self(api.front.clone().zip(parts.headers.get(API_KEY_HEADER).cloned())))
+        let names = [API_KEY_HEADER, "authorization", OWNER_HEADER, REQUEST_ID_HEADER];
+        let kept = parts.headers.iter().filter(|(name, _)| names.iter().any(|it| name == it));
+        let kept = kept.map(|(name, value)| (name.clone(), value.clone()));
+        Ok(Self(api.front.clone().map(|front| (front, kept.collect()))))
     }
 }
 
 impl Others {
     /// The answer to a route of one sandbox. Nothing outside a cluster.
     pub(crate) async fn call(&self, method: Method, id: &str, rest: &str) -> Option<Result<Bytes>> {
-        let (front, key) = self.0.as_ref().filter(|_| target::is_id(id))?;
+        let (front, headers) = self.0.as_ref().filter(|_| target::is_id(id))?;
         let request = Request::builder().method(method).uri(format!("/sandboxes/{id}{rest}"));
-        let request = request.header(API_KEY_HEADER, key).body(Body::empty()).ok()?;
+        let mut request = request.body(Body::empty()).ok()?;
+        request.headers_mut().clone_from(headers);
         let call = async {
             let response = front.forward(Route::Sandbox(id.to_owned()), boxed(request)).await?;
             let (status, body) =

@@ -2,9 +2,10 @@
 
 use std::io::IsTerminal;
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coppice_api::Api;
 use coppice_assets::Progress;
 use coppice_orchestrator::{Config, DataDir, Node, OPERATOR, new_secret};
@@ -21,6 +22,9 @@ pub struct Bench {
     /// Print JSON, as when the output is not a terminal
     #[arg(long)]
     json: bool,
+    /// Also write report.json, and report.html with plots, into this folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     #[command(flatten)]
     options: coppice_bench::Options,
     #[command(flatten)]
@@ -31,6 +35,10 @@ impl Bench {
     pub async fn run(self) -> Result<()> {
         let settings = self.settings.with_file()?;
         let (mut config, rootfs) = (settings.node_config()?, settings.assets()?.base_rootfs()?);
+        if let Some(out) = &self.out {
+            std::fs::create_dir_all(out)
+                .with_context(|| format!("cannot make {}", out.display()))?;
+        }
         let home = DataDir::create(settings.data_dir())?;
         let scratch = tempfile::Builder::new().prefix("bench-").tempdir_in(&home)?;
         // A data folder of its own leaves the user's sandboxes and templates, and their node, alone.
@@ -49,6 +57,7 @@ impl Bench {
                 webhooks: Default::default(),
                 storage: Default::default(),
                 cluster: None,
+                pool: Some(0),
                 ..config
             },
         )
@@ -83,8 +92,14 @@ impl Bench {
         let report = report.ok_or(Stopped(libc::SIGINT))??;
         tidied?;
         bar.clear();
-        let json = self.json || !std::io::stdout().is_terminal();
-        print(if json { serde_json::to_string_pretty(&report)? } else { report.to_string() } + "\n")
-            .await
+        let json = serde_json::to_string_pretty(&report)? + "\n";
+        let wants_json = self.json || !std::io::stdout().is_terminal();
+        print(if wants_json { json.clone() } else { format!("{report}\n") }).await?;
+        for (name, text) in [("report.json", json), ("report.html", report.html())] {
+            let Some(path) = self.out.as_ref().map(|out| out.join(name)) else { break };
+            std::fs::write(&path, text)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
     }
 }

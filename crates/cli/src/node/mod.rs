@@ -8,8 +8,8 @@ mod front;
 mod serve;
 mod settings;
 mod setup;
+mod telemetry;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -58,19 +58,7 @@ fn as_root(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result
 
 /// Logs at `level`, unless `COPPICE_LOG` names another.
 fn logging(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result<()> {
-    let level = match std::env::var("COPPICE_LOG") {
-        Ok(name) => name.parse().map_err(|error| anyhow::anyhow!("COPPICE_LOG: {error}"))?,
-        Err(_) => level,
-    };
-    let ours = |target: &str| target.starts_with("coppice");
-    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let log = log.with_ansi(std::io::stderr().is_terminal());
-    let filter = tracing_subscriber::filter::filter_fn(move |event| {
-        *event.level() <= if ours(event.target()) { level } else { LevelFilter::WARN }
-    });
-    use tracing_subscriber::prelude::*;
-    tracing_subscriber::registry().with(log.with_filter(filter)).init();
-
+    let _telemetry = telemetry::Telemetry::start(level)?;
     // A sandbox takes about ten descriptors, and the usual soft limit is 1024.
     let resource = rustix::process::Resource::Nofile;
     let limit = rustix::process::getrlimit(resource);

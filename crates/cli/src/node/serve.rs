@@ -65,7 +65,7 @@ impl Serve {
             // Dropping the node would end the VMs that it has adopted.
             Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),
         };
-        tracing::info!("listening on {url}");
+        tracing::info!("listening on {url}; the dashboard is at {url}/dashboard");
         let (key, options) = (key.into(), settings.api_options().into());
         coppice_api::serve(listeners, Api { node: node.clone(), key, options, front, stop }).await;
         tracing::info!("stopping; sandboxes that run will go on until the node is back");

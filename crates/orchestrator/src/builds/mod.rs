@@ -20,6 +20,7 @@ use coppice_protocol::builds::{
     BuildInfo, BuildState, BuildStatus, NewBuild, RegistryLogin, Reserved, StartBuild,
 };
 use coppice_protocol::templates;
+use coppice_protocol::watching::RecentBuild;
 use coppice_recipe::{Base, Recipe};
 use parking_lot::Mutex;
 
@@ -212,6 +213,22 @@ impl Node {
             log_entries,
             reason,
         })
+    }
+
+    /// Those of the last hour on this node, newest first: one owner's, or all.
+    pub fn recent_builds(&self, owner: Option<&str>) -> Vec<RecentBuild> {
+        let jobs = self.jobs.0.lock();
+        let wanted = jobs.values().filter(|job| owner.is_none_or(|owner| job.owner == owner));
+        let mut builds: Vec<_> = wanted
+            .map(|job| RecentBuild {
+                owner: job.owner.clone(),
+                name: job.name.clone(),
+                template_id: job.template_id.clone(),
+                info: job.info(self.config.size),
+            })
+            .collect();
+        builds.sort_by_key(|build| std::cmp::Reverse(build.info.created_at));
+        builds
     }
 
     /// Those that have a tag, and those of the last hour, newest first.

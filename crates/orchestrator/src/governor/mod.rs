@@ -49,6 +49,11 @@ impl Governor {
             || (1..mib.saturating_mul(4)).contains(&latest.available_mib)
     }
 
+    /// Whether there is memory for what nobody has asked for yet.
+    pub(crate) fn is_at_ease(&self) -> bool {
+        self.latest.borrow().pressure == Pressure::None && self.admission.is_clear()
+    }
+
     /// Returns when the brake is off, or after a limit.
     pub(crate) async fn released(&self) {
         let mut latest = self.latest.subscribe();
@@ -99,6 +104,7 @@ impl Node {
 
     pub fn memory(&self) -> NodeMemory {
         let mut memory = self.governor.latest.borrow().clone();
+        memory.warm = self.pool.len().try_into().unwrap_or(u32::MAX);
         for status in self.table.all() {
             memory.hibernated += u32::from(status.record.is_hibernated());
             memory.awake += u32::from(status.meter.is_some());

@@ -26,7 +26,7 @@ impl Sandbox {
         reason: EndReason,
         mut detail: Option<String>,
     ) -> Result<()> {
-        let is_lost = reason == EndReason::Lost;
+        let (is_lost, mut steps) = (reason == EndReason::Lost, self.node.steps("end"));
         if let Err(error) = self.save_volumes(if is_lost { Flush::No } else { Flush::Must }).await {
             // A guest that cannot flush must still end. A host that cannot store its writes keeps it.
             if !is_lost {
@@ -36,6 +36,7 @@ impl Sandbox {
             tracing::warn!(sandbox = self.record.id, "{note}");
             detail = Some(detail.map_or(note.clone(), |why| format!("{why}; {note}")));
         }
+        steps.lap("volumes");
         match self.node.remove_record(&self.record).await {
             Err(moved @ Error::Elsewhere(_)) => {
                 self.depart().await;
@@ -50,10 +51,12 @@ impl Sandbox {
             }
             Ok(()) => {}
         }
+        steps.lap("record");
         if is_lost {
             self.node.table.note_lost(&self.record, detail.as_deref().unwrap_or_default());
         }
         self.enter(Record::clone(&self.record), State::Gone, Event::Ended { reason, detail }).await;
+        steps.lap("vm");
         Ok(())
     }
 

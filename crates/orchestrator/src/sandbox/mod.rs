@@ -32,6 +32,7 @@ use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
+use tracing::{Instrument, Span};
 
 use self::checkpoints::Checkpoints;
 use crate::capture::{Flush, Keep};
@@ -103,9 +104,10 @@ impl Status {
         node: &Node,
         work: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        let job: Job =
-            Box::new(|sandbox| Box::pin(async { drop(reply.send(work(sandbox).await)) }));
+        let ((reply, answer), asker) = (oneshot::channel(), Span::current());
+        let job: Job = Box::new(|sandbox| {
+            Box::pin(async { drop(reply.send(work(sandbox).await)) }.instrument(asker))
+        });
         // If the task has ended, the job is dropped and `answer` says so.
         let _ = self.queue.send(job);
         answer.await.map_err(|_| node.table.missing(&self.record.owner, &self.record.id))?
@@ -298,9 +300,12 @@ impl Sandbox {
 
 /// Writes a sandbox's record, without syncing it.
 pub(crate) async fn save(node: &Node, record: &Record, state: &[u8]) -> Result<()> {
-    node.steps("record").done("begin")?;
+    let mut steps = node.steps("record");
+    steps.fails_at("begin")?;
     match &node.store.member {
-        Some(member) => member.save(record, state).await,
-        None => Ok(node.store.catalog.put_sandbox(record.row(&record.layers(), state)).await?),
+        Some(member) => member.save(record, state).await?,
+        None => node.store.catalog.put_sandbox(record.row(&record.layers(), state)).await?,
     }
+    steps.lap("write");
+    Ok(())
 }

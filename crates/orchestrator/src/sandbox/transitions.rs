@@ -80,7 +80,9 @@ impl Sandbox {
         };
         let snapshot = self.node.resize_saved(snapshot.clone(), machine, resume.reboot)?;
         let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
+        let mut steps = self.node.steps("resume");
         self.verify_own(&snapshot, mode).await?;
+        steps.lap("verify");
         let mut record = Record::clone(&self.record);
         record.policy.auto_pause = auto_pause;
         self.restore(record, &snapshot, mode, Some(resume.timeout), Event::Resumed).await?;
@@ -146,7 +148,7 @@ impl Sandbox {
         let _open = node.admit().await?;
         let slot =
             self.claims.slot.clone().map_or_else(|| node.keys.take_slot(&record.owner), Ok)?;
-        let (record, instance) = node.start(record, snapshot, mode, timeout).await?;
+        let (record, instance) = node.start(record, snapshot, mode, None, timeout).await?;
         self.claims.slot = Some(slot);
         self.enter(record, State::Running(Box::new(instance)), event).await;
         Ok(())
@@ -194,9 +196,12 @@ impl Sandbox {
     /// The turn lasts until the saved pages have left the jail, where they take memory twice.
     pub(super) async fn prepare_capture(&mut self, flush: Flush) -> Result<OwnedSemaphorePermit> {
         self.rouse().await?;
+        let mut steps = self.node.steps("capture");
         self.running()?.flush(flush).await?;
+        steps.lap("flush");
         self.shorten().await?;
-        self.node.captures.clone().acquire_owned().await.step("wait for a turn to capture")
+        let turn = self.node.captures.clone().acquire_owned().await;
+        turn.step("wait for a turn to capture").inspect(|_| steps.lap("turn"))
     }
 
     /// Stops the VM and records it durably in `phase`. On failure it runs on.
@@ -273,7 +278,7 @@ impl Sandbox {
             self.update(|record| record.manifest = snapshot.manifest.clone()).await?;
             let instance = self.running()?;
             instance.rebase(&node, snapshot.manifest.memory.clone());
-            node.steps("checkpoint").done("record")?;
+            node.steps("checkpoint").fails_at("record")?;
             instance.vm.forget_dirty().await?;
         }
         self.start_merge();
@@ -324,7 +329,7 @@ impl Sandbox {
         if let State::Running(instance) = &mut self.state {
             instance.restack(&node, &manifest).await?;
         }
-        node.steps("merge").done("restack")?;
+        node.steps("merge").fails_at("restack")?;
         self.update(|record| record.manifest = manifest.clone()).await?;
         match &mut self.state {
             State::Running(instance) => instance.rebase(&node, manifest.memory),

@@ -24,8 +24,6 @@ use crate::{guest, ids};
 /// A guest reports its free pages two seconds after it frees them. Captured sooner, every
 /// sandbox would do that work again.
 const FREE_PAGE_REPORT: Duration = Duration::from_millis(2500);
-/// The kernel makes up its boot ID when it is first read, and a boot should have only one.
-const WARM_UP: [&str; 4] = ["/bin/bash", "-l", "-c", "read < /proc/sys/kernel/random/boot_id"];
 const WARM_UP_LIMIT: Duration = Duration::from_secs(60);
 const READY_INTERVAL: Duration = Duration::from_millis(500);
 const READY_LIMIT: Duration = Duration::from_secs(600);
@@ -133,8 +131,7 @@ impl Node {
 
         // What a shell reads and envd touches is then in memory that all sandboxes share. An
         // image whose shell fails still makes a template: its users will see why.
-        let warm_up = Command { argv: WARM_UP.map(str::to_owned).into(), ..Command::default() };
-        let _ = timeout(WARM_UP_LIMIT, shell.output(warm_up)).await;
+        let _ = timeout(WARM_UP_LIMIT, shell.warm_up()).await;
         instance.flush(Flush::Must).await?;
         if self.host.engine() == EngineKind::Firecracker {
             sleep(FREE_PAGE_REPORT).await;

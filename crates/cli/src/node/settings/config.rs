@@ -146,6 +146,7 @@ impl Settings {
                 hibernate_after_seconds: self.hibernate_after.map_or(30, |time| time.0),
             },
             memory_limit_mib: self.memory_limit,
+            pool: self.pool,
             // The SDKs wait for 60.
             queue_seconds: self.queue_time.map_or(50, |time| time.0),
             cgroup: self.cgroup.clone().map_or(coppice_vmm::Cgroups::NAME.into(), |path| path.0),

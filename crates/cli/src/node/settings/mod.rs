@@ -191,6 +191,9 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_QUEUE_TIME", value_name = "DURATION")]
     #[serde(alias = "queue-time", deserialize_with = "one")]
     queue_time: Option<Seconds>,
+    /// The most VMs that are kept warm for templates in demand; 0 for none [default: 4 for each core]
+    #[arg(long, env = "COPPICE_POOL", value_name = "N")]
+    pool: Option<u16>,
     /// The cgroup that the VMs' cgroups go under [default: coppice]
     #[arg(long, env = "COPPICE_CGROUP", value_name = "PATH")]
     #[serde(deserialize_with = "one")]
@@ -265,6 +268,7 @@ impl Settings {
             hibernate: self.hibernate.or(file.hibernate),
             hibernate_after: self.hibernate_after.or(file.hibernate_after),
             queue_time: self.queue_time.or(file.queue_time),
+            pool: self.pool.or(file.pool),
             cgroup: self.cgroup.or(file.cgroup),
             disk_rate: self.disk_rate.or(file.disk_rate),
             disk_iops: self.disk_iops.or(file.disk_iops),

@@ -1,8 +1,10 @@
 //! What a run found.
 
-use std::fmt;
+mod html;
+mod text;
 
 use coppice_orchestrator::{Manifest, Node};
+use coppice_protocol::watching::{Percentiles, Stage};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -11,6 +13,10 @@ pub struct Report {
     engine_version: String,
     block: String,
     host_cpus: usize,
+    host_cpu_model: String,
+    host_kernel: String,
+    /// Guests, or the host too, run on an emulated CPU: read only the ratios.
+    emulated: bool,
     guest_cpus: u32,
     guest_memory_mib: u32,
     rounds: u32,
@@ -31,6 +37,8 @@ pub(crate) struct Measure {
     limit: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     met: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    stages: Vec<Stage>,
 }
 
 #[derive(Serialize)]
@@ -47,6 +55,29 @@ struct Samples {
     median: f64,
     min: f64,
     max: f64,
+    #[serde(flatten)]
+    percentiles: Percentiles,
+    samples: Vec<f64>,
+}
+
+/// The milliseconds of each operation's stages, in the order in which they first came.
+#[derive(Default)]
+pub(crate) struct Stages(Vec<([&'static str; 2], Vec<f64>)>);
+
+impl Stages {
+    pub(crate) fn add(&mut self, more: Vec<([&'static str; 2], Vec<f64>)>) {
+        for (name, ms) in more {
+            match self.0.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, known)) => known.extend(ms),
+                None => self.0.push((name, ms)),
+            }
+        }
+    }
+}
+
+/// Columns of samples, from rows of them.
+pub(crate) fn columns<const N: usize>(rows: &[[f64; N]]) -> [Vec<f64>; N] {
+    std::array::from_fn(|column| rows.iter().map(|row| row[column]).collect())
 }
 
 pub(crate) fn median(samples: &[f64]) -> f64 {
@@ -64,7 +95,13 @@ impl Samples {
     fn of(samples: &[f64]) -> Self {
         let fold =
             |pick: fn(f64, f64) -> f64| rounded(samples.iter().copied().fold(f64::NAN, pick));
-        Self { median: rounded(median(samples)), min: fold(f64::min), max: fold(f64::max) }
+        Self {
+            median: rounded(median(samples)),
+            min: fold(f64::min),
+            max: fold(f64::max),
+            percentiles: Percentiles::of(samples.iter().copied()),
+            samples: samples.iter().copied().map(rounded).collect(),
+        }
     }
 }
 
@@ -79,6 +116,22 @@ impl Measure {
         (self.limit, self.met) = (Some(rounded(limit)), Some(self.coppice.median <= limit));
     }
 
+    pub(crate) fn with_p99_at_most(&mut self, limit: f64, p99: f64) {
+        self.at_most(limit);
+        self.met = self.met.map(|met| met && self.coppice.percentiles.p99 <= p99);
+    }
+
+    pub(crate) fn staged(&mut self, stages: &Stages) -> &mut Self {
+        let stage = |([operation, stage], ms): &([&str; 2], Vec<f64>)| Stage {
+            operation: (*operation).to_owned(),
+            stage: (*stage).to_owned(),
+            count: ms.len() as u64,
+            ms: Percentiles::of(ms.iter().copied()),
+        };
+        self.stages = stages.0.iter().map(stage).collect();
+        self
+    }
+
     pub(crate) fn at_least(&mut self, limit: f64) {
         (self.limit, self.met) = (Some(rounded(limit)), Some(self.coppice.median >= limit));
     }
@@ -91,7 +144,13 @@ impl Measure {
 
 impl Report {
     pub(crate) fn new(node: &Node, template: &Manifest, rounds: u32) -> Self {
+        let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
         Self {
+            host_cpu_model: model.to_owned(),
+            host_kernel: rustix::system::uname().release().to_string_lossy().into(),
+            emulated: node.config.engine == coppice_vmm::EngineKind::Qemu || model.contains("QEMU"),
             engine: node.config.engine.to_string(),
             engine_version: node.host.engine_version().to_owned(),
             block: node.config.block.to_string(),
@@ -122,29 +181,8 @@ impl Report {
             baseline: None,
             limit: None,
             met: None,
+            stages: Vec::new(),
         })
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { engine, engine_version, block, guest_cpus, guest_memory_mib, .. } = self;
-        write!(
-            f,
-            "{engine} {engine_version}, {block}, {guest_cpus} vCPUs, {guest_memory_mib} MiB: medians"
-        )?;
-        for Measure { name, unit, coppice, baseline, limit, met } in &self.measures {
-            write!(f, "\n{name:34}{:9.1} {unit:3}", coppice.median)?;
-            if let Some((limit, met)) = limit.zip(*met) {
-                write!(f, "  limit {limit:7.1} {:6}", if met { "met" } else { "MISSED" })?;
-            } else {
-                write!(f, "{:22}", "")?;
-            }
-            if let Some(Baseline { name, samples, ratio }) = baseline {
-                write!(f, "  {ratio:.2}x {name} ({:.1} {unit})", samples.median)?;
-            }
-        }
-        self.skipped.iter().try_for_each(|what| write!(f, "\nskipped: {what}"))
     }
 }
 

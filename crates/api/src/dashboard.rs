@@ -1,0 +1,92 @@
+//! The dashboard's files, and the routes that it alone needs.
+//!
+//! The files hold no data, so they need no key. The page asks for one, and uses the API with it.
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use coppice_orchestrator::{OPERATOR, Record, Selection};
+use coppice_protocol::watching::{Activity, Glance, RecentBuild, Stage};
+
+use crate::auth::{Caller, Operator};
+use crate::error::{ApiError, Result};
+use crate::extract::Id;
+
+/// The page holds a key, so nothing but its own files may run in it.
+const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+macro_rules! files {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../dashboard/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "index.html",
+    "style.css",
+    "api.js",
+    "builds.js",
+    "detail.js",
+    "dom.js",
+    "main.js",
+    "nodes.js",
+    "sandboxes.js",
+    "screen.js",
+    "stages.js",
+    "terminal.js"
+];
+
+pub(crate) async fn page() -> Result<Response> {
+    file(Id("index.html".to_owned())).await
+}
+
+pub(crate) async fn file(Id(name): Id) -> Result<Response> {
+    let missing = || ApiError::new(StatusCode::NOT_FOUND, "the dashboard has no such file");
+    let &(name, text) = FILES.iter().find(|(known, _)| *known == name).ok_or_else(missing)?;
+    let kind = match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        _ => "text/javascript; charset=utf-8",
+    };
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
+    Ok((headers, text).into_response())
+}
+
+pub(crate) async fn overview(Caller { node, owner, .. }: Caller) -> Result<Json<Vec<Glance>>> {
+    let others = if owner == OPERATOR { node.keys().await? } else { Vec::new() };
+    let mut records = Vec::new();
+    for owner in others.into_iter().map(|key| key.name).chain([owner]) {
+        records.extend(node.select(&Selection::all_of(&owner), false, None, usize::MAX).await?);
+    }
+    records.sort_by_key(|record| std::cmp::Reverse(record.started_at));
+    Ok(Json(records.iter().map(|record| glance(record)).collect()))
+}
+
+fn glance(record: &Record) -> Glance {
+    Glance {
+        sandbox_id: record.id.clone(),
+        owner: record.owner.clone(),
+        template: record.template_name.as_ref().unwrap_or(&record.template_id).clone(),
+        parent_sandbox_id: record.parent.clone(),
+        node_id: record.node.clone(),
+        state: match record {
+            _ if record.is_paused() => Activity::Paused,
+            _ if record.is_hibernated() => Activity::Hibernated,
+            _ => Activity::Running,
+        },
+        started_at: record.started_at,
+        memory_mb: record.manifest.machine.memory_mib,
+        metadata: record.metadata.clone(),
+    }
+}
+
+pub(crate) async fn builds(Caller { node, owner, .. }: Caller) -> Json<Vec<RecentBuild>> {
+    Json(node.recent_builds(Some(&*owner).filter(|&owner| owner != OPERATOR)))
+}
+
+pub(crate) async fn stages(Operator(api): Operator) -> Json<Vec<Stage>> {
+    Json(api.node.stages.summary())
+}

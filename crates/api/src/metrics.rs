@@ -1,0 +1,68 @@
+//! `GET /metrics`, for Prometheus.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use coppice_orchestrator::Node;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::{Registry, Unit};
+
+use crate::auth::Operator;
+use crate::traffic::Traffic;
+
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(crate) async fn scrape(
+    Operator(api): Operator,
+    Extension(traffic): Extension<Arc<Traffic>>,
+) -> Response {
+    page(&traffic, Some(&api.node))
+}
+
+/// A gateway has no node.
+pub(crate) fn page(traffic: &Traffic, node: Option<&Node>) -> Response {
+    let (mut registry, mut text) = (Registry::with_prefix("coppice"), String::new());
+    traffic.register(&mut registry);
+    node.into_iter().for_each(|node| register(node, &mut registry));
+    // Writing to a string cannot fail.
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    ([(header::CONTENT_TYPE, OPENMETRICS)], text).into_response()
+}
+
+fn register(node: &Node, registry: &mut Registry) {
+    let stages = node.stages.histograms.clone();
+    registry.register_with_unit("stage", "The stages of operations", Unit::Seconds, stages);
+    let (memory, sandboxes) = (node.memory(), Family::<_, Gauge>::default());
+    let paused = node.records().iter().filter(|record| record.is_paused()).count();
+    let counts = [
+        ("running", memory.awake.into()),
+        ("hibernated", memory.hibernated.into()),
+        ("paused", paused.try_into().unwrap_or(i64::MAX)),
+    ];
+    for (state, count) in counts {
+        sandboxes.get_or_create(&[("state", state)]).set(count);
+    }
+    registry.register("sandboxes", "The sandboxes that this node holds", sandboxes);
+    for (name, help, mib) in [
+        ("memory_total", "Of the host, or of a cgroup that has less left", memory.total_mib.into()),
+        ("memory_available", "What is left of it", memory.available_mib.into()),
+        (
+            "memory_allocated",
+            "The sizes of all sandboxes that are not paused",
+            memory.allocated_mib,
+        ),
+    ] {
+        registry.register_with_unit(name, help, Unit::Bytes, ConstGauge::new(mib << 20));
+    }
+    for (name, help, value) in [
+        ("memory_pressure", "From 0 for none to 5 for the brake", memory.pressure as u32),
+        ("waiting_starts", "Starts that wait for memory", memory.waiting),
+        ("warm_vms", "VMs that wait in the pool", memory.warm),
+        ("ready", "Whether the node takes new sandboxes", node.takes_work().into()),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+}

@@ -1,0 +1,77 @@
+//! Where logs and traces go.
+
+use std::io::{IsTerminal, stderr};
+
+use anyhow::{Context, Result, bail};
+use coppice_orchestrator::STAGE_TARGET;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing::Metadata;
+use tracing_subscriber::filter::{LevelFilter, filter_fn};
+use tracing_subscriber::prelude::*;
+
+const ENDPOINTS: [&str; 2] = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"];
+
+/// Dropping it sends the traces that are left.
+pub struct Telemetry(Option<SdkTracerProvider>);
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_within(level: LevelFilter, item: &Metadata) -> bool {
+    *item.level() <= if item.target().starts_with("coppice") { level } else { LevelFilter::WARN }
+}
+
+impl Telemetry {
+    /// Logs at `level`, unless `COPPICE_LOG` names another. Call it outside a runtime.
+    pub fn start(level: LevelFilter) -> Result<Self> {
+        let level = variable("COPPICE_LOG").map_or(Ok(level), |name| name.parse());
+        let level = level.context("cannot read COPPICE_LOG")?;
+        let log = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
+        let log = match variable("COPPICE_LOG_FORMAT").map(|it| it.to_lowercase()).as_deref() {
+            None | Some("text") => log.with_ansi(stderr().is_terminal()).boxed(),
+            Some("json") => log.json().flatten_event(true).with_span_list(false).boxed(),
+            Some(other) => bail!("COPPICE_LOG_FORMAT must be text or json, not `{other}`"),
+        };
+        // A request's span gives its IDs to warnings too.
+        let is_logged = move |item: &Metadata| {
+            is_within(if item.is_span() { level.max(LevelFilter::INFO) } else { level }, item)
+        };
+        let is_wanted = ENDPOINTS.into_iter().any(|name| variable(name).is_some());
+        let provider = is_wanted.then(provider).transpose()?;
+        let traces = provider.as_ref().map(|provider| {
+            let is_traced = |item: &Metadata| {
+                item.target() == STAGE_TARGET || is_within(LevelFilter::INFO, item)
+            };
+            let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("coppice"));
+            layer.with_location(false).with_threads(false).with_filter(filter_fn(is_traced))
+        });
+        tracing_subscriber::registry()
+            .with(log.with_filter(filter_fn(is_logged)))
+            .with(traces)
+            .init();
+        Ok(Self(provider))
+    }
+}
+
+fn provider() -> Result<SdkTracerProvider> {
+    // It fails if there is one already.
+    let _ = coppice_orchestrator::tls_provider().as_ref().clone().install_default();
+    let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build();
+    let exporter = exporter.context("cannot send traces as the OTEL_* variables say")?;
+    let name = variable("OTEL_SERVICE_NAME").unwrap_or("coppice".into());
+    opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
+    let builder = SdkTracerProvider::builder().with_batch_exporter(exporter);
+    Ok(builder.with_resource(Resource::builder().with_service_name(name).build()).build())
+}
+
+impl Drop for Telemetry {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.0.as_ref().map(SdkTracerProvider::shutdown) {
+            tracing::warn!(%error, "cannot send the last traces");
+        }
+    }
+}

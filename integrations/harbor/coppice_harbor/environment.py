@@ -1,0 +1,168 @@
+"""Harbor's E2B provider, with another way to start."""
+
+import asyncio
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from e2b import AsyncSandbox
+from harbor.environments.base import ExecResult, SandboxBuildFailedError
+from harbor.environments.capabilities import EnvironmentCapabilities
+from harbor.environments.compose_service_ops import ComposeServiceOpsMixin
+from harbor.environments.definition import (
+    COMPOSE_FILE_NAME,
+    DOCKERFILE_NAME,
+    should_use_prebuilt_docker_image,
+)
+from harbor.environments.e2b import E2BEnvironment, E2BOptions
+from pydantic import Field
+
+from . import sources
+from .builds import Recipe, Template, build
+from .compose import DOCKERFILE, Compose
+
+ALLOW_OVERCOMMIT = "echo 1 >/proc/sys/vm/overcommit_memory"
+
+
+class Options(E2BOptions):
+    setup: str | None = Field(
+        default=None, description="A command that root runs once for each task, before the forks."
+    )
+    compose_image: str = Field(
+        default="debian:trixie-slim",
+        description="What Compose runs on: an image with Docker and bash, or Debian 13 or later.",
+    )
+
+
+class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
+    options_model = Options
+    options: Options
+    # A separate verifier does not get the agent's set-up.
+    agent_only_kwargs = E2BEnvironment.agent_only_kwargs | {"setup"}
+
+    @staticmethod
+    def type() -> Any:
+        return "coppice"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        return super().capabilities.model_copy(update={"docker_compose": True})
+
+    @property
+    def _uses_compose(self) -> bool:
+        has_file = (self.environment_dir / COMPOSE_FILE_NAME).exists()
+        return has_file or bool(self.extra_docker_compose_paths)
+
+    @cached_property
+    def _compose(self) -> Compose | None:
+        return Compose(self) if self._uses_compose else None
+
+    def _compose_service_transport(self, service: str | None) -> Compose:
+        if self._compose is None:
+            raise self._compose_unsupported(service)
+        return self._compose
+
+    async def start(self, force_build: bool) -> None:
+        # All that the state of a prepared sandbox depends on.
+        task = [
+            self.job_id,
+            self.environment_dir.resolve(),
+            self.environment_id,
+            self.extra_docker_compose_paths,
+            self._mounts,
+            self._enable_environment_dir_upload,
+            self._startup_env(),
+            self._recipe(force_build),
+            force_build,
+            *(it.model_dump() for it in (self.task_env_config, self.options, self.network_policy)),
+        ]
+        self._sandbox, template = await sources.fork(
+            json.dumps(task, default=str),
+            lambda: self._prepare(force_build),
+            self._sandbox_timeout_sec,
+        )
+        self._take_defaults(template)
+        self.logger.debug("The trial runs in sandbox %s", self._sandbox.sandbox_id)
+        if self._renew_interval_sec > 0:
+            self._renew_task = asyncio.create_task(self._renew_loop())
+
+    def _take_defaults(self, template: Template) -> None:
+        self._captured_user, self._workdir = template.user, template.workdir
+
+    def _recipe(self, force_build: bool) -> Recipe:
+        folder, image = self.environment_dir, self.task_env_config.docker_image
+        size = (self._cpu_count, self._effective_memory_mb, self._effective_storage_mb)
+        if name := self.options.prebuilt_template_id:
+            return Recipe(f"FROM {name}", None, *size)
+        if self._compose:
+            return Recipe(DOCKERFILE.format(image=self.options.compose_image), None, *size)
+        if should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build):
+            return Recipe(f"FROM {image}", None, *size)
+        return Recipe((folder / DOCKERFILE_NAME).read_text("utf-8-sig"), folder, *size)
+
+    async def _prepare(self, force_build: bool) -> sources.Source:
+        template = await build(self._recipe(force_build), force_build, self.logger)
+        self._take_defaults(template)
+        labels = {"environment_name": self.environment_name, "harbor.job_id": str(self.job_id)}
+        # If this fails, Harbor's `stop` ends the sandbox.
+        sandbox = self._sandbox = await AsyncSandbox.create(
+            template.reference,
+            timeout=self._sandbox_timeout_sec,
+            metadata=labels,
+            envs={} if self._compose else self._startup_env(),
+        )
+        if self._allow_memory_overcommit:
+            await sandbox.commands.run(ALLOW_OVERCOMMIT, user="root", cwd="/")
+        # Images are pulled and built before the task's network policy holds, as under Docker.
+        if self._compose:
+            await self._compose.up(sandbox)
+        await self._apply_network_policy(self.network_policy)
+        if not self._compose:
+            await self.ensure_dirs(self._mount_targets(writable_only=True))
+            await self._upload_environment_dir_after_start()
+        await self.run_healthcheck()
+        if self.options.setup:
+            done = await self.exec(self.options.setup, user="root")
+            if done.return_code:
+                said = f"{done.stdout}{done.stderr}"
+                raise SandboxBuildFailedError(f"`setup` exited with {done.return_code}: {said}")
+        self._sandbox = None
+        return sources.Source(sandbox, template)
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        if not self._compose:
+            return await super().exec(command, cwd, env, timeout_sec, user)
+        cwd, user = cwd or self.task_env_config.workdir, self._resolve_user(user)
+        return await self._compose.exec(command, cwd, self._merge_env(env), timeout_sec, user)
+
+    @property
+    def _files(self) -> Any:
+        """Where the task's files are: in its main container, or else in the sandbox."""
+        return self._compose or super()
+
+    # Harbor's own are wrapped in retries, which gives them another type.
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:  # type: ignore[override]
+        await self._files.upload_file(source_path, target_path)
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:  # type: ignore[override]
+        await self._files.upload_dir(source_dir, target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:  # type: ignore[override]
+        await self._files.download_file(source_path, target_path)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:  # type: ignore[override]
+        await self._files.download_dir(source_dir, target_dir)
+
+    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
+        return await self._files.is_dir(path, user)
+
+    async def is_file(self, path: str, user: str | int | None = None) -> bool:
+        return await self._files.is_file(path, user)
