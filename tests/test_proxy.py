@@ -6,7 +6,7 @@ import random
 import pytest
 from websockets.sync.client import connect
 
-from lab.guest import MIB, SERVER_PORT, create, detach, proxied, route, start_server
+from lab.guest import MIB, SERVER_PORT, create, detach, proxied, route, sh, start_server
 from lab.util import PATIENCE, until
 
 
@@ -38,6 +38,25 @@ def test_bodies_stream_both_ways(node, host, headers):
     upstream.sendall(b"0\r\n\r\n")
     assert response.read() == b""
     upstream.close()
+
+
+def test_a_connection_to_the_guest_is_kept_until_the_guest_closes_it(node, sandbox, headers):
+    def peer(path):
+        return int(proxied(node, sandbox.sandbox_id, path).raise_for_status().text)
+
+    # It may come back for the next request a moment after its answer has ended.
+    until("a kept connection", lambda: peer("/kept") == peer("/kept"))
+    closed = peer("/kept?leave")
+    sh(sandbox, "sleep 1")
+    assert peer("/kept") != closed
+
+
+def test_an_upload_is_finished_after_an_early_answer(node, sandbox, headers):
+    response = node.http.post(f"{node.url}/kept", headers=headers, content=bytes(8 * MIB))
+    assert response.headers["Cache-Control"] == "no-store"
+    # On another connection, so that nothing but the upload moves that one.
+    ask = f"curl -s 127.0.0.1:{SERVER_PORT}/read"
+    until("the whole upload", lambda: int(sh(sandbox, ask)) == 8 * MIB)
 
 
 def test_websocket(node, headers):

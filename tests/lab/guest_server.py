@@ -5,6 +5,8 @@
 /chunks  echoes a chunked body, a chunk at a time
 /socket  echoes short WebSocket messages
 /events  server-sent events without end; /sent says how many, and whether the reader has gone
+/kept    answers with the peer's port, then reads the body slowly; /read says how much. It keeps the
+         connection, or with ?leave closes it unannounced
 """
 
 import _thread
@@ -12,6 +14,7 @@ import binascii
 import hashlib
 import socket
 import sys
+import time
 from io import BufferedIOBase
 
 WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -54,10 +57,27 @@ def send_events(peer: socket.socket) -> None:
         sent[1] = 1
 
 
+read = [0]
+
+
+def answer_early(peer: socket.socket, stream: BufferedIOBase, head: list[bytes]) -> None:
+    peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n%5d" % peer.getpeername()[1])
+    left = sum(int(line.split()[1]) for line in head if line.startswith(b"Content-Length"))
+    while left and (piece := stream.read(min(left, 65536))):
+        left, read[0] = left - len(piece), read[0] + len(piece)
+        time.sleep(0.01)
+
+
 def answer(peer: socket.socket) -> None:
     with peer, peer.makefile("rb") as stream:
-        head = list(iter(lambda: stream.readline().strip(), b""))
-        path = head[0].split()[1] if head else b""
+        while True:
+            head = list(iter(lambda: stream.readline().strip(), b""))
+            path = head[0].split()[1] if head else b""
+            if not path.startswith(b"/kept"):
+                break
+            answer_early(peer, stream, head)
+            if path.endswith(b"?leave"):
+                return
         if path == b"/chunks":
             echo_chunks(peer, stream)
         elif path == b"/socket":
@@ -65,7 +85,7 @@ def answer(peer: socket.socket) -> None:
         elif path == b"/events":
             send_events(peer)
         else:
-            known = {b"/name": socket.gethostname(), b"/sent": str(sent)}
+            known = {b"/name": socket.gethostname(), b"/sent": str(sent), b"/read": str(read[0])}
             body = known[path].encode() if path in known else b"\n".join(head)
             peer.sendall(
                 b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s"
