@@ -56,7 +56,8 @@ def test_a_key_sees_its_own_and_text_stays_text(node, page):
     expect(row(page, theirs.sandbox_id)).to_have_count(0)
     page.get_by_role("button", name="Sign out").click()
 
-    # The node's own key sees every key's, and can act on them.
+    # The node's own key sees every key's, and can kill them even once that key is revoked.
+    node.cli("key revoke viewer")
     sign_in(page, node.key)
     row(page, own.sandbox_id).click()
     for place in ("#rows", "#facts", "#commands"):
@@ -66,7 +67,6 @@ def test_a_key_sees_its_own_and_text_stays_text(node, page):
     page.locator("#kill").click()
     expect(page.locator("#facts")).to_contain_text("ended: killed")
     assert not own.is_running()
-    node.cli("key revoke viewer")
 
 
 def test_an_operator_watches_and_acts(node, host, page):

@@ -19,6 +19,7 @@ TLS_PORT = 8443
 
 class Gateway(Node):
     def start(self, flags: str | None = None, env: str = "") -> None:
+        assert (flags, env, *self.more) == (None, "", "", ""), "a gateway takes no settings here"
         listen = f"--catalog {Postgres.url} --listen 0.0.0.0:{self.port}"
         self.pid = self.host.spawn(f"{self.host.coppice} gateway {listen}", self.log)
         until("the gateway to answer", self.healthy)

@@ -22,6 +22,7 @@ const VIEWS = {
 let wake = () => {};
 let isStale = false;
 let hasFailed = false;
+let wasIn = false;
 
 /** @param {boolean} isIn */
 function showSignedIn(isIn) {
@@ -38,7 +39,7 @@ async function refresh() {
   if (!key.get()) return showSignedIn(false);
   try {
     const nodes = await showNodes();
-    showSignedIn(true);
+    showSignedIn(wasIn = true);
     await VIEWS[view](nodes);
     if (hasFailed) complain(null);
     hasFailed = false;
@@ -47,6 +48,8 @@ async function refresh() {
     complain(error);
     if (error instanceof Refusal && error.status === 401) {
       key.set("");
+      // The page holds what that key saw, and perhaps its terminal.
+      if (wasIn) location.reload();
       showSignedIn(false);
     }
   }

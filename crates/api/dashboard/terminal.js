@@ -75,9 +75,9 @@ class Session {
    */
   async post(method, type, options) {
     const headers = { ...this.headers, "Content-Type": type };
-    return checked(
-      await fetch(`/process.Process/${method}`, { method: "POST", headers, ...options }),
-    );
+    // A guest answers, and must not lead the page to any other path of this origin.
+    const request = new Request(`/process.Process/${method}`, { method: "POST", redirect: "error" });
+    return checked(await fetch(request, { headers, ...options }));
   }
 
   /**

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use coppice_orchestrator::{Node, OPERATOR};
 use coppice_protocol::api::API_KEY_HEADER;
 use coppice_protocol::watching::OWNER_HEADER;
@@ -39,12 +39,19 @@ impl FromRequestParts<Api> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        Self::of(&parts.headers, api).await
+        // The operator can still look at a revoked key's sandboxes, and kill them.
+        let only_tidies = [Method::GET, Method::DELETE].contains(&parts.method)
+            && parts.uri.path().starts_with("/sandboxes/");
+        Self::identify(&parts.headers, api, only_tidies).await
     }
 }
 
 impl Caller {
     pub(crate) async fn of(headers: &HeaderMap, api: &Api) -> Result<Self> {
+        Self::identify(headers, api, false).await
+    }
+
+    async fn identify(headers: &HeaderMap, api: &Api, may_be_revoked: bool) -> Result<Self> {
         let key = key(headers)?;
         let mut owner = match same_secret(key, &api.key) {
             true => OPERATOR.to_owned(),
@@ -54,7 +61,8 @@ impl Caller {
             if owner != OPERATOR {
                 return Err(not_the_operator());
             }
-            let other = other.to_str().ok().filter(|other| api.node.has_key(other));
+            let other =
+                other.to_str().ok().filter(|other| may_be_revoked || api.node.has_key(other));
             owner = other.ok_or_else(|| ApiError::invalid("X-Coppice-Owner names no key"))?.into();
         }
         Ok(Self { node: api.node.clone(), owner, options: api.options.clone() })

@@ -16,7 +16,7 @@ use crate::auth::Caller;
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id, Query, boxed};
 use crate::server::Secure;
-use crate::{Api, listing};
+use crate::{Api, paging};
 
 /// Steps may hold whole scripts and files.
 const MAX_START: usize = 16 << 20;
@@ -103,8 +103,7 @@ pub(crate) async fn list(
     Id(template): Id,
     Query(query): Query<ListQuery>,
 ) -> Result<Response> {
-    let (limit, after) =
-        (listing::page_size(query.limit)?, listing::position(query.next_token.as_deref())?);
+    let (limit, after) = paging::bounds(query.limit, query.next_token.as_deref())?;
     let position = |build: &BuildInfo| (build.created_at, build.build_id.clone());
     let lists = |list: &Option<String>, has: &dyn Fn(&str) -> bool| {
         list.as_ref().is_none_or(|list| list.split(',').any(has))
@@ -116,5 +115,5 @@ pub(crate) async fn list(
             && lists(&query.tags, &|tag| build.tags.iter().any(|own| own == tag))
             && after.as_ref().is_none_or(|after| position(build) < *after)
     });
-    Ok(listing::page(builds, limit, position, Clone::clone))
+    Ok(paging::page(builds, limit, position, Clone::clone))
 }

@@ -16,6 +16,9 @@ use crate::extract::Id;
 const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'";
 
+/// The page asks for every sandbox again and again, so pairs beyond this many bytes are left out.
+const METADATA_SHOWN: usize = 1024;
+
 macro_rules! files {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../dashboard/", $name)))),*] };
 }
@@ -56,16 +59,19 @@ pub(crate) async fn file(Id(name): Id) -> Result<Response> {
 }
 
 pub(crate) async fn overview(Caller { node, owner, .. }: Caller) -> Result<Json<Vec<Glance>>> {
-    let others = if owner == OPERATOR { node.keys().await? } else { Vec::new() };
-    let mut records = Vec::new();
-    for owner in others.into_iter().map(|key| key.name).chain([owner]) {
-        records.extend(node.select(&Selection::all_of(&owner), false, None, usize::MAX).await?);
-    }
+    let mut records = match owner == OPERATOR {
+        true => node.select_all().await?,
+        false => node.select(&Selection::all_of(&owner), false, None, usize::MAX).await?,
+    };
     records.sort_by_key(|record| std::cmp::Reverse(record.started_at));
     Ok(Json(records.iter().map(|record| glance(record)).collect()))
 }
 
 fn glance(record: &Record) -> Glance {
+    let mut room = METADATA_SHOWN;
+    let fits = |(key, value): &(&String, &String)| {
+        room.checked_sub(key.len() + value.len() + 1).map(|left| room = left).is_some()
+    };
     Glance {
         sandbox_id: record.id.clone(),
         owner: record.owner.clone(),
@@ -79,7 +85,12 @@ fn glance(record: &Record) -> Glance {
         },
         started_at: record.started_at,
         memory_mb: record.manifest.machine.memory_mib,
-        metadata: record.metadata.clone(),
+        metadata: record
+            .metadata
+            .iter()
+            .filter(fits)
+            .map(|(k, v)| (k.clone(), v.clone()))
+            .collect(),
     }
 }
 

@@ -1,26 +1,18 @@
 //! The routes that list sandboxes, snapshots and templates, a page at a time.
 
 use axum::Json;
-use axum::http::{Method, StatusCode};
-use axum::response::{AppendHeaders, IntoResponse, Response};
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use axum::response::Response;
 use coppice_orchestrator::{Error, Reference, Safety, Selection, Template, TemplateFilter};
-use coppice_protocol::api::{Killed, NEXT_TOKEN_HEADER, SandboxInfo};
-use futures_util::{StreamExt, stream};
+use coppice_protocol::api::SandboxInfo;
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::Caller;
-use crate::cluster::Others;
 use crate::error::{ApiError, Result};
 use crate::extract::Query;
+use crate::paging::{bounds, page};
 use crate::views;
-
-const MAX_PAGE: u16 = 100;
-const PARALLEL_KILLS: usize = 64;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -56,7 +48,7 @@ pub(crate) async fn sandboxes(
     caller: Caller,
     Query(query): Query<SandboxQuery>,
 ) -> Result<Response> {
-    let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
+    let (limit, after) = bounds(query.limit, query.next_token.as_deref())?;
     let (wanted, ascending) = (selection(&caller, &query).await?, query.order == Some(Order::Asc));
     let records = caller.node.select(&wanted, ascending, after, usize::from(limit) + 1).await?;
     let paused = records.iter().filter(|record| record.is_paused());
@@ -83,45 +75,6 @@ pub(crate) async fn running_sandboxes(
     Ok(Json(records.iter().map(|record| views::listed(record, &caller.options, None)).collect()))
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ByMetadata {
-    metadata: String,
-}
-
-pub(crate) async fn kill_matching(
-    Caller { node, owner, .. }: Caller,
-    others: Others,
-    Query(query): Query<ByMetadata>,
-) -> Result<Json<Killed>> {
-    let pairs = metadata(&query.metadata);
-    if pairs.is_empty() {
-        return Err(ApiError::invalid("metadata must have at least one pair"));
-    }
-    let wanted = Selection { metadata: pairs, ..Selection::all_of(&owner) };
-    let records = node.select(&wanted, true, None, usize::MAX).await?;
-    let ids: Vec<_> = records.iter().map(|record| record.id.clone()).collect();
-    // In a task, so that a client that hangs up does not leave half of them.
-    let task = tokio::spawn(async move {
-        let kill = async |id: &str| match others.call(Method::DELETE, id, "").await {
-            Some(answer) => answer.map(drop),
-            None => Ok(node.kill(&owner, id).await?),
-        };
-        let kills: Vec<_> = ids.iter().map(|id| kill(id)).collect();
-        let results: Vec<_> = stream::iter(kills).buffered(PARALLEL_KILLS).collect().await;
-        let mut outcome = Killed::default();
-        for (id, result) in ids.into_iter().zip(results) {
-            match result {
-                Ok(()) => outcome.killed.push(id),
-                Err(error) if error.status == StatusCode::NOT_FOUND => {}
-                Err(error) => drop(outcome.failed.insert(id, error.message)),
-            }
-        }
-        Json(outcome)
-    });
-    Ok(task.await.map_err(Error::from)?)
-}
-
 pub(crate) async fn snapshots(
     caller: Caller,
     Query(query): Query<TemplateQuery>,
@@ -142,7 +95,7 @@ async fn template_page<V: Serialize>(
     snapshots: bool,
     view: fn(&Template, &Safety) -> V,
 ) -> Result<Response> {
-    let (limit, after) = (page_size(query.limit)?, position(query.next_token.as_deref())?);
+    let (limit, after) = bounds(query.limit, query.next_token.as_deref())?;
     // A name that nothing can have is looked for as it is, and matches nothing.
     let parse = |name: String| {
         Reference::parse(&caller.owner, &name).map_or((name, None), |r| (r.name, r.tag))
@@ -187,34 +140,6 @@ pub(crate) fn metadata(form: &str) -> Vec<(String, String)> {
     form_urlencoded::parse(form.as_bytes())
         .map(|(key, value)| (decode(&key), decode(&value)))
         .collect()
-}
-
-pub(crate) fn page_size(limit: Option<u16>) -> Result<u16> {
-    let size = Some(limit.unwrap_or(MAX_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
-    size.ok_or_else(|| ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")))
-}
-
-pub(crate) fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
-    let decode = |token| serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok();
-    let foreign = || ApiError::invalid("nextToken does not come from this listing");
-    token
-        .filter(|token| !token.is_empty())
-        .map(|token| decode(token).ok_or_else(foreign))
-        .transpose()
-}
-
-/// A page from up to `limit + 1` items. The extra one shows that another page follows.
-pub(crate) fn page<T, P: Serialize, V: Serialize>(
-    mut items: Vec<T>,
-    limit: u16,
-    position: impl Fn(&T) -> P,
-    view: impl Fn(&T) -> V,
-) -> Response {
-    let more = items.len() > limit.into();
-    items.truncate(limit.into());
-    let token = |last| URL_SAFE_NO_PAD.encode(serde_json::json!(position(last)).to_string());
-    let next = items.last().filter(|_| more).map(|last| (NEXT_TOKEN_HEADER, token(last)));
-    (AppendHeaders(next), Json(items.iter().map(view).collect::<Vec<_>>())).into_response()
 }
 
 #[cfg(test)]

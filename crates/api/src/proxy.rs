@@ -40,6 +40,7 @@ pub(crate) async fn forward(node: &Node, (by, target): Target, request: Request)
     let headers = response.headers_mut();
     if by != By::Host {
         headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     }
     if by == By::Signature {
         headers.insert(header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));

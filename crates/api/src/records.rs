@@ -16,7 +16,7 @@ use crate::auth::Caller;
 use crate::cluster::Others;
 use crate::error::{ApiError, Result};
 use crate::extract::{Id, Query};
-use crate::listing;
+use crate::{listing, paging};
 
 const MAX_IDS: usize = 100;
 
@@ -77,12 +77,11 @@ pub(crate) async fn list(
     Caller { node, owner, .. }: Caller,
     Query(query): Query<ListQuery>,
 ) -> Result<Response> {
-    let (limit, after) =
-        (listing::page_size(query.limit)?, listing::position(query.next_token.as_deref())?);
+    let (limit, after) = paging::bounds(query.limit, query.next_token.as_deref())?;
     let metadata =
         listing::metadata(query.metadata.as_deref().unwrap_or_default()).into_iter().collect();
     let found = node.summaries(&owner, &metadata, after, u32::from(limit) + 1).await?;
-    Ok(listing::page(
+    Ok(paging::page(
         found,
         limit,
         |it: &Summary| (it.started_at, it.sandbox_id.clone()),

@@ -26,8 +26,9 @@ use serde_json::{Value, json};
 
 use crate::auth::Caller;
 use crate::error::ApiError;
-use crate::listing::{self, ByMetadata, SandboxQuery, TemplateQuery};
+use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
+use crate::sweep::{self, ByMetadata};
 use crate::{
     Api, builds, dashboard, images, metrics, node, pull, records, sandboxes, templates, traffic,
     volumes,
@@ -71,7 +72,7 @@ fn sandbox_routes(r: &mut Routes) {
     r.add("POST /sandboxes-cold", sandboxes::create::<300>, "Create from an image").body::<NewSandbox>().gives::<Sandbox>(201);
     r.add("GET /v2/sandboxes", listing::sandboxes, "List sandboxes").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
     r.add("GET /sandboxes", listing::running_sandboxes, "List those that run").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
-    r.add("DELETE /sandboxes", listing::kill_matching, "Kill by metadata").query::<ByMetadata>().gives::<Killed>(200);
+    r.add("DELETE /sandboxes", sweep::kill_matching, "Kill by metadata").query::<ByMetadata>().gives::<Killed>(200);
     r.add("GET /sandboxes/{id}", sandboxes::info, "Describe a sandbox").gives::<SandboxInfo>(200);
     r.add("DELETE /sandboxes/{id}", sandboxes::kill, "Kill a sandbox").ends(204);
     for route in ["POST /v2/sandboxes/{id}/connect", "POST /sandboxes/{id}/connect"] {

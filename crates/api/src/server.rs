@@ -54,8 +54,21 @@ pub async fn serve(listeners: Listeners, api: Api) {
 
 pub(crate) type Listeners = Vec<(TcpListener, Option<Tls>)>;
 
+/// What a server has to do with a request.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Part {
+    /// It answers its client.
+    Whole,
+    /// It answers another member of the cluster.
+    Errand,
+    /// It is a node, and passes it on, perhaps to itself.
+    Passing,
+    Gateway,
+}
+
 pub(crate) trait Answers: Send + Sync + 'static {
     fn answer(&self, request: Request) -> impl Future<Output = Response> + Send;
+    fn part_in(&self, request: &Request) -> Part;
 }
 
 /// A node's own proxy and control plane.
@@ -79,6 +92,10 @@ impl Answers for Local {
             Some(front) => Box::pin(self.answer_as_member(front, request)).await,
             None => self.dispatch(request).await,
         }
+    }
+
+    fn part_in(&self, request: &Request) -> Part {
+        self.api.front.as_ref().map_or(Part::Whole, |_| Self::part_as_member(request))
     }
 }
 

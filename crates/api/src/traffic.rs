@@ -18,10 +18,12 @@ use prometheus_client::registry::{Registry, Unit};
 use tracing::{Instrument, field};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::server::Answers;
+use crate::server::{Answers, Part};
 use crate::target;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static(REQUEST_ID_HEADER);
+/// Takes a [`Route`] back to the gateway.
+const ROUTE: HeaderName = HeaderName::from_static("x-coppice-route");
 const MAX_ID: usize = 128;
 
 pub(crate) struct Traffic {
@@ -55,17 +57,20 @@ impl Traffic {
         server: &impl Answers,
         request: Request,
     ) -> Response {
+        let part = server.part_in(&request);
         if target::named(request.headers()).is_none() {
-            return Box::pin(self.watch_control(server, request)).await;
+            return Box::pin(self.watch_control(server, part, request)).await;
         }
         let response = server.answer(request).await;
-        self.proxied.get(usize::from(response.status().as_u16() / 100 - 1)).map(Counter::inc);
+        let counter = self.proxied.get(usize::from(response.status().as_u16() / 100 - 1));
+        counter.filter(|_| part != Part::Passing).map(Counter::inc);
         response
     }
 
     async fn watch_control(
         self: &Arc<Self>,
         server: &impl Answers,
+        part: Part,
         mut request: Request,
     ) -> Response {
         let given = request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok());
@@ -86,17 +91,21 @@ impl Traffic {
         let (is_read, start) = (request.method() == Method::GET, Instant::now());
         let mut response = server.answer(request).instrument(span.clone()).await;
         let (status, time) = (response.status().as_u16(), start.elapsed());
-        let route = response.extensions_mut().remove::<Route>();
-        let is_notable = (route.is_some() && !is_read) || status >= 500;
-        let route = route.map_or("other".to_owned(), |route| route.0);
+        let route = take_route(&mut response, part);
+        // The node that does the work counts and logs it.
+        let is_counted = part != Part::Passing;
+        let is_notable = (is_counted && route.is_some() && !is_read) || status >= 500;
+        let route = route.unwrap_or_else(|| "other".to_owned());
         let ms = (time.as_secs_f64() * 1e4).round() / 10.0;
         span.in_scope(|| match is_notable {
             true => tracing::info!(route, status, ms, "answered"),
             false => tracing::debug!(route, status, ms, "answered"),
         });
         span.context().span().update_name(route.clone());
-        let labels = [("route", route), ("status", status.to_string())];
-        self.requests.get_or_create(&labels).observe(time.as_secs_f64());
+        if is_counted {
+            let labels = [("route", route), ("status", status.to_string())];
+            self.requests.get_or_create(&labels).observe(time.as_secs_f64());
+        }
         response.headers_mut().extend(id.map(|id| (REQUEST_ID, id)));
         response
     }
@@ -110,6 +119,16 @@ impl Traffic {
         }
         registry.register("proxied_requests", "Requests for sandboxes' ports", proxied);
     }
+}
+
+fn take_route(response: &mut Response, part: Part) -> Option<String> {
+    // Anywhere else the header could be a guest's.
+    let told = response.headers_mut().remove(ROUTE);
+    let told = told.filter(|_| matches!(part, Part::Gateway | Part::Passing));
+    let route = response.extensions_mut().remove::<Route>().map(|route| route.0);
+    let to_tell = route.as_ref().filter(|_| part == Part::Errand).and_then(|it| it.parse().ok());
+    response.headers_mut().extend(to_tell.map(|value: HeaderValue| (ROUTE, value)));
+    route.or_else(|| Some(told?.to_str().ok()?.to_owned()))
 }
 
 /// Makes `span` a part of the client's trace, and the parent of what the next node does.

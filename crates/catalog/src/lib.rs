@@ -14,6 +14,7 @@ mod keys;
 mod postgres;
 mod query;
 mod sandboxes;
+mod settings;
 mod sqlite;
 mod templates;
 mod volumes;

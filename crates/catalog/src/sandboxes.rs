@@ -26,6 +26,10 @@ impl<R: Serialize> SandboxRow<'_, R> {
 }
 
 impl Catalog {
+    pub async fn sandbox_owners(&self) -> Result<Vec<String>> {
+        self.query("SELECT DISTINCT owner FROM sandboxes").column().await
+    }
+
     pub async fn put_sandbox<R: Serialize>(&self, row: SandboxRow<'_, R>) -> Result<()> {
         let query = self.query(
             "INSERT INTO sandboxes (id, owner, template_id, layers, record, state) \

@@ -2,7 +2,7 @@
 
 use coppice_protocol::api::{
     self, Connect, Drained, Fork, Forked, Killed, NewSandbox, NewSnapshot, NodeInfo, Pause,
-    Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo, State, StringMap,
+    Rollback, Sandbox, SandboxInfo, SetTimeout, SnapshotInfo, State, StringMap,
 };
 use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::envd;
@@ -174,12 +174,6 @@ impl Client {
 
     pub async fn pause(&self, id: &str, pause: &Pause) -> Result<()> {
         self.send(self.post(&["sandboxes", id, "pause"], pause)).await
-    }
-
-    /// `None` keeps a paused sandbox for ever.
-    pub async fn set_retention(&self, id: &str, seconds: Option<u64>) -> Result<()> {
-        let request = self.node.request(Method::PUT, &["sandboxes", id, "paused-retention"]);
-        self.send(request.json(&SetRetention { paused_retention_seconds: seconds })).await
     }
 
     pub async fn fork(&self, id: &str, fork: &Fork) -> Result<Vec<Forked>> {

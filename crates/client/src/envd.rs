@@ -5,9 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use coppice_protocol::api::StringMap;
 use coppice_protocol::envd::connect::{self, Decoder, Frame};
-use coppice_protocol::envd::filesystem::{
-    Entry, EntryResponse, ListDirRequest, ListDirResponse, PathRequest,
-};
+use coppice_protocol::envd::filesystem::{Entry, EntryResponse, PathRequest};
 use coppice_protocol::envd::process::{
     Config, End, Event, EventResponse, Input, Output, Pty, SelectRequest, Selector,
     SendInputRequest, SendSignalRequest, Signal, Size, StartRequest, UpdateRequest,
@@ -65,12 +63,6 @@ pub struct Finished {
     pub end: End,
 }
 
-impl Finished {
-    pub fn success(&self) -> bool {
-        self.end.exited && self.end.exit_code == 0
-    }
-}
-
 impl Envd {
     /// An envd that is reached with no node between. See also [`crate::Client::envd`].
     pub fn new(url: &str, token: &str) -> Result<Self> {
@@ -88,10 +80,6 @@ impl Envd {
     /// Acts as this user. `None` is the template's default.
     pub fn with_user(self, user: Option<String>) -> Self {
         Self { user, ..self }
-    }
-
-    pub async fn health(&self) -> Result<()> {
-        self.transport.send(self.transport.request(Method::GET, &["health"])).await.map(drop)
     }
 
     /// Runs a command to its end.
@@ -122,12 +110,6 @@ impl Envd {
         self.stream(request, &start).await
     }
 
-    /// Follows a command that was started earlier.
-    pub async fn attach(&self, pid: u32) -> Result<Process> {
-        let request = SelectRequest { process: Selector::Pid(pid) };
-        self.stream(self.rpc(PROCESS, "Connect"), &request).await
-    }
-
     pub async fn send_input(&self, pid: u32, input: Input) -> Result<()> {
         self.tell("SendInput", &SendInputRequest { process: Selector::Pid(pid), input }).await
     }
@@ -152,17 +134,6 @@ impl Envd {
     /// Makes the parents too. A folder that exists is an error with status 409.
     pub async fn make_dir(&self, path: &str) -> Result<Entry> {
         self.on_path::<EntryResponse>("MakeDir", path).await.map(|answer| answer.entry)
-    }
-
-    /// Removes a file, or a folder with all it holds.
-    pub async fn remove(&self, path: &str) -> Result<()> {
-        self.on_path::<Empty>("Remove", path).await.map(drop)
-    }
-
-    pub async fn list(&self, path: &str, depth: u32) -> Result<Vec<Entry>> {
-        let request = ListDirRequest { path: path.into(), depth };
-        let answer = self.transport.call(self.rpc(FILESYSTEM, "ListDir").json(&request)).await;
-        answer.map(|answer: ListDirResponse| answer.entries)
     }
 
     /// Writes a file, and makes its parents. [`Body::wrap_stream`] streams the content.

@@ -136,6 +136,11 @@ impl Front {
         Ok(response)
     }
 
+    /// Whether it claims to come from a member. [`Self::errand`] checks that.
+    pub fn is_errand(headers: &HeaderMap) -> bool {
+        headers.contains_key(SECRET)
+    }
+
     pub(crate) async fn send(
         &self,
         mut route: Route,

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Component, Path, PathBuf};
 
+use coppice_protocol::control::DEFAULT_PATH;
 use coppice_protocol::control::{Init, TOOLKIT};
 use coppice_protocol::envd::connect::{Code, Error};
 use rustix::time::{ClockId, Timespec, clock_settime};
@@ -13,8 +14,6 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use crate::accounts::{Accounts, DEFAULT_USER, User};
 use crate::boot::{Guest, TOOLS};
 use crate::{Result, Step, files, warn};
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Identity {
     pub token: String,

@@ -1,25 +1,13 @@
 //! Where a client may make the node fetch from, and with whose credentials.
 
-use std::net::IpAddr;
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::Arc;
-use std::time::Duration;
 
-use coppice_protocol::ranges::is_private;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Certificate, Client, Response, Url, redirect};
+use reqwest::{Certificate, Url};
 
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::reference::{HUB, Reference, canonical, is_loopback};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a server may stay silent.
-const READ_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_REDIRECTS: usize = 10;
-const PRIVATE: &str =
-    "it is a private address, and the operator has not allowed it (--allow-registry)";
 
 #[derive(Clone, Debug, Default)]
 pub struct Access {
@@ -91,7 +79,7 @@ impl Access {
         Ok((places.next().unwrap_or(reference), places.collect()))
     }
 
-    fn trusts(&self, origin: &Url) -> bool {
+    pub(crate) fn trusts(&self, origin: &Url) -> bool {
         let host = origin.host_str().unwrap_or_default();
         let with_port = format!("{host}:{}", origin.port_or_known_default().unwrap_or(0));
         let names = |entry: &str| [host, &with_port].iter().any(|n| n.eq_ignore_ascii_case(entry));
@@ -101,120 +89,9 @@ impl Access {
     }
 }
 
-/// An HTTP client for one origin, and for the places that it sends us to.
-pub(crate) struct Fetcher {
-    pub(crate) client: Client,
-    pub(crate) bounds: Bounds,
-}
-
-#[derive(Clone)]
-pub(crate) struct Bounds {
-    origin: Url,
-    is_trusted: bool,
-}
-
-impl Bounds {
-    /// Names are checked as they are resolved, so that a second look-up cannot differ.
-    pub(crate) fn check(&self, target: &Url) -> std::result::Result<(), &'static str> {
-        let address = target.host_str().unwrap_or_default().trim_matches(['[', ']']).parse();
-        let is_plain = |url: &Url| url.scheme() == "http";
-        let stays_plain =
-            is_plain(&self.origin) && is_loopback(&self.origin) == is_loopback(target);
-        if !self.is_trusted && (is_loopback(target) || address.is_ok_and(is_private)) {
-            Err(PRIVATE)
-        } else if target.scheme() == "https" || is_plain(target) && stays_plain {
-            Ok(())
-        } else {
-            Err("it leads to plain HTTP")
-        }
-    }
-}
-
-impl Fetcher {
-    /// It blocks, to read the system's CA certificates. A server is silent while it takes an
-    /// upload, so a client for those has no limit on silence.
-    pub(crate) fn new(origin: &Url, access: &Access, uploads: bool) -> Result<Self> {
-        #[allow(deprecated, reason = "the other provider needs a long C build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let bounds = Bounds { origin: origin.clone(), is_trusted: access.trusts(origin) };
-        let host = origin.authority();
-        bounds.check(origin).map_err(|why| Error::invalid(format!("cannot use {host}: {why}")))?;
-        let builder = || {
-            let limits = bounds.clone();
-            let policy =
-                redirect::Policy::custom(move |attempt| match limits.check(attempt.url()) {
-                    _ if attempt.previous().len() > MAX_REDIRECTS => {
-                        attempt.error("too many redirects")
-                    }
-                    Ok(()) => attempt.follow(),
-                    Err(why) => attempt.error(format!("a redirect is refused: {why}")),
-                });
-            let mut builder = Client::builder()
-                .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
-                .connect_timeout(CONNECT_TIMEOUT)
-                .http1_only()
-                .referer(false)
-                .redirect(policy);
-            if !uploads {
-                builder = builder.read_timeout(READ_TIMEOUT);
-            }
-            if !bounds.is_trusted {
-                builder = builder.dns_resolver(Arc::new(PublicOnly));
-            }
-            if is_loopback(origin) { builder.no_proxy() } else { builder }
-        };
-        // A host without CA certificates can still use plain HTTP.
-        let ours = || access.authorities.iter().cloned();
-        let client = builder().tls_certs_merge(ours()).build();
-        let client = client.or_else(|_| builder().tls_certs_only(ours()).build());
-        Ok(Self { client: client.map_err(|error| unreachable(host, error))?, bounds })
-    }
-}
-
-struct PublicOnly;
-
-impl Resolve for PublicOnly {
-    fn resolve(&self, name: Name) -> Resolving {
-        Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
-            let found: Vec<_> = found.collect();
-            let is_closed = |address: IpAddr| is_private(address) && !is_proxy(name.as_str());
-            if found.iter().any(|address| is_closed(address.ip())) {
-                return Err(PRIVATE.into());
-            }
-            Ok(Box::new(found.into_iter()) as Addrs)
-        })
-    }
-}
-
-fn is_proxy(host: &str) -> bool {
-    let variables = ["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"].iter();
-    let mut proxies = variables.filter_map(|name| Url::parse(&std::env::var(name).ok()?).ok());
-    proxies.any(|proxy| proxy.host_str() == Some(host))
-}
-
-pub(crate) fn unreachable(host: &str, error: reqwest::Error) -> Error {
-    // The URL of a redirect often holds a signature.
-    Error::Unreachable { registry: host.to_owned(), source: error.without_url().into() }
-}
-
-/// Starts to download a file that a build names, within the bounds of a pull.
-pub async fn download(url: &str, access: Access) -> Result<Response> {
-    let parsed = Url::parse(url).map_err(|error| Error::invalid(format!("{url}: {error}")))?;
-    let origin = parsed.clone();
-    let fetcher =
-        tokio::task::spawn_blocking(move || Fetcher::new(&origin, &access, false)).await??;
-    let response = fetcher.client.get(parsed).send().await.and_then(Response::error_for_status);
-    response.map_err(|error| Error::invalid(coppice_protocol::error_chain(&error)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn follows(is_trusted: bool, from: &str, to: &str) -> bool {
-        Bounds { origin: from.parse().unwrap(), is_trusted }.check(&to.parse().unwrap()).is_ok()
-    }
 
     #[test]
     fn mirrors_stand_in_for_their_registry_within_the_allowlist() {
@@ -234,28 +111,5 @@ mod tests {
         assert_eq!(places("r.example/a:1").unwrap(), "m.example:5000/a:1 r.example/a:1");
         assert_eq!(places("s.example/team/a:1").unwrap(), "s.example/team/a:1");
         assert_eq!([places("team/a"), places("s.example/teams/a")], [None, None]);
-    }
-
-    #[test]
-    fn plain_http_is_followed_only_from_plain_http() {
-        assert!(follows(true, "https://r.example", "https://cdn.example"));
-        assert!(follows(true, "http://localhost:5000", "http://127.0.0.1:9000"));
-        assert!(!follows(true, "https://r.example", "http://cdn.example"));
-        assert!(!follows(true, "https://r.example", "http://127.0.0.1"));
-        assert!(!follows(true, "http://localhost:5000", "http://cdn.example"));
-    }
-
-    #[test]
-    fn only_a_trusted_origin_may_lead_to_a_private_address() {
-        for to in [
-            "https://10.77.0.1",
-            "https://0x7f.1",
-            "https://[::ffff:10.77.0.1]",
-            "https://[fd00::1]",
-        ] {
-            assert!(
-                follows(true, "https://r.example", to) && !follows(false, "https://r.example", to)
-            );
-        }
     }
 }

@@ -9,10 +9,11 @@ use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
-use crate::access::{Access, Bounds, Fetcher, unreachable};
+use crate::access::Access;
 use crate::auth::Authorization;
 use crate::digest::Digest;
 use crate::error::{Error, Result};
+use crate::fetcher::{Bounds, Fetcher, unreachable};
 use crate::manifest::{self, Document, MAX_DOCUMENT, MAX_NESTING, Manifest};
 use crate::reference::Reference;
 

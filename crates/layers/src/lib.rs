@@ -9,6 +9,7 @@
 mod checksums;
 mod crc;
 mod dir;
+mod disk;
 mod error;
 mod id;
 mod layer;

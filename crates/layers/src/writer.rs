@@ -9,7 +9,7 @@ use zerocopy::{IntoBytes, little_endian::U32};
 
 use crate::{
     BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, check_range, check_size, crc,
-    dir::start_writeback,
+    disk::start_writeback,
     is_zero,
     lsmt::{self, MAX_ENTRIES, MAX_ENTRY_BLOCKS, RECORD, Record, Segment},
     to_usize,

@@ -32,6 +32,11 @@ pub(crate) fn key(parts: serde_json::Value) -> String {
 }
 
 impl Node {
+    /// Bounds how many images and templates are being made for one key.
+    pub(crate) async fn turn_to_make(&self, owner: &str) -> tokio::sync::OwnedSemaphorePermit {
+        self.locks.turn(format!("making for {owner}"), self.cores * 4).await
+    }
+
     /// The key of something booted. In a cluster, nodes that are not alike keep their own.
     pub(crate) fn boot_key(&self, parts: serde_json::Value) -> String {
         let mut runtime = self.host.runtime.clone();
@@ -82,7 +87,7 @@ impl Node {
                 if let Some(found) = node.recall(&owner, &key).await? {
                     return Ok(found);
                 }
-                let _turn = node.locks.turn(format!("making for {owner}"), node.cores * 4).await;
+                let _turn = node.turn_to_make(&owner).await;
                 let made = Box::pin(make).await?;
                 node.remember(&owner, &key, &made).await.map(|()| made)
             });

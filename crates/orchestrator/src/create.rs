@@ -155,8 +155,7 @@ impl Node {
                     self.cached_image(owner, &label, credentials, disk_mib).await?
                 }
             };
-            let Manifest { disk: chain, disk_bytes: bytes, .. } = disk.manifest.clone();
-            record.manifest.drives.push(Drive { chain, bytes, path, read_only });
+            record.manifest.drives.push(disk.manifest.as_drive(path, read_only));
             disks.push(disk);
         }
         let snapshot = self.store.snapshot(record.manifest.clone(), snapshot.state.clone());
@@ -166,6 +165,10 @@ impl Node {
         steps.lap("queue");
         let has_memory = mode.memory_of(&snapshot).is_some();
         let is_usual = is_pristine && has_memory && record.manifest.drives.is_empty();
+        // A create that is refused must not use up a warm VM.
+        if let Some(most) = self.keys.quota(owner).filter(|_| self.store.member.is_some()) {
+            self.check_shared_quota(&record, most).await?;
+        }
         let warm = is_usual.then(|| self.pool.take(&snapshot)).flatten();
         record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
         tracing::Span::current().record("sandbox", &record.id);

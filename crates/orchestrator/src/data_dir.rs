@@ -20,6 +20,16 @@ pub struct DataDir {
 }
 
 impl DataDir {
+    /// Writes atomically and durably, with mode 0600.
+    pub fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+        let dir = path.parent().ok_or(std::io::ErrorKind::InvalidInput)?;
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        std::io::Write::write_all(&mut file, bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        std::fs::File::open(dir)?.sync_all()
+    }
+
     /// Makes the folder if need be, for root alone: it holds tokens and guests' memory.
     pub fn create(path: &Path) -> Result<PathBuf> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path);

@@ -145,8 +145,8 @@ pub fn command(access_token: &str, text: &str) -> io::Result<Request<Body>> {
 pub fn program(access_token: &str, path: &str, args: &[&str]) -> io::Result<Request<Body>> {
     let process = json!({"cmd": path, "args": args});
     let body = Full::new(connect::encode(&json!({"process": process, "stdin": false})));
-    let request = Request::post("/process.Process/Start")
-        .header(header::CONTENT_TYPE, "application/connect+json")
+    let request = Request::post(format!("{}Start", envd::process::SERVICE))
+        .header(header::CONTENT_TYPE, connect::STREAM_TYPE)
         .header(envd::TOKEN_HEADER, access_token);
     request.body(body.map_err(Into::into).boxed_unsync()).map_err(io::Error::other)
 }

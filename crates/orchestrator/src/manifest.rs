@@ -43,6 +43,11 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// Its root disk, for another VM to mount.
+    pub(crate) fn as_drive(&self, path: String, read_only: bool) -> Drive {
+        Drive { chain: self.disk.clone(), bytes: self.disk_bytes, path, read_only }
+    }
+
     pub fn layers(&self) -> Vec<LayerId> {
         let memory = self.memory.iter().flat_map(|memory| &memory.chain.layers);
         self.disks().flat_map(|disk| &disk.layers).chain(memory).copied().collect()

@@ -106,6 +106,18 @@ impl Node {
         }
     }
 
+    /// Every owner's, even if their key is revoked.
+    pub async fn select_all(&self) -> Result<Vec<Arc<Record>>> {
+        if self.store.member.is_none() {
+            return Ok(self.table.list(false, None, usize::MAX, |_| true));
+        }
+        let mut all = Vec::new();
+        for owner in self.store.catalog.sandbox_owners().await? {
+            all.extend(self.select(&Selection::all_of(&owner), false, None, usize::MAX).await?);
+        }
+        Ok(all)
+    }
+
     pub(crate) async fn select_one(&self, wanted: &Selection) -> Result<Option<Arc<Record>>> {
         Ok(self.select(wanted, false, None, 1).await?.pop())
     }

@@ -33,6 +33,8 @@ pub const INIT_ROUTE: &str = "/v1/init";
 pub const EVENTS_ROUTE: &str = "/v1/events";
 /// `<route>/<index of a mount>/<path|dir|file>`: E2B's volume content routes.
 pub const VOLUME_ROUTE: &str = "/v1/volume";
+/// `PATH`, unless the image sets one.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where builds put the tools that an image lacks. It ends `PATH` if it exists.
 pub const TOOLKIT: &str = "/usr/lib/coppice/bin";
 /// Where bash, BusyBox and its applets are in every guest.

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 
 use coppice_protocol::api::StringMap;
+use coppice_protocol::control::DEFAULT_PATH;
 use coppice_protocol::paths::normalise;
 use serde::{Deserialize, Serialize};
 
 use crate::words::Expander;
 use crate::{Dialect, Instruction, Line, Recipe, Result, Step, check_size, refuse};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Arguments that reach commands without an `ARG`, in either case.
 const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
 

@@ -93,6 +93,11 @@ impl Machine {
         u64::from(self.memory_mib) << 20
     }
 
+    /// In the order in which the guest finds them.
+    pub(crate) fn drive_names(&self) -> impl Iterator<Item = String> + use<> {
+        std::iter::once(crate::root::DISK.to_owned()).chain(self.spare_drive_names())
+    }
+
     pub(crate) fn spare_drive_names(&self) -> impl Iterator<Item = String> + use<> {
         (0..self.spare_drives).map(|index| format!("spare{index}"))
     }

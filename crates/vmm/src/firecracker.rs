@@ -17,7 +17,7 @@ use crate::engine::{Engine, MAX_DRIVES, Machine, Start, kernel_args};
 use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
-use crate::root::{API, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::root::{API, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::vm::Launch;
 use crate::{Baseline, arch, blocking};
 
@@ -105,7 +105,7 @@ async fn boot(process: &Process, machine: &Machine, args: &str) -> io::Result<()
     let args = format!("{args} {}", arch::FIRECRACKER_KERNEL_ARGS);
     let source = json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": args});
     put("/boot-source", source).await?;
-    for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {
+    for name in machine.drive_names() {
         // Only a write-back drive offers the guest a flush.
         let drive = json!({
             "drive_id": name, "path_on_host": name, "is_root_device": false,

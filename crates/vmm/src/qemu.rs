@@ -17,7 +17,7 @@ use crate::engine::{Engine, Machine, Start, kernel_args};
 use crate::jail::Needs;
 use crate::memory::Mapping;
 use crate::process::Process;
-use crate::root::{API, CONSOLE, DISK, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::root::{API, CONSOLE, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::vm::Launch;
 use crate::{Baseline, arch, blocking};
 
@@ -50,7 +50,7 @@ impl Engine for Qemu {
         );
         // A ublk device would otherwise cache the shared layers once more.
         let mut disks = launch.disks.iter().map(|disk| disk.metadata());
-        for name in std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names()) {
+        for name in machine.drive_names() {
             let kind = disks.next().transpose()?.map(|disk| disk.file_type());
             let direct = if kind.is_some_and(|kind| kind.is_block_device()) { "on" } else { "off" };
             line += &format!(
@@ -67,7 +67,8 @@ impl Engine for Qemu {
             Start::Boot { .. } => {
                 // Emulation does not speculate, so the guest's mitigations would only cost time.
                 // Replacing the enums in tracepoints' formats with numbers takes an eighth of a boot.
-                let quicker = "mitigations=off initcall_blacklist=trace_eval_init";
+                // A program at a new address is translated anew, which doubles a command's time.
+                let quicker = "mitigations=off initcall_blacklist=trace_eval_init norandmaps";
                 let append =
                     format!("{} {quicker} {}", kernel_args(start), arch::qemu_kernel_args());
                 let boot = ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", &append];

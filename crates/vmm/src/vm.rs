@@ -19,7 +19,7 @@ use crate::jail::{self, Bounds, Entry};
 use crate::memory::{Dirty, Pages};
 use crate::meter::Meter;
 use crate::process::Process;
-use crate::root::{CONSOLE, DIRTY, DISK, INITRAMFS, KERNEL, LABEL, MEMORY, Root, SPILL, STATE};
+use crate::root::{CONSOLE, DIRTY, INITRAMFS, KERNEL, LABEL, MEMORY, Root, SPILL, STATE};
 use crate::{Error, blocking};
 
 /// How long a VMM may take over one request. Saving much memory under emulation is slow.
@@ -132,7 +132,7 @@ impl Vm {
             ],
             Start::Restore { memory, .. } => vec![read_only(MEMORY, memory)],
         };
-        let mut drives = std::iter::once(DISK.to_owned()).chain(machine.spare_drive_names());
+        let mut drives = machine.drive_names();
         let disks = disks.into_iter().zip(&mut drives);
         entries.extend(disks.map(|(source, name)| Entry { name, source, writable: true }));
 

@@ -14,7 +14,7 @@ use super::routing::{own_path, pass_on, segments};
 use crate::auth::Caller;
 use crate::error::{ApiError, Result};
 use crate::extract::Body;
-use crate::server::{Local, Secure};
+use crate::server::{Local, Part, Secure};
 use crate::target::{self, By};
 
 /// A share of a fork has a record, and a device state.
@@ -23,10 +23,6 @@ const MAX_BROOD: usize = 16 << 20;
 impl Local {
     pub(crate) async fn answer_as_member(&self, front: &Front, mut request: Request) -> Response {
         let (node, name) = (&self.api.node, self.name());
-        let is_own = |path: &str| {
-            matches!(path, "/health" | "/ready" | "/metrics" | "/node")
-                || path.starts_with("/node/")
-        };
         let errand = match front.errand(request.headers_mut()) {
             Some(Some(errand)) => errand,
             Some(None) => {
@@ -36,7 +32,7 @@ impl Local {
                 )
                 .into_response();
             }
-            None if own_path(&request).is_some_and(is_own) => return self.dispatch(request).await,
+            None if is_about_this_node(&request) => return self.dispatch(request).await,
             None => {
                 let hint =
                     |id: &str| node.status(id).into_iter().for_each(|_| front.note(id, name));
@@ -60,6 +56,14 @@ impl Local {
             response.headers_mut().insert(NODE_HEADER, name);
         }
         response
+    }
+
+    pub(crate) fn part_as_member(request: &Request) -> Part {
+        match Front::is_errand(request.headers()) {
+            true => Part::Errand,
+            false if is_about_this_node(request) => Part::Whole,
+            false => Part::Passing,
+        }
     }
 
     fn name(&self) -> &str {
@@ -152,6 +156,12 @@ impl Local {
             }
         })
     }
+}
+
+fn is_about_this_node(request: &Request) -> bool {
+    own_path(request).is_some_and(|path| {
+        matches!(path, "/health" | "/ready" | "/metrics" | "/node") || path.starts_with("/node/")
+    })
 }
 
 fn is_history(request: &Request) -> bool {

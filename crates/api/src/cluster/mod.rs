@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{ApiError, Result};
 use crate::extract::boxed;
 use crate::node::readiness;
-use crate::server::{Answers, Listeners, listen};
+use crate::server::{Answers, Listeners, Part, listen};
 use crate::traffic::Traffic;
 use crate::{Api, auth, metrics, same_secret, target};
 
@@ -42,6 +42,10 @@ impl Gateway {
 }
 
 impl Answers for Gateway {
+    fn part_in(&self, _: &Request) -> Part {
+        Part::Gateway
+    }
+
     async fn answer(&self, request: Request) -> Response {
         match routing::own_path(&request) {
             Some("/health") => readiness(true, "").into_response(),

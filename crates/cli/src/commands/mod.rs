@@ -2,6 +2,7 @@
 
 mod access;
 mod build;
+mod convert;
 mod download;
 mod exec;
 mod forward;
@@ -117,9 +118,9 @@ pub enum Template {
 #[derive(Subcommand)]
 pub enum Image {
     /// Convert images into the repository. Run again, it goes on where it stopped
-    Convert(On<storage::Convert>),
+    Convert(On<convert::Convert>),
     /// Publish an image, or a template's or snapshot's disk, as an overlaybd image
-    Push(On<storage::Push>),
+    Push(On<convert::Push>),
 }
 
 #[derive(Subcommand)]

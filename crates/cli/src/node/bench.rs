@@ -12,7 +12,7 @@ use coppice_orchestrator::{Config, DataDir, Node, OPERATOR, new_secret};
 use tokio_util::sync::CancellationToken;
 
 use super::settings::Settings;
-use super::{front, serve, setup};
+use super::{front, setup};
 use crate::exit::Stopped;
 use crate::output::print;
 use crate::progress::Bar;
@@ -45,7 +45,7 @@ impl Bench {
         let data_dir = DataDir::lock(&scratch.path().join("node")).await?;
         std::os::unix::fs::symlink(DataDir::assets(&home), DataDir::assets(data_dir.path()))?;
 
-        let (bar, interrupt) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
+        let (bar, interrupt) = (Arc::new(Bar::new()), super::stop_on_signal()?);
         let listener = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let (url, key) = (front::local_url(listener.local_addr()?), new_secret());
         let model = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;

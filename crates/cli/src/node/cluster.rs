@@ -9,8 +9,8 @@ use coppice_cluster::Front;
 use coppice_orchestrator::{DataDir, Migrated};
 
 use super::front::{listen, local_url, read_tls};
-use super::serve::stop_on_signal;
 use super::settings::{CatalogPlace, DEFAULT_LISTEN, Settings};
+use super::stop_on_signal;
 use crate::output::print;
 
 const NO_CLUSTER: &str = "give the cluster's catalog: --catalog postgres://USER@HOST/DATABASE";
@@ -65,7 +65,7 @@ impl Migrate {
         let (joining, store) =
             (settings.joining()?.context(NO_CLUSTER)?, settings.storage()?.repository);
         let data_dir = DataDir::lock(settings.data_dir()).await?;
-        let key = super::serve::own_key(data_dir.path())?;
+        let key = super::files::own_key(data_dir.path())?;
         let Migrated { node, layers, sandboxes } =
             coppice_orchestrator::migrate(data_dir, &joining, store, &key).await?;
         print(format!(

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use coppice_api::Tls;
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::serve::write_line;
+use super::files::write_line;
 use super::settings::Settings;
 
 /// Creates arrive in bursts of thousands.

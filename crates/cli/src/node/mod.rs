@@ -4,6 +4,7 @@ mod bench;
 mod choice;
 mod cluster;
 mod doctor;
+mod files;
 mod front;
 mod serve;
 mod settings;
@@ -13,6 +14,8 @@ mod telemetry;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tracing_subscriber::filter::LevelFilter;
 
 #[derive(clap::Subcommand)]
@@ -72,4 +75,17 @@ fn logging(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result
     // An image that is still being converted is not worth waiting for.
     runtime.shutdown_background();
     result
+}
+
+/// Cancelled by SIGINT or SIGTERM.
+fn stop_on_signal() -> Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let (mut signal, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move {
+            signal.recv().await;
+            stop.cancel();
+        });
+    }
+    Ok(stop)
 }

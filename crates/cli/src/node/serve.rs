@@ -1,21 +1,17 @@
 //! `coppice serve`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coppice_api::Api;
 use coppice_cluster::Front;
-use coppice_orchestrator::{Config, DataDir, KEY_SETTING, Node, new_secret};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use coppice_orchestrator::{Config, DataDir, KEY_SETTING, Node};
 
+use super::files::{KEY_FILE, KEY_VARIABLE, own_key, write_line};
 use super::front::{listen, listen_with_tls, local_url};
 use super::settings::Settings;
-
-const KEY_VARIABLE: &str = "COPPICE_API_KEY";
-const KEY_FILE: &str = "api-key";
+use super::stop_on_signal;
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -87,54 +83,4 @@ async fn join(node: &Node, folder: &Path, key: &mut String) -> Result<Option<Arc
     front.refresh().await?;
     tracing::info!("joined the cluster as {name}");
     Ok(Some(front))
-}
-
-/// Cancelled by SIGINT or SIGTERM.
-pub fn stop_on_signal() -> Result<CancellationToken> {
-    let stop = CancellationToken::new();
-    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-        let (mut signal, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move {
-            signal.recv().await;
-            stop.cancel();
-        });
-    }
-    Ok(stop)
-}
-
-/// `COPPICE_API_KEY`, or else the folder's key, which is made if there is none.
-pub fn own_key(data_dir: &Path) -> Result<String> {
-    let key = match std::env::var(KEY_VARIABLE) {
-        Ok(key) => key,
-        Err(_) => {
-            if !data_dir.join(KEY_FILE).exists() {
-                write_line(data_dir, KEY_FILE, &new_secret())?;
-            }
-            std::fs::read_to_string(data_dir.join(KEY_FILE)).context("cannot read the API key")?
-        }
-    };
-    let key = key.trim();
-    let usable = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(
-        usable,
-        "the API key ({KEY_VARIABLE}, or the file `{KEY_FILE}`) must be one word of ASCII"
-    );
-    Ok(key.to_owned())
-}
-
-/// Replaces a file atomically and durably, with mode 0600. A node must start on a full disk, so
-/// a file that holds the line already is left alone.
-pub fn write_line(dir: &Path, name: &str, line: &str) -> Result<()> {
-    let path = dir.join(name);
-    if std::fs::read_to_string(&path).is_ok_and(|old| old.trim_end() == line) {
-        return Ok(());
-    }
-    let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        writeln!(file, "{line}")?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        std::fs::File::open(dir)?.sync_all()
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

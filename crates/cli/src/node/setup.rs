@@ -8,7 +8,6 @@ use coppice_assets::{Progress, SetupOptions};
 use coppice_image::LocalImage;
 use coppice_orchestrator::{Config, DataDir, Error, Node, OPERATOR, Size, Source};
 
-use super::serve;
 use super::settings::Settings;
 use crate::exit::Stopped;
 use crate::output::print;
@@ -28,7 +27,7 @@ impl Setup {
     pub async fn run(self) -> Result<()> {
         let settings = self.settings.with_file()?;
         settings.size(Size::DEFAULT).check()?;
-        let (bar, stop) = (Arc::new(Bar::new()), serve::stop_on_signal()?);
+        let (bar, stop) = (Arc::new(Bar::new()), super::stop_on_signal()?);
         let assets = settings.assets()?;
         let installed = stop.run_until_cancelled(assets.install(&self.options, &*bar)).await;
         let installed = installed.ok_or(Stopped(libc::SIGINT))??;
@@ -44,7 +43,7 @@ impl Setup {
             Err(Error::Conflict(busy)) => return leave(busy).await,
             data_dir => data_dir?,
         };
-        serve::own_key(data_dir.path())?;
+        super::files::own_key(data_dir.path())?;
         let config = Config { network: None, ..settings.node_config()? };
         let (engine, block) = (config.engine, config.block);
         let is_member = config.cluster.is_some();

@@ -21,7 +21,7 @@ use super::{
     Crash,
     map::{Place, Run},
 };
-use crate::{LayerId, dir::remove_if_present, error::ensure, lsmt::Record};
+use crate::{LayerId, disk::remove_if_present, error::ensure, lsmt::Record};
 
 const MAGIC: [u8; 16] = *b"CPCEWLOG\x01\0\0\0\0\0\0\0";
 pub const WRITABLE_MODE: u32 = 0o600;

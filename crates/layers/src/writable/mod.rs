@@ -27,7 +27,7 @@ use self::{
 };
 use crate::{
     BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, Stack, check_range, check_size,
-    dir::{start_writeback, sync_folder},
+    disk::{start_writeback, sync_folder},
     lsmt::{MAX_ENTRIES, Record, Segment},
     to_usize,
 };
@@ -165,7 +165,7 @@ impl Writable {
     pub fn uncache(&self) -> Result<()> {
         self.flush()?;
         let files = self.state.read().upper.as_ref().map(|upper| upper.files.clone());
-        files.iter().for_each(|files| crate::dir::uncache(&files.data));
+        files.iter().for_each(|files| crate::disk::uncache(&files.data));
         Ok(())
     }
 

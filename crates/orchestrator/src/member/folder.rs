@@ -1,6 +1,6 @@
 //! What a data folder remembers of its cluster.
 
-use std::io::{self, Write};
+use std::io;
 
 use coppice_catalog::Catalog;
 use coppice_layers::LayerDir;
@@ -35,13 +35,8 @@ impl DataDir {
     }
 
     pub(super) fn remember(&self, membership: &Membership) -> Result<()> {
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(self.path())?;
-            file.write_all(&serde_json::to_vec(membership)?)?;
-            file.as_file().sync_all()?;
-            file.persist(self.path().join(FILE))?;
-            std::fs::File::open(self.path())?.sync_all()
-        };
+        let write =
+            || Self::replace_file(&self.path().join(FILE), &serde_json::to_vec(membership)?);
         write().step(format!("write {FILE}"))
     }
 

@@ -1,6 +1,7 @@
 //! Keeps warm VMs of the templates that are in demand. `docs/node.md` says what users notice.
 
 mod demand;
+mod rest;
 mod warm;
 
 pub(crate) use warm::Warm;
@@ -18,6 +19,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use self::demand::Demand;
+use self::rest::Rest;
 use crate::error::Result;
 use crate::node::Node;
 use crate::store::Snapshot;
@@ -25,6 +27,8 @@ use crate::store::Snapshot;
 /// The most warm VMs, unless that is set.
 const FOR_EACH_CORE: usize = 4;
 const ROUND: Duration = Duration::from_millis(250);
+/// How long a template that failed to warm, perhaps slowly, leaves the turns to others.
+const BARRED: Duration = Duration::from_secs(300);
 
 /// A snapshot's layers.
 type Key = Vec<LayerId>;
@@ -44,6 +48,7 @@ struct Shelf {
     snapshot: Option<Arc<Snapshot>>,
     ready: Vec<Warm>,
     warming: usize,
+    failed_at: Option<Instant>,
 }
 
 impl Pool {
@@ -60,7 +65,7 @@ impl Pool {
         let mut shelves = self.shelves.lock();
         let shelf = shelves.entry(snapshot.manifest.layers()).or_default();
         shelf.demand.note(Instant::now());
-        if shelf.demand.is_high() {
+        if shelf.demand.is_high() && !shelf.is_barred() {
             shelf.snapshot.get_or_insert_with(|| snapshot.clone());
         }
         self.asked.notify_one();
@@ -79,7 +84,9 @@ impl Pool {
     /// The VMs to end so as to fit in `room`, and up to `starts` snapshots to warm.
     fn plan(&self, room: usize, starts: usize) -> (Vec<Warm>, Vec<Arc<Snapshot>>) {
         let (mut shelves, now) = (self.shelves.lock(), Instant::now());
-        shelves.retain(|_, it| it.demand.age(now) || it.ready.len() + it.warming > 0);
+        shelves.retain(|_, it| {
+            it.demand.age(now) || it.ready.len() + it.warming > 0 || it.is_barred()
+        });
         let mut stocked: Vec<_> = shelves.values_mut().filter(|it| it.is_stocked()).collect();
         let wanted =
             |shelf: &&mut Shelf| shelf.snapshot.as_ref().map_or(0, |_| shelf.demand.wanted());
@@ -106,6 +113,7 @@ impl Pool {
             Err(error) => {
                 tracing::debug!(error = error_chain(&error), "a template gets no warm VMs");
                 shelf.close();
+                shelf.failed_at = Some(Instant::now());
             }
         }
     }
@@ -115,6 +123,10 @@ impl Shelf {
     /// Its demand has to build up again.
     fn close(&mut self) {
         (self.snapshot, self.demand) = (None, Demand::default());
+    }
+
+    fn is_barred(&self) -> bool {
+        self.failed_at.is_some_and(|at| at.elapsed() < BARRED)
     }
 
     fn is_stocked(&self) -> bool {
@@ -131,10 +143,15 @@ impl Node {
     /// It returns when the node closes, and leaves no warm VM.
     pub(crate) async fn keep_warming(self: Arc<Self>) {
         let (pool, mut warming) = (&self.pool, JoinSet::new());
+        let mut rest = Rest::new(Instant::now());
         while !self.closing.is_cancelled() {
             let is_open = self.takes_work() && self.open.try_read().is_ok_and(|open| *open);
-            let room =
-                if is_open && self.governor.is_at_ease() { pool.most.load(Relaxed) } else { 0 };
+            let is_at_ease = self.governor.is_at_ease();
+            if !is_at_ease && pool.len() > 0 {
+                rest.begin(Instant::now());
+            }
+            let may_fill = is_open && is_at_ease && rest.is_over(Instant::now());
+            let room = if may_fill { pool.most.load(Relaxed) } else { 0 };
             let is_calm = Arc::strong_count(&pool.rush) <= self.cores.div_ceil(2);
             let starts = if is_calm { self.cores.div_ceil(4) - warming.len() } else { 0 };
             let (surplus, lacking) = pool.plan(room, starts);

@@ -38,7 +38,9 @@ impl Node {
     async fn known(&self, owner: &str, label: &str) -> Result<Option<(Known, Pins)>> {
         let _reading = self.store.reading.read().await;
         let found = self.store.catalog.cached::<Known>(owner, &key(label)).await?;
-        Ok(found.map(|(known, _)| (self.store.pin(&known.layers), known)).map(|(a, b)| (b, a)))
+        let Some((known, _)) = found else { return Ok(None) };
+        let pins = self.store.pin(&known.layers);
+        Ok(Some((known, pins)))
     }
 
     /// Asks the registry. While that is down, the image is what it was the last time.
@@ -86,7 +88,7 @@ impl Node {
             if let Some((Known { layers, .. }, _pins)) = known.filter(|_| !refresh) {
                 return node.store.send_all(&layers).await.map(|()| (layers.len(), true));
             }
-            let _turn = node.locks.turn(format!("making for {owner}"), node.cores * 4).await;
+            let _turn = node.turn_to_make(&owner).await;
             let (image, _pins) = node.resolve(&owner, &label, credentials, None).await?;
             node.store.catalog.sync().await?;
             node.store.send_all(&image.layers).await.map(|()| (image.layers.len(), false))

@@ -1,42 +1,30 @@
 //! Volumes: layered disks that outlive sandboxes.
 //!
 //! A sandbox mounts the layers that a volume has at that moment. Only the one writer's changes come
-//! back, when it pauses or ends. The host never reads the file system: the content routes go to the
-//! writer's envd, or to a VM that lives for one request.
+//! back, when it pauses or ends.
+
+mod content;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_net::Attached;
-use coppice_protocol::control::VOLUME_ROUTE;
-use futures_util::{StreamExt, stream};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::{Method, Request, Response};
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::capture::Flush;
-use crate::error::{Context, Error, Result};
-use crate::instance::Instance;
-use crate::keys::OPERATOR;
-use crate::link::Body;
+use crate::error::{Error, Result};
+use crate::ids;
 use crate::manifest::{Drive, Manifest, Version};
 use crate::member::Exclusive;
-use crate::merge::Merged;
 use crate::node::Node;
-use crate::parts::Mode;
 use crate::record::{Mounted, Record};
 use crate::sandbox::Claims;
 use crate::selection::Selection;
 use crate::store::Snapshot;
-use crate::table::Status;
 use crate::templates::{Size, Source};
-use crate::{guest, ids};
 
-/// How long a client may leave a transfer waiting, since it holds a VM.
-const STALL_LIMIT: Duration = Duration::from_secs(120);
+const LOCK_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Volume {
@@ -71,14 +59,6 @@ impl Drop for Hold {
     fn drop(&mut self) {
         self.0.0.lock().remove(&self.1);
     }
-}
-
-fn until_stalled(body: Body) -> Body {
-    let frames = stream::unfold(body, async |mut body| {
-        let frame = tokio::time::timeout(STALL_LIMIT, body.frame()).await;
-        Some((frame.unwrap_or_else(|late| Some(Err(late.into())))?, body))
-    });
-    StreamBody::new(frames).boxed_unsync()
 }
 
 impl Node {
@@ -194,131 +174,6 @@ impl Node {
         Ok(catalog.sync().await?)
     }
 
-    /// Answers one of E2B's content routes. `route` is `path`, `dir` or `file`, with its query.
-    pub async fn volume_content(
-        self: &Arc<Self>,
-        volume: Volume,
-        route: String,
-        mut request: Request<Body>,
-    ) -> Result<Response<Body>> {
-        let writes = request.method() != Method::GET;
-        let alone = match writes {
-            true => Some(self.lock_volume(&volume.id).await?),
-            false => None,
-        };
-        let mut aim = |drive: usize| {
-            let uri = format!("{VOLUME_ROUTE}/{drive}/{route}").parse();
-            uri.map(|uri| *request.uri_mut() = uri).step("address the volume")
-        };
-        let runs = |status: &Status| status.link.is_some() || status.record.is_hibernated();
-        let writer = match self.writer_of(&volume).await? {
-            Some((id, true)) if self.table.get(&id).is_none() => return Err(Error::moved(&id)),
-            writer => writer.map(|(id, _)| self.table.get(&id).filter(runs)),
-        };
-        match writer {
-            Some(Some(status)) => {
-                drop(alone);
-                let mounted = status
-                    .record
-                    .volumes
-                    .iter()
-                    .find(|known| known.id == volume.id && known.writes);
-                aim(mounted.map_or(0, |mounted| mounted.drive))?;
-                let link = self
-                    .reach(&status)
-                    .await?
-                    .ok_or("it is paused")
-                    .step("reach the volume's writer")?;
-                let response = link.control(request).await.step("reach the volume's writer")?;
-                if writes {
-                    status
-                        .ask(self, |sandbox| Box::pin(sandbox.save_volumes(Flush::Must)))
-                        .await
-                        .map_err(|error| match error {
-                        // The guest has done it, so it must not be sent on.
-                        Error::Elsewhere(_) => {
-                            Error::Unavailable("its writer moved meanwhile".into())
-                        }
-                        error => error,
-                    })?;
-                }
-                Ok(response.map(|body| link.during(body)))
-            }
-            Some(None) if writes => Err(Error::Conflict(format!(
-                "the sandbox that writes `{}` is not running: resume or kill it",
-                volume.name
-            ))),
-            _ => {
-                aim(0)?;
-                let node = self.clone();
-                let serve = async move {
-                    node.until_closing(node.serve_by_helper(&volume, request, alone)).await
-                };
-                self.tasks.spawn(serve).await?
-            }
-        }
-    }
-
-    async fn serve_by_helper(
-        self: &Arc<Self>,
-        volume: &Volume,
-        request: Request<Body>,
-        alone: Option<Exclusive>,
-    ) -> Result<Response<Body>> {
-        let writes = alone.is_some();
-        let turn = self.locks.turn(format!("helpers of {}", volume.owner), self.cores * 4).await;
-        let request =
-            if request.method() == Method::PUT { request.map(until_stalled) } else { request };
-        // The SDKs would take a 404 to mean that the path is missing.
-        let (_, base) = self.runnable(OPERATOR, "base").await.map_err(|error| match error {
-            Error::NotFound(_) => Error::Unavailable(
-                "a volume's files are reached through the template base: run coppice setup".into(),
-            ),
-            error => error,
-        })?;
-        let disk = self.volume_disk(&volume.id).await?;
-        let Manifest { disk: chain, disk_bytes: bytes, .. } = disk.manifest.clone();
-        let drives = vec![Drive { chain, bytes, path: "/mnt".into(), read_only: !writes }];
-        let base =
-            self.store.snapshot(Manifest { drives, ..base.manifest.clone() }, base.state.clone());
-        let identity = guest::identity("volume", &ids::token(), &base.manifest);
-        let network = async { Ok(Attached::isolated().await?) };
-        let mut helper = Instance::start(self, &base, Mode::Shared, identity, network).await?;
-        let response = helper.link.control(request).await.step("reach the volume")?;
-        // A write that failed half way is dropped with the VM.
-        if writes && response.status().is_success() {
-            helper.flush(Flush::Must).await?;
-            helper.seal(self).await?;
-            let mut manifest = helper.manifest.clone();
-            let merged = match Merged::start(self, &manifest, false) {
-                Some(merge) => Some(merge.await?),
-                None => None,
-            };
-            merged.iter().for_each(|merged| merged.apply(&mut manifest));
-            self.replace_disk(&volume.id, &manifest.drives[0], alone.as_ref()).await?;
-        }
-        // The VM lives until the answer has been read, or its reader has stalled.
-        let (head, mut body) = response.into_parts();
-        let (sender, mut frames) = tokio::sync::mpsc::channel(4);
-        tokio::spawn(async move {
-            let _held = (helper, turn);
-            loop {
-                let frame = body.frame().await;
-                let is_last = !matches!(frame, Some(Ok(_)));
-                if sender.send_timeout(frame, STALL_LIMIT).await.is_err() || is_last {
-                    break;
-                }
-            }
-        });
-        let frames = stream::poll_fn(move |cx| {
-            frames.poll_recv(cx).map(|next| match next {
-                Some(frame) => frame.map(|frame| frame.map_err(Into::into)),
-                None => Some(Err("the reader stalled".into())),
-            })
-        });
-        Ok(Response::from_parts(head, StreamBody::new(frames.fuse()).boxed_unsync()))
-    }
-
     async fn lock_volume(&self, id: &str) -> Result<Exclusive> {
         self.store.exclusive(format!("volume {id}")).await
     }
@@ -344,7 +199,7 @@ impl Node {
         };
         unwritten().await?;
         // Creates on two nodes may each have a volume that the other waits for.
-        let alone = tokio::time::timeout(STALL_LIMIT, self.lock_volume(&volume.id)).await;
+        let alone = tokio::time::timeout(LOCK_LIMIT, self.lock_volume(&volume.id)).await;
         let alone = alone
             .map_err(|_| Error::Conflict(format!("the volume `{name}` is being written")))??;
         unwritten().await.map(|()| alone)

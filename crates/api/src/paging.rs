@@ -1,0 +1,49 @@
+//! Cuts listings into pages.
+
+use axum::Json;
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use coppice_protocol::api::NEXT_TOKEN_HEADER;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{ApiError, Result};
+
+const MAX_PAGE: u16 = 100;
+
+/// The size of a page, and the position after which it begins.
+pub(crate) fn bounds<P: DeserializeOwned>(
+    limit: Option<u16>,
+    token: Option<&str>,
+) -> Result<(u16, Option<P>)> {
+    Ok((page_size(limit)?, position(token)?))
+}
+
+fn page_size(limit: Option<u16>) -> Result<u16> {
+    let size = Some(limit.unwrap_or(MAX_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
+    size.ok_or_else(|| ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")))
+}
+
+fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
+    let decode = |token| serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok();
+    let foreign = || ApiError::invalid("nextToken does not come from this listing");
+    token
+        .filter(|token| !token.is_empty())
+        .map(|token| decode(token).ok_or_else(foreign))
+        .transpose()
+}
+
+/// A page from up to `limit + 1` items. The extra one shows that another page follows.
+pub(crate) fn page<T, P: Serialize, V: Serialize>(
+    mut items: Vec<T>,
+    limit: u16,
+    position: impl Fn(&T) -> P,
+    view: impl Fn(&T) -> V,
+) -> Response {
+    let more = items.len() > limit.into();
+    items.truncate(limit.into());
+    let token = |last| URL_SAFE_NO_PAD.encode(serde_json::json!(position(last)).to_string());
+    let next = items.last().filter(|_| more).map(|last| (NEXT_TOKEN_HEADER, token(last)));
+    (AppendHeaders(next), Json(items.iter().map(view).collect::<Vec<_>>())).into_response()
+}
