@@ -1,10 +1,8 @@
 """Metrics, logs and traces."""
 
 import json
-from collections import Counter
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from lab import outside
 from lab.guest import create, sh
@@ -14,21 +12,14 @@ from lab.util import until
 TRACE = "0123456789abcdef0123456789abcdef"
 
 
-def scrape(node):
-    page = node.http.get(f"{node.url}/metrics", headers={"Authorization": f"Bearer {node.key}"})
-    families = text_string_to_metric_families(page.raise_for_status().text)
-    samples = (sample for family in families for sample in family.samples)
-    return Counter({(it.name, *it.labels.values()): it.value for it in samples})
-
-
 def test_metrics_count_what_happened(node):
-    before = scrape(node)
+    before = node.scrape()
     running, paused = create(), create()
     sh(running, "true")
     paused.pause()
     node.error(404, "GET", "/sandboxes/absent")
     node.error(404, "GET", "/made/up")
-    after = scrape(node)
+    after = node.scrape()
     grown = after - before
     assert grown["coppice_sandboxes", "running"] == grown["coppice_sandboxes", "paused"] == 1
     assert grown["coppice_memory_allocated_bytes",] == 1 << 30

@@ -74,6 +74,16 @@ def test_any_front_answers_for_any_sandbox(cluster):
     assert list(metrics["sandboxes"]) == [sandbox.sandbox_id]
     until("its record", lambda: b.api("GET", "/records?metadata=odd%3D%2500"))
 
+    counted, everyone = (
+        ("coppice_request_seconds_count", "GET /sandboxes/{id}", "200"),
+        (front, a, c),
+    )
+    before = [each.scrape()[counted] for each in everyone]
+    for each in (front, a):
+        each.api("GET", f"/sandboxes/{sandbox.sandbox_id}")
+    after = [each.scrape()[counted] for each in everyone]
+    assert after == [before[0] + 1, before[1], before[2] + 2]
+
     forged = {
         "X-Coppice-Secret": "guess",
         "X-Coppice-Errand": '{"to": "a", "task": {"probe": null}}',

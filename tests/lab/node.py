@@ -6,11 +6,13 @@ import shlex
 import socket
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import httpx
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from .host import OUTSIDE, Host, Result
 from .util import COPPICE, LOGS, PATIENCE, until
@@ -163,6 +165,13 @@ class Node:
             if "X-Next-Token" not in page.headers:
                 return entries
             query = {"nextToken": page.headers["X-Next-Token"]}
+
+    def scrape(self) -> Counter[tuple[str, ...]]:
+        """Prometheus metrics, by their name and the values of their labels."""
+        page = self.http.get(f"{self.url}/metrics", headers={"Authorization": f"Bearer {self.key}"})
+        families = text_string_to_metric_families(page.raise_for_status().text)  # type: ignore[no-untyped-call]
+        samples = (sample for family in families for sample in family.samples)
+        return Counter({(it.name, *it.labels.values()): it.value for it in samples})
 
     def states(self) -> dict[str, str]:
         return {entry["sandboxID"]: entry["state"] for entry in self.listing("/v2/sandboxes")}

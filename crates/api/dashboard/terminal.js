@@ -76,7 +76,10 @@ class Session {
   async post(method, type, options) {
     const headers = { ...this.headers, "Content-Type": type };
     // A guest answers, and must not lead the page to any other path of this origin.
-    const request = new Request(`/process.Process/${method}`, { method: "POST", redirect: "error" });
+    const request = new Request(`/process.Process/${method}`, {
+      method: "POST",
+      redirect: "error",
+    });
     return checked(await fetch(request, { headers, ...options }));
   }
 
