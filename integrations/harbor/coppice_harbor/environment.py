@@ -162,7 +162,7 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         await self._files.download_dir(source_dir, target_dir)
 
     async def is_dir(self, path: str, user: str | int | None = None) -> bool:
-        return await self._files.is_dir(path, user)
+        return bool(await self._files.is_dir(path, user))
 
     async def is_file(self, path: str, user: str | int | None = None) -> bool:
-        return await self._files.is_file(path, user)
+        return bool(await self._files.is_file(path, user))
