@@ -39,7 +39,7 @@ def pack(folder: Path | None, to: IO[bytes]) -> str:
     """Writes a build context, and returns its hash, which no time and no owner is part of."""
 
     def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        return entry.replace(mtime=0, uid=0, gid=0, uname="", gname="")
+        return entry.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
     with tarfile.open(fileobj=to, mode="w") as tar:
         if folder:

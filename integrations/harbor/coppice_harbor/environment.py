@@ -15,6 +15,7 @@ from harbor.environments.definition import (
     DOCKERFILE_NAME,
     should_use_prebuilt_docker_image,
 )
+from harbor.environments.docker import self_bind_mount
 from harbor.environments.e2b import E2BEnvironment, E2BOptions
 from pydantic import Field
 
@@ -70,7 +71,8 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
             self.environment_dir.resolve(),
             self.environment_id,
             self.extra_docker_compose_paths,
-            self._mounts,
+            # Their sources are each trial's own folders on this machine.
+            list(map(self_bind_mount, self._mounts)),
             self._enable_environment_dir_upload,
             self._startup_env(),
             self._recipe(force_build),
