@@ -115,7 +115,7 @@ impl Nginx {
         let kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
         let scratch = kinds.map(|kind| format!("{kind}_temp_path {kind};")).concat();
         let settings = format!(
-            "daemon off; user root; worker_processes {workers}; pid pid; error_log stderr; events {{}} \
+            "daemon off; user root; worker_processes {workers}; pid pid; error_log stderr emerg; events {{}} \
              http {{ access_log off; keepalive_requests 1000000000; {scratch} {servers} }}"
         );
         std::fs::write(folder.join("nginx.conf"), settings)?;
