@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 
 import pytest
-from e2b import Sandbox
+from e2b import CommandExitException, Sandbox
 
 from lab import images, outside
 from lab.guest import create
@@ -46,9 +46,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
-    item: pytest.Item,
+    item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if call.excinfo and isinstance(ended := call.excinfo.value, CommandExitException):
+        # The SDK's message leaves out the signal that ended a command.
+        report.sections.append(("command", f"{ended.error}\n{ended.stdout[-2000:]}"))
     if report.failed and NODE in item.config.stash:
         try:
             log = item.config.stash[NODE].log_tail(12)
