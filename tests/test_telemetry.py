@@ -47,7 +47,8 @@ def spans():
 
 def test_logs_and_traces_follow_a_request(node):
     variables = f"COPPICE_LOG_FORMAT=json OTEL_EXPORTER_OTLP_ENDPOINT=http://{OUTSIDE}"
-    with node.configured("", f"{variables} OTEL_BSP_SCHEDULE_DELAY=200"):
+    without_certificates = "SSL_CERT_FILE=/dev/null SSL_CERT_DIR="
+    with node.configured("", f"{variables} {without_certificates} OTEL_BSP_SCHEDULE_DELAY=200"):
         headers = {
             "X-API-Key": node.key,
             "X-Request-Id": "mine-1",

@@ -5,6 +5,7 @@ use std::io::{IsTerminal, stderr};
 use anyhow::{Context, Result, bail};
 use coppice_orchestrator::STAGE_TARGET;
 use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
@@ -60,7 +61,12 @@ impl Telemetry {
 fn provider() -> Result<SdkTracerProvider> {
     // It fails if there is one already.
     let _ = coppice_orchestrator::tls_provider().as_ref().clone().install_default();
-    let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build();
+    let builder = || SpanExporter::builder().with_http();
+    let exporter = builder().build().or_else(|_| {
+        // A host without CA certificates can still use plain HTTP.
+        let client = reqwest::blocking::Client::builder().tls_certs_only([]).build()?;
+        anyhow::Ok(builder().with_http_client(client).build()?)
+    });
     let exporter = exporter.context("cannot send traces as the OTEL_* variables say")?;
     let name = variable("OTEL_SERVICE_NAME").unwrap_or("coppice".into());
     opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
