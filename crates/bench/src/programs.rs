@@ -13,7 +13,8 @@ use crate::host;
 
 /// What a program printed, if it succeeded.
 pub async fn output(program: &str, args: &[&dyn AsRef<OsStr>]) -> Result<String> {
-    let done = Command::new(program).args(args).kill_on_drop(true).output().await;
+    let done =
+        Command::new(program).args(args).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let done = done.with_context(|| format!("cannot run {program}"))?;
     ensure!(done.status.success(), "{program} failed: {}", String::from_utf8_lossy(&done.stderr));
     Ok(String::from_utf8(done.stdout)?)
