@@ -65,7 +65,10 @@ pub struct Placement {
 pub(crate) fn glob(pattern: &str) -> io::Result<GlobMatcher> {
     let pattern = normalise(pattern.as_ref());
     let glob = GlobBuilder::new(&pattern.to_string_lossy()).literal_separator(true).build();
-    Ok(glob.map_err(io::Error::other)?.compile_matcher())
+    let glob = glob.map_err(io::Error::other)?;
+    // A matcher panics where a set gives an error: on a pattern that is too deep or too large.
+    globset::GlobSet::new([&glob]).map_err(io::Error::other)?;
+    Ok(glob.compile_matcher())
 }
 
 struct Part<'a>(&'a File, u64, u64);
@@ -313,6 +316,11 @@ mod tests {
         }
         let archive = Archive::open(tar.into_inner().unwrap(), &std::env::temp_dir());
         archive.map(|archive| archive.entries.len()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_pattern_that_nests_too_deeply_is_an_error() {
+        glob(&("{a,b".repeat(90) + &"}".repeat(90))).unwrap_err();
     }
 
     #[test]

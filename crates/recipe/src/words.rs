@@ -8,6 +8,8 @@ use crate::{Error, Result, refuse};
 const MAX_NESTING: u8 = 16;
 /// Linux passes a program no longer argument or variable.
 const MAX_WORD: usize = 127 << 10;
+/// Every cut of a value is tried.
+const MAX_TRIMMED: usize = 4096;
 
 /// Cuts at white space outside quotes, and leaves the words as they are written.
 pub(crate) fn split(text: &str, escape: char) -> Vec<String> {
@@ -99,9 +101,12 @@ impl Expander<'_> {
 
 /// Removes the shortest or longest start or end that matches a pattern.
 fn trim(value: &str, pattern: &str, at_start: bool, longest: bool) -> Result<String> {
-    let glob = globset::Glob::new(pattern).map_err(|error| Error(error.to_string()))?;
-    let glob = glob.compile_matcher();
-    let cuts = (0..=value.len().min(4096)).filter_map(|at| value.split_at_checked(at));
+    if value.len() > MAX_TRIMMED {
+        return refuse(format!("`#` and `%` take a value of at most {MAX_TRIMMED} bytes"));
+    }
+    let glob = globset::Glob::new(pattern).and_then(|glob| globset::GlobSet::new([glob]));
+    let glob = glob.map_err(|error| Error(error.to_string()))?;
+    let cuts = (0..=value.len()).filter_map(|at| value.split_at_checked(at));
     let cuts = cuts.map(|(start, end)| if at_start { (start, end) } else { (end, start) });
     let rests = cuts.filter(|(cut, _)| glob.is_match(cut)).map(|(_, rest)| rest);
     let rest = if longest { rests.min_by_key(|r| r.len()) } else { rests.max_by_key(|r| r.len()) };
@@ -139,6 +144,12 @@ mod tests {
         for word in ["\"a", "'a", "${V", "${U:?needed}", "${V/a/b}", &"${U-".repeat(100_000)] {
             expand(word, true).unwrap_err();
         }
+    }
+
+    #[test]
+    fn a_trim_that_is_too_much_work_is_an_error() {
+        trim("a", &("{a,b".repeat(90) + &"}".repeat(90)), true, false).unwrap_err();
+        trim(&"a".repeat(MAX_TRIMMED + 1), "a", false, false).unwrap_err();
     }
 
     #[test]
