@@ -32,7 +32,7 @@ x-node: &node
 
 services:
   postgres:
-    image: postgres:17
+    image: postgres:15
     restart: unless-stopped
     environment:
       POSTGRES_USER: coppice
