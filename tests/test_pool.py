@@ -11,7 +11,7 @@ from lab.util import until
 
 @pytest.fixture(scope="module", autouse=True)
 def pool(node):
-    with node.configured("--pool 1"):
+    with node.configured("--pool 1 --spares 0"):
         yield
 
 

@@ -61,6 +61,7 @@ fn register(node: &Node, registry: &mut Registry) {
         ("memory_pressure", "From 0 for none to 5 for the brake", memory.pressure as u32),
         ("waiting_starts", "Starts that wait for memory", memory.waiting),
         ("warm_vms", "VMs that wait in the pool", memory.warm),
+        ("spares", "Namespaces, disks and VMMs that wait for a restore", memory.spares),
         ("ready", "Whether the node takes new sandboxes", node.takes_work().into()),
     ] {
         registry.register(name, help, ConstGauge::new(value));

@@ -19,7 +19,7 @@ const TOKEN: &str = "00000000000000000000000000000000000000000000000000000000000
 
 /// A template as flat files.
 pub struct Bare {
-    snapshot: Arc<Snapshot>,
+    pub snapshot: Arc<Snapshot>,
     layers: LayerDir,
     engine: EngineKind,
     program: PathBuf,
@@ -100,9 +100,8 @@ impl Bare {
             confinement: Confinement::Bare { dir: place.dir.path().into() },
             network: place.namespace.clone(),
             disks: vec![self.scratch.join("disk")],
-            start,
         };
-        let vm = Vm::launch(launch, || ()).await?;
+        let vm = Vm::launch(launch, start, || ()).await?;
         tokio::select! {
             answer = guest::init(&place.namespace, guest::identity("bare", TOKEN, manifest)) => drop(answer?),
             words = vm.exited() => anyhow::bail!("the bare VM ended: {words}"),

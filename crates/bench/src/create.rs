@@ -16,6 +16,12 @@ const OWN_SAMPLES_FOR_A_ROUND: u32 = 10;
 /// The stages that are the engine's and the guest's.
 const NOT_OURS: [&str; 2] = ["vm", "envd"];
 
+#[derive(Clone, Copy)]
+enum Begin {
+    Create,
+    Resume,
+}
+
 impl Run<'_> {
     pub(crate) async fn create(&mut self) -> Result<()> {
         let (coppice, bare, stages) = self.create_rounds(false).await?;
@@ -48,7 +54,6 @@ impl Run<'_> {
             let (mut own, mut stages) = (Vec::new(), Stages::default());
             for _ in 0..self.options.rounds * OWN_SAMPLES_FOR_A_ROUND {
                 self.await_pool(is_warm).await?;
-                tokio::time::sleep(host::AFTER_A_START).await;
                 self.node.stages.take();
                 let (whole, sandbox) = timed(self.coppice.create()).await?;
                 let taken = self.node.stages.take();
@@ -66,43 +71,73 @@ impl Run<'_> {
     }
 
     pub(crate) async fn burst(&mut self) -> Result<()> {
-        let (mut rows, mut stages) = (Vec::new(), Stages::default());
-        for _ in 0..self.options.rounds.min(MOST_BURSTS) {
-            let creates = try_join_all((0..BURST).map(|_| self.coppice.used()));
-            let (burst, _) = self.staged(&mut stages, creates).await?;
-            self.coppice.tidy().await?;
-            rows.push([burst, self.bare_together(BURST).await?]);
-        }
-        let [burst, bare] = columns(&rows);
-        let measure = self.report.add("create and command, 50 at once", "ms", &burst);
-        measure.staged(&stages).against("bare engine", &bare).within(1.1);
-        Ok(())
+        let rounds = self.options.rounds.min(MOST_BURSTS);
+        let names = ["create and command, 50 at once", "create and command, 50 at once, spares"];
+        self.together(names, Begin::Create, BURST, rounds).await
     }
 
     pub(crate) async fn resume(&mut self) -> Result<()> {
-        for (name, count) in
-            [("resume and command", 1), ("resume and command, 10 at once", RESUMED_TOGETHER)]
-        {
-            let (mut rows, mut stages) = (Vec::new(), Stages::default());
-            for _ in 0..self.options.rounds {
-                let pause = async |_| {
-                    let sandbox = self.coppice.used().await?;
-                    self.coppice.pause(&sandbox).await.map(|()| sandbox)
-                };
-                let paused = self.several(0..count, pause).await?;
-                let resumes = paused.iter().map(async |sandbox| {
-                    self.coppice.resume(sandbox).await?;
-                    self.coppice.run(sandbox, "true").await
-                });
-                let (resume, _) = self.staged(&mut stages, try_join_all(resumes)).await?;
-                self.coppice.tidy().await?;
-                rows.push([resume, self.bare_together(count).await?]);
-            }
-            let [resume, bare] = columns(&rows);
-            let measure = self.report.add(name, "ms", &resume).staged(&stages);
+        let names = ["resume and command", "resume and command, spares"];
+        self.together(names, Begin::Resume, 1, self.options.rounds).await?;
+        let names = ["resume and command, 10 at once", "resume and command, 10 at once, spares"];
+        self.together(names, Begin::Resume, RESUMED_TOGETHER, self.options.rounds).await
+    }
+
+    /// Measures `count` starts at once with the pools off, and with a spare for each.
+    async fn together(
+        &mut self,
+        names: [&'static str; 2],
+        begin: Begin,
+        count: u32,
+        rounds: u32,
+    ) -> Result<()> {
+        let (mut rows, mut stages) = (Vec::new(), [Stages::default(), Stages::default()]);
+        for _ in 0..rounds {
+            let off = self.coppice_together(begin, count, 0, &mut stages[0]).await?;
+            let spared = self.coppice_together(begin, count, count, &mut stages[1]).await?;
+            rows.push([off, spared, self.bare_together(count).await?]);
+        }
+        let [off, spared, bare] = columns(&rows);
+        for ((name, times), stages) in names.into_iter().zip([off, spared]).zip(&stages) {
+            let measure = self.report.add(name, "ms", &times).staged(stages);
             measure.against("bare engine", &bare).within(1.1);
         }
         Ok(())
+    }
+
+    /// The time until `count` sandboxes have each started and run a command.
+    async fn coppice_together(
+        &self,
+        begin: Begin,
+        count: u32,
+        spares: u32,
+        stages: &mut Stages,
+    ) -> Result<f64> {
+        let prepare = async |_| match begin {
+            Begin::Create => Ok(None),
+            Begin::Resume => {
+                let sandbox = self.coppice.used().await?;
+                self.coppice.pause(&sandbox).await.map(|()| Some(sandbox))
+            }
+        };
+        let paused = self.several(0..count, prepare).await?;
+        self.keep_spares(spares).await?;
+        let starts = paused.iter().map(async |paused| match paused {
+            Some(sandbox) => {
+                self.coppice.resume(sandbox).await?;
+                self.coppice.run(sandbox, "true").await
+            }
+            None => self.coppice.used().await.map(drop),
+        });
+        let (time, _) = self.staged(stages, try_join_all(starts)).await?;
+        self.keep_spares(0).await?;
+        self.coppice.tidy().await?;
+        self.await_calm().await.map(|()| time)
+    }
+
+    async fn keep_spares(&self, count: u32) -> Result<()> {
+        self.node.expect_starts(&self.bare.snapshot, count.try_into()?);
+        host::until("the spares", || self.node.memory().spares == count).await
     }
 
     /// The time until `count` bare VMs have each been restored and run a command.
@@ -132,6 +167,7 @@ impl Run<'_> {
     }
 
     async fn await_pool(&self, is_warm: bool) -> Result<()> {
+        self.await_calm().await?;
         host::until("the pool", || self.node.memory().warm == u32::from(is_warm)).await
     }
 

@@ -43,7 +43,8 @@ impl Run<'_> {
         let (path, mut rows) = (format!("/v2/sandboxes?limit={}", page.min(100)), Vec::new());
         for _ in 0..count {
             let (create, sandbox) = self.staged(stages, self.coppice.create()).await?;
-            tokio::time::sleep(host::AFTER_A_START).await;
+            self.await_calm().await?;
+            host::settle().await?;
             let mut lists = Vec::new();
             for _ in 0..LISTS {
                 lists.push(timed(self.coppice.get(&path)).await?.0);

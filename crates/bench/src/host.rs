@@ -9,9 +9,6 @@ use anyhow::{Context, Result, ensure};
 /// Longer than a node puts off any of its background work.
 const DEFERRED_WORK: Duration = Duration::from_millis(600);
 
-/// Longer than a node takes to replace what a start used up.
-pub const AFTER_A_START: Duration = Duration::from_millis(350);
-
 /// The kernel starts to evict cached pages well before nothing is free.
 const RESERVE_MIB: f64 = 1024.0;
 const PATIENCE: Duration = Duration::from_secs(600);

@@ -138,9 +138,14 @@ impl Run<'_> {
         stages: &mut Stages,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(f64, T)> {
+        self.await_calm().await?;
         host::settle().await?;
         self.node.stages.take();
         timed(work).await.inspect(|_| stages.add(self.node.stages.take()))
+    }
+
+    async fn await_calm(&self) -> Result<()> {
+        host::until("the work that follows a start", || self.node.is_calm()).await
     }
 
     /// Does `work` for each item, as many at once as the host has cores.

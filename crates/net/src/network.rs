@@ -17,8 +17,7 @@ use crate::netlink::Netlink;
 use crate::policy::{Opening, Policy, Site};
 use crate::{Attached, Error, Step, Subnet};
 
-/// How many namespaces are kept ready.
-const SPARES: usize = 4;
+const KEPT_READY: usize = 4;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -38,8 +37,8 @@ pub struct Network {
     site: Arc<Site>,
     /// Slots are taken in rotation, so that an address rests long after its sandbox has ended.
     next_slot: AtomicU32,
-    spares: Mutex<Vec<Attached>>,
-    /// Held while spares are made. False once the network has stopped.
+    ready: Mutex<Vec<Attached>>,
+    /// Held while those are made. False once the network has stopped.
     open: tokio::sync::Mutex<bool>,
     guard: tokio::task::JoinHandle<()>,
 }
@@ -59,7 +58,7 @@ impl Network {
             rate: config.rate,
             site: site.clone(),
             next_slot: AtomicU32::new(0),
-            spares: Mutex::default(),
+            ready: Mutex::default(),
             open: true.into(),
             guard: tokio::spawn(firewall::keep_installed(site)),
         });
@@ -69,17 +68,17 @@ impl Network {
 
     /// A namespace that no sandbox has used.
     pub async fn take(self: &Arc<Self>) -> Result<Attached, Error> {
-        let spare = self.spares.lock().pop();
-        match spare {
-            Some(spare) => Ok(spare),
+        let ready = self.ready.lock().pop();
+        match ready {
+            Some(ready) => Ok(ready),
             None => self.make().await,
         }
     }
 
-    /// Replaces the spares. Callers choose a moment when no start is waiting.
+    /// Replaces the namespaces that were taken. Callers choose a moment when no start is waiting.
     pub async fn replenish(self: &Arc<Self>) {
         if let Err(error) = self.fill().await {
-            tracing::warn!(error = error_chain(&error), "cannot make a spare namespace");
+            tracing::warn!(error = error_chain(&error), "cannot make a namespace ahead");
         }
     }
 
@@ -88,12 +87,12 @@ impl Network {
         Attached::new(namespace, self.site.clone(), policy).step("serve a sandbox's namespace")
     }
 
-    /// Drops the spares. With `idle`, also removes the firewall, unless sandboxes of another node
-    /// on this host still need it.
+    /// Drops those that are ready. With `idle`, also removes the firewall, unless sandboxes of
+    /// another node on this host still need it.
     pub async fn stop(&self, idle: bool) -> Result<(), Error> {
         *self.open.lock().await = false;
         self.guard.abort();
-        self.spares.lock().clear();
+        self.ready.lock().clear();
         // The kernel takes namespaces down in the background.
         for _ in 0..if idle { 60 } else { 0 } {
             let devices = std::fs::read_to_string("/proc/net/dev").step("list network devices")?;
@@ -107,14 +106,15 @@ impl Network {
 
     async fn fill(self: &Arc<Self>) -> Result<(), Error> {
         let open = self.open.lock().await;
-        while *open && self.spares.lock().len() < SPARES {
-            let spare = self.make().await?;
-            self.spares.lock().push(spare);
+        while *open && self.ready.lock().len() < KEPT_READY {
+            let made = self.make().await?;
+            self.ready.lock().push(made);
         }
         Ok(())
     }
 
-    async fn make(self: &Arc<Self>) -> Result<Attached, Error> {
+    /// Like [`Self::take`], but it leaves those that are ready.
+    pub async fn make(self: &Arc<Self>) -> Result<Attached, Error> {
         let network = self.clone();
         let make = move || {
             let namespace = Namespace::isolated()?;

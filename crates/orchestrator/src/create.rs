@@ -169,7 +169,7 @@ impl Node {
         if let Some(most) = self.keys.quota(owner).filter(|_| self.store.member.is_some()) {
             self.check_shared_quota(&record, most).await?;
         }
-        let warm = is_usual.then(|| self.pool.take(&snapshot)).flatten();
+        let warm = is_usual.then(|| self.pool.warm.take(&snapshot)).flatten();
         record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
         tracing::Span::current().record("sandbox", &record.id);
         self.detached(|node| async move {

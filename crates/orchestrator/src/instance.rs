@@ -18,7 +18,7 @@ use crate::link::Link;
 use crate::manifest::{Manifest, Memory};
 use crate::node::Node;
 use crate::page_cache::ViewFile;
-use crate::parts::{Mode, Parts};
+use crate::parts::{Berth, Mode, Parts, Vmm};
 use crate::record::Record;
 use crate::steps::Steps;
 use crate::store::{Pins, Snapshot};
@@ -57,7 +57,7 @@ impl Instance {
         snapshot: &Snapshot,
         mode: Mode,
         identity: Init,
-        network: impl Future<Output = Result<Attached>>,
+        berth: impl Future<Output = Result<impl Into<Berth>>>,
     ) -> Result<Self> {
         let saved = mode.memory_of(snapshot);
         if let Some(Memory { runtime, .. }) = saved
@@ -75,10 +75,10 @@ impl Instance {
         let (limit, longest_turn) =
             if saved.is_some() { (RESTORE_LIMIT, RESTORE_TURN) } else { (BOOT_LIMIT, BOOT_LIMIT) };
         steps.lap("turn");
-        let network = network.await?;
+        let berth: Berth = berth.await?.into();
         steps.done("network")?;
         let parts =
-            Parts::gather(node, &identity.sandbox_id, snapshot, mode, network, &mut steps).await?;
+            Parts::gather(node, &identity.sandbox_id, snapshot, mode, berth, &mut steps).await?;
 
         let run = async {
             let mut instance = Self::launch(node, parts, &mut steps).await?;
@@ -106,8 +106,11 @@ impl Instance {
     }
 
     async fn launch(node: &Node, parts: Parts, steps: &mut Steps) -> Result<Self> {
-        let Parts { launch, disks, view, network, manifest } = parts;
-        let vm = Vm::launch(launch, || steps.lap("jail")).await?;
+        let Parts { vmm, start, disks, view, network, manifest } = parts;
+        let vm = match vmm {
+            Vmm::Waiting(vmm) => vmm.start(start, || steps.lap("jail")).await?,
+            Vmm::New(launch) => Vm::launch(launch, start, || steps.lap("jail")).await?,
+        };
         if view.is_some() {
             let sizes: Vec<_> = manifest.drives.iter().map(|drive| drive.bytes).collect();
             vm.announce(sizes.into_iter()).await?;
@@ -123,7 +126,8 @@ impl Instance {
         drop((vm, disks, view));
         let launch = async {
             let mut steps = node.steps("start");
-            let parts = Parts::gather(node, id, saved, Mode::Shared, network, &mut steps).await?;
+            let parts =
+                Parts::gather(node, id, saved, Mode::Shared, network.into(), &mut steps).await?;
             Self::launch(node, parts, &mut steps).await
         };
         let mut instance = launch.await.inspect_err(|_| link.end())?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_net::{Attached, Policy};
+use coppice_net::{Attached, Network, Policy};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event};
 
@@ -13,7 +13,7 @@ use crate::error::{Context, Result};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::parts::Mode;
-use crate::pool::Warm;
+use crate::pool::{Shape, Spare, Warm};
 use crate::record::{self, Egress, Phase, Record};
 use crate::sandbox::{self, Claims, Sandbox, State};
 use crate::store::Snapshot;
@@ -21,8 +21,10 @@ use crate::table::Status;
 use crate::templates::{Reference, Template};
 use crate::usage::Visit;
 
-/// A new sandbox's first request is likely within this time, so background work waits for it.
-const QUIET_AFTER_START: Duration = Duration::from_millis(250);
+/// Background work waits for a new sandbox's first command, which is slow where starts are. So it
+/// waits twice as long as the start took, within these bounds.
+const LEAST_QUIET: Duration = Duration::from_millis(250);
+const MOST_QUIET: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Resume {
@@ -181,10 +183,17 @@ impl Node {
         Ok(record)
     }
 
+    pub(crate) fn network(&self) -> Result<&Arc<Network>> {
+        self.network.as_ref().ok_or("the node has no network").step("run a VM")
+    }
+
     /// A namespace with a way out, in which `policy` holds from the start.
     pub(crate) async fn namespace(&self, policy: Policy) -> Result<Attached> {
-        let network = self.network.as_ref().ok_or("the node has no network").step("run a VM")?;
-        let mut attached = network.take().await?;
+        let mut attached = match self.network()?.take().await {
+            Ok(attached) => attached,
+            // Spares may have the last addresses.
+            Err(error) => self.pool.spares.take_any().ok_or(error)?.into_network().await,
+        };
         attached.enforce(policy).await?;
         Ok(attached)
     }
@@ -205,13 +214,13 @@ impl Node {
         if let Some(most) = quota {
             self.check_shared_quota(&record, most).await?;
         }
-        let rush = self.pool.rush.clone();
+        let (rush, began) = (self.pool.rush.clone(), Instant::now());
         let instance = self.instance(&record, snapshot, mode, warm).await;
         if let Some(network) = self.network.clone() {
             tokio::spawn(async move {
-                tokio::time::sleep(QUIET_AFTER_START).await;
-                drop(rush);
+                tokio::time::sleep((2 * began.elapsed()).clamp(LEAST_QUIET, MOST_QUIET)).await;
                 network.replenish().await;
+                drop(rush);
             });
         }
         let instance = instance?;
@@ -246,7 +255,23 @@ impl Node {
                 Err(error) => tracing::warn!(error = error_chain(&error), "a warm VM is unfit"),
             }
         }
+        let shape = mode.memory_of(snapshot).and_then(|_| Shape::of(self, snapshot));
+        let spare = shape.as_ref().and_then(|shape| self.pool.spares.take(shape));
+        let mut failure = None;
+        if let Some(spare) = spare.filter(Spare::is_whole) {
+            let berth = spare.under(record.egress.policy()?);
+            match Box::pin(Instance::start(self, snapshot, mode, identity(), berth)).await {
+                Ok(instance) => return Ok(instance),
+                Err(error) => failure = shape.map(|shape| (shape, error)),
+            }
+        }
         let namespace = self.namespace(record.egress.policy()?);
-        Instance::start(self, snapshot, mode, identity(), namespace).await
+        let instance = Instance::start(self, snapshot, mode, identity(), namespace).await?;
+        // So it was the spare's fault, and not the snapshot's.
+        if let Some((shape, error)) = failure {
+            tracing::warn!(error = error_chain(&error), "a spare is unfit");
+            self.pool.spares.bar(&shape);
+        }
+        Ok(instance)
     }
 }

@@ -66,6 +66,8 @@ pub struct Config {
     pub memory_limit_mib: Option<u32>,
     /// The most warm VMs, if not a few for each core.
     pub pool: Option<u16>,
+    /// The most spares, if not a few for each warm VM.
+    pub spares: Option<u16>,
     /// How long a request may wait for memory.
     pub queue_seconds: u32,
     /// What the VMs' cgroups go under.
@@ -155,7 +157,7 @@ impl Node {
             blockd,
             network,
             table: Table::default(),
-            pool: Pool::new(config.pool, cores),
+            pool: Pool::new(config.pool, config.spares, cores),
             stages: Arc::default(),
             tasks: TaskTracker::new(),
             restores: Semaphore::new(cores * 4),
@@ -192,7 +194,7 @@ impl Node {
             let mut chores = node.chores.lock().await;
             chores.spawn(node.clone().keep_expiring());
             chores.spawn(node.clone().keep_governing());
-            node.tasks.spawn(node.clone().keep_warming());
+            node.tasks.spawn(node.clone().keep_pools());
             if let Some(member) = &node.store.member {
                 chores.spawn(node.clone().keep_freezing(member.clone()));
                 chores.spawn(node.clone().keep_tending(member.clone()));

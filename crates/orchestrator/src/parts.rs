@@ -5,11 +5,12 @@ use std::sync::Arc;
 use coppice_blockd::{Disk, View};
 use coppice_layers::{LayerDir, LayerId, Stack};
 use coppice_net::Attached;
-use coppice_vmm::{Confinement, Launch, Start};
+use coppice_vmm::{Confinement, Launch, Start, Vacant};
 
 use crate::error::Result;
 use crate::manifest::{Chain, Manifest, Memory};
 use crate::node::Node;
+use crate::pool::Blank;
 use crate::steps::Steps;
 use crate::store::Snapshot;
 use crate::{blocking, ids};
@@ -49,8 +50,29 @@ impl Mode {
     }
 }
 
+/// Where a VM is to run.
+pub(crate) struct Berth {
+    pub(crate) network: Attached,
+    /// Absent if its engine cannot wait for a VM, or the berth is only a namespace.
+    pub(crate) vmm: Option<Vacant>,
+    /// Its name is the VM's.
+    pub(crate) disk: Option<Blank>,
+}
+
+impl From<Attached> for Berth {
+    fn from(network: Attached) -> Self {
+        Self { network, vmm: None, disk: None }
+    }
+}
+
+pub(crate) enum Vmm {
+    Waiting(Vacant),
+    New(Launch),
+}
+
 pub(crate) struct Parts {
-    pub(crate) launch: Launch,
+    pub(crate) vmm: Vmm,
+    pub(crate) start: Start,
     pub(crate) disks: Vec<Disk>,
     pub(crate) view: Option<View>,
     pub(crate) network: Attached,
@@ -63,13 +85,18 @@ impl Parts {
         sandbox_id: &str,
         snapshot: &Snapshot,
         mode: Mode,
-        network: Attached,
+        Berth { network, vmm, disk: blank }: Berth,
         steps: &mut Steps,
     ) -> Result<Self> {
-        let name = format!("{sandbox_id}-{}", &ids::id()[..8]);
         let mut manifest = snapshot.manifest.clone();
-        let mut disks = Vec::new();
-        for (index, disk) in snapshot.manifest.disks().enumerate() {
+        let (mut name, mut disks) = (format!("{sandbox_id}-{}", &ids::id()[..8]), Vec::new());
+        if let Some(blank) = blank {
+            let disk = blank.fill(&manifest.disk.layers).await?;
+            tracing::info!(sandbox = sandbox_id, vm = disk.name(), "takes a spare");
+            name = disk.name().to_owned();
+            disks.push(disk);
+        }
+        for (index, disk) in snapshot.manifest.disks().enumerate().skip(disks.len()) {
             let (name, rate) = (disk_name(&name, index), node.config.disk_rate);
             disks.push(node.blockd.attach_at(&name, &disk.layers, rate).await?);
         }
@@ -89,7 +116,7 @@ impl Parts {
         };
         steps.done("memory")?;
 
-        let launch = Launch {
+        let launch = || Launch {
             id: name,
             engine: memory.runtime.engine,
             program: node.host.program(&memory.runtime),
@@ -98,10 +125,10 @@ impl Parts {
             confinement: Confinement::Jail(node.jailer.clone()),
             network: network.namespace.clone(),
             disks: disks.iter().map(|disk| disk.path().to_owned()).collect(),
-            start,
         };
+        let vmm = vmm.map_or_else(|| Vmm::New(launch()), Vmm::Waiting);
         manifest.memory = Some(memory);
-        Ok(Self { launch, disks, view, network, manifest })
+        Ok(Self { vmm, start, disks, view, network, manifest })
     }
 }
 

@@ -15,7 +15,7 @@ use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event};
 use coppice_vmm::Vm;
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::parts::disk_name;
@@ -113,8 +113,8 @@ impl Node {
         if view.is_none() && record.manifest.memory.iter().any(|memory| memory.mapped > 0) {
             return Err(gone("memory view"));
         }
-        let network = self.network.as_ref().ok_or("the node has no network").step("adopt it")?;
-        let network = network.attach(Namespace::from_fd(vm.network()?), record.egress.policy()?)?;
+        let namespace = Namespace::from_fd(vm.network()?);
+        let network = self.network()?.attach(namespace, record.egress.policy()?)?;
         // The node may have died while a capture had the VM stopped, or its balloon was full.
         vm.switch().thaw();
         vm.resume().await?;

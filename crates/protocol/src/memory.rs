@@ -56,4 +56,7 @@ pub struct NodeMemory {
     /// VMs that wait in the pool.
     #[serde(default)]
     pub warm: u32,
+    /// Namespaces with a disk and, on Firecracker, a VMM, that wait for a restore.
+    #[serde(default)]
+    pub spares: u32,
 }

@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::Baseline;
 use crate::firecracker::Firecracker;
 use crate::jail::Needs;
+use crate::launch::Launch;
 use crate::memory::Mapping;
 use crate::process::Process;
 use crate::qemu::Qemu;
-use crate::vm::Launch;
 
 /// Kernel arguments for both engines. Huge pages are left to those who ask, because one touched
 /// byte of a huge page would put 2 MiB into the next capture.
@@ -49,6 +49,11 @@ impl EngineKind {
         self == Self::Firecracker
     }
 
+    /// Whether its process can start before its VM is known. QEMU opens its memory as it starts.
+    pub fn can_wait(self) -> bool {
+        self == Self::Firecracker
+    }
+
     /// The private memory of a VMM whose guest has changed nothing.
     pub fn overhead_mib(self) -> u32 {
         match self {
@@ -75,7 +80,7 @@ impl fmt::Display for EngineKind {
 }
 
 /// A VM's hardware besides its root disk and network card. A snapshot freezes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Machine {
     pub cpus: u32,
     pub memory_mib: u32,
@@ -126,8 +131,9 @@ pub enum Start {
 /// driven in the same way by the node that started it and by one that adopted it.
 #[async_trait]
 pub trait Engine: Send + Sync {
-    /// The command line, and what the jail must offer. This may block.
-    fn needs(&self, launch: &Launch) -> io::Result<Needs>;
+    /// The command line, and what the jail must offer. This may block. `start` is absent for a
+    /// [`crate::Vacant`] VMM.
+    fn needs(&self, launch: &Launch, start: Option<&Start>) -> io::Result<Needs>;
 
     /// Takes a new process to a running guest.
     async fn start(

@@ -15,17 +15,17 @@ use serde_json::{Value, json};
 
 use crate::engine::{Engine, MAX_DRIVES, Machine, Start, kernel_args};
 use crate::jail::Needs;
+use crate::launch::Launch;
 use crate::memory::Mapping;
 use crate::process::Process;
 use crate::root::{API, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
-use crate::vm::Launch;
 use crate::{Baseline, arch, blocking};
 
 pub(crate) struct Firecracker;
 
 #[async_trait]
 impl Engine for Firecracker {
-    fn needs(&self, Launch { id, .. }: &Launch) -> io::Result<Needs> {
+    fn needs(&self, Launch { id, .. }: &Launch, _: Option<&Start>) -> io::Result<Needs> {
         let devices = ["/dev/kvm", "/dev/net/tun", "/dev/urandom"];
         Ok(Needs {
             args: ["--id", id, "--api-sock", API, "--level", "Error"].map(Into::into).into(),

@@ -15,10 +15,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{CWD, FileType};
-use rustix::mount::{MountFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
+use crate::process::Process;
 use crate::root::{MEMORY, Root};
 use crate::seccomp;
 
@@ -116,6 +119,36 @@ pub(crate) fn jailed(
         });
     }
     Ok(command)
+}
+
+/// Adds entries to the jail of a VMM that has run no guest, and so has not tampered with it.
+pub(crate) fn furnish(process: &Process, entries: &[Entry]) -> io::Result<()> {
+    let mut mounts = Vec::new();
+    for Entry { name, source, writable } in entries {
+        if let Some(bind) = place(&process.root, source, Path::new(name), *writable)? {
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+            mounts.push((rustix::mount::open_tree(CWD, &*bind.source, flags)?, bind));
+        }
+    }
+    let mount = || {
+        // SAFETY: only the root and the working folder are unshared, not the descriptor table.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+        let pidfd = process.pidfd.as_fd();
+        rustix::thread::move_into_thread_name_spaces(pidfd, ThreadNameSpaceType::MOUNT)?;
+        rustix::process::fchdir(&*process.root)?;
+        for (tree, Bind { target, flags, .. }) in &mounts {
+            let whole = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+            rustix::mount::move_mount(tree, c"", CWD, &**target, whole)?;
+            rustix::mount::mount_change(&**target, MountPropagationFlags::PRIVATE)?;
+            rustix::mount::mount_remount(&**target, *flags, c"")?;
+        }
+        Ok(())
+    };
+    // A thread of its own, since it stays in the jail.
+    std::thread::scope(|scope| {
+        let mounted = std::thread::Builder::new().spawn_scoped(scope, mount)?.join();
+        mounted.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// A command that runs `program` with no jail, in `dir`, where links stand for the entries.

@@ -11,6 +11,7 @@ mod engine;
 mod firecracker;
 mod host;
 mod jail;
+mod launch;
 mod memory;
 mod meter;
 mod process;
@@ -25,10 +26,11 @@ pub use baseline::Baseline;
 pub use cgroup::{Cgroups, Room};
 pub use engine::{Engine, EngineKind, MAX_DRIVES, Machine, Start};
 pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
+pub use launch::{Confinement, Jailer, Launch, Vacant};
 pub use memory::{Dirty, keeps_holes};
 pub use meter::Meter;
 pub use switch::Switch;
-pub use vm::{Confinement, Jailer, Launch, Saving, Vm};
+pub use vm::{Saving, Vm};
 
 use std::io;
 

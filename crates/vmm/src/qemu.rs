@@ -15,10 +15,10 @@ use tokio::net::UnixStream;
 
 use crate::engine::{Engine, Machine, Start, kernel_args};
 use crate::jail::Needs;
+use crate::launch::Launch;
 use crate::memory::Mapping;
 use crate::process::Process;
 use crate::root::{API, CONSOLE, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
-use crate::vm::Launch;
 use crate::{Baseline, arch, blocking};
 
 const MIGRATION: &str = "migration.sock";
@@ -27,8 +27,9 @@ pub(crate) struct Qemu;
 
 #[async_trait]
 impl Engine for Qemu {
-    fn needs(&self, launch: &Launch) -> io::Result<Needs> {
-        let Launch { id, program, machine, start, .. } = launch;
+    fn needs(&self, launch: &Launch, start: Option<&Start>) -> io::Result<Needs> {
+        let Launch { id, program, machine, .. } = launch;
+        let start = start.ok_or(io::ErrorKind::Unsupported)?;
         let device = launch.network.open_tap()?;
         let (cpus, memory) = (machine.cpus, machine.memory_mib);
         let (board, tap) = (arch::QEMU_MACHINE, device.as_raw_fd());

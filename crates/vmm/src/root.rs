@@ -72,13 +72,13 @@ impl Root {
         file.write_all(bytes)
     }
 
-    /// Makes a node that anyone may use. Only for a root that no VMM has yet.
+    /// Makes a node that anyone may use. Only for a root where no guest has run yet.
     pub(crate) fn mknod(&self, name: &Path, kind: FileType, device: u64) -> io::Result<()> {
         rustix::fs::mknodat(&self.0, name, kind, Mode::empty(), device)?;
         Ok(rustix::fs::chmodat(&self.0, name, Mode::from_raw_mode(0o666), AtFlags::empty())?)
     }
 
-    /// Makes a folder and its parents. Only for a root that no VMM has yet.
+    /// Makes a folder and its parents. Only for a root where no guest has run yet.
     pub(crate) fn mkdirs(&self, path: &Path) -> io::Result<()> {
         let folders: Vec<_> = path.ancestors().filter(|p| !p.as_os_str().is_empty()).collect();
         for folder in folders.into_iter().rev() {

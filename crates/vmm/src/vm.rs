@@ -2,41 +2,22 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_net::Namespace;
-use rustix::fs::{FileType, OFlags};
-use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
+use rustix::fs::OFlags;
 
-use crate::cgroup::{Cgroups, Limits};
-use crate::console::Console;
-use crate::engine::{EngineKind, Machine, Start};
-use crate::jail::{self, Bounds, Entry};
+use crate::engine::EngineKind;
+use crate::launch::Label;
 use crate::memory::{Dirty, Pages};
 use crate::meter::Meter;
 use crate::process::Process;
-use crate::root::{CONSOLE, DIRTY, INITRAMFS, KERNEL, LABEL, MEMORY, Root, SPILL, STATE};
+use crate::root::{DIRTY, SPILL, STATE};
 use crate::{Error, blocking};
 
 /// How long a VMM may take over one request. Saving much memory under emulation is slow.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
-
-/// Room in a jail for device state.
-const STATE_BYTES: u64 = 32 << 20;
-
-/// What the jails of one node have in common.
-pub struct Jailer {
-    /// Tells them from other nodes' jails.
-    pub node: String,
-    /// Absent on a host that has none to give.
-    pub cgroups: Option<Cgroups>,
-    /// A folder that [`crate::keeps_holes`]. Its files lose their names as soon as a jail has them.
-    pub scratch: Option<PathBuf>,
-}
 
 /// How a VM's pages are saved.
 #[derive(Clone, Copy, Default)]
@@ -47,158 +28,13 @@ pub struct Saving {
     pub on_disk: bool,
 }
 
-pub enum Confinement {
-    /// In a jail, where [`Vm::adopt`] finds it again.
-    Jail(Arc<Jailer>),
-    /// Unconfined, in an empty folder. The benchmark compares against this.
-    Bare { dir: PathBuf },
-}
-
-pub struct Launch {
-    /// Letters, digits and hyphens.
-    pub id: String,
-    pub engine: EngineKind,
-    pub program: PathBuf,
-    pub machine: Machine,
-    /// For a restore, the one that the guest booted with.
-    pub baseline: Option<crate::Baseline>,
-    pub confinement: Confinement,
-    pub network: Arc<Namespace>,
-    /// Block devices or regular files: the root disk, then those of the first spare drives.
-    pub disks: Vec<PathBuf>,
-    pub start: Start,
-}
-
-/// What a jail's label holds after the node's name.
-#[derive(Serialize, Deserialize)]
-struct Label {
-    version: u32,
-    id: String,
-    engine: EngineKind,
-    machine: Machine,
-}
-
-impl Label {
-    /// Its guest's memory, a saved copy of all of that, and what the VMM and the kernel need for it.
-    fn limits(&self) -> Limits {
-        let (guest, cpus) = (self.machine.memory_bytes(), u64::from(self.machine.cpus));
-        let own = (128 + 8 * u64::from(self.engine.overhead_mib())) << 20;
-        Limits {
-            memory_bytes: 2 * guest + guest / 32 + own,
-            cpu_percent: 100 * cpus + 50,
-            threads: cpus + 128,
-        }
-    }
-}
-
 /// Ends when dropped.
 pub struct Vm {
-    label: Label,
-    process: Process,
+    pub(crate) label: Label,
+    pub(crate) process: Process,
 }
 
 impl Vm {
-    /// Starts a VMM, and returns once its vCPUs run. `spawned` is called once it has a process.
-    pub async fn launch(launch: Launch, spawned: impl FnOnce()) -> Result<Self, Error> {
-        let (start, baseline) = (launch.start.clone(), launch.baseline);
-        let vm = blocking(move || Self::spawn(launch)).await.map_err(Error::at("start the VMM"))?;
-        spawned();
-        let step = match start {
-            Start::Boot { .. } => "boot the VM",
-            Start::Restore { .. } => "restore the VM",
-        };
-        let Label { engine, machine, .. } = &vm.label;
-        vm.watch(step, engine.engine().start(&vm.process, machine, baseline, &start)).await?;
-        Ok(vm)
-    }
-
-    fn spawn(launch: Launch) -> io::Result<Self> {
-        let needs = launch.engine.engine().needs(&launch)?;
-        let Launch { id, engine, program, machine, confinement, network, disks, start, .. } =
-            launch;
-        let label = Label { version: 1, id, engine, machine };
-        let network = network.as_fd().try_clone_to_owned()?;
-
-        let read_only = |name: &str, source: &Path| Entry {
-            name: name.into(),
-            source: source.into(),
-            writable: false,
-        };
-        let mut entries = match &start {
-            Start::Boot { kernel, initramfs, .. } => vec![
-                read_only(KERNEL, kernel),
-                read_only(INITRAMFS, initramfs),
-                read_only(MEMORY, Path::new("/dev/zero")),
-            ],
-            Start::Restore { memory, .. } => vec![read_only(MEMORY, memory)],
-        };
-        let mut drives = machine.drive_names();
-        let disks = disks.into_iter().zip(&mut drives);
-        entries.extend(disks.map(|(source, name)| Entry { name, source, writable: true }));
-
-        let (mut cgroup, mut spill) = (None, None);
-        let (mut command, root) = match confinement {
-            Confinement::Jail(jailer) => {
-                // Every page of the guest may be dirty.
-                let saved_bytes = machine.memory_bytes() + STATE_BYTES;
-                let root = Root::tmpfs(saved_bytes)?;
-                let text = format!("{}\n{}", jailer.node, serde_json::to_string(&label)?);
-                root.write(LABEL, text.as_bytes(), 0o400)?;
-                // A VM starts on a full disk too.
-                spill =
-                    jailer.scratch.as_ref().and_then(|it| tempfile::NamedTempFile::new_in(it).ok());
-                if let Some(file) = &spill {
-                    rustix::fs::fchmod(file, 0o666.into())?;
-                    entries.push(Entry { writable: true, ..read_only(SPILL, file.path()) });
-                }
-                cgroup = jailer.cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
-                let cgroups = cgroup.as_ref().map(|it| it.make(&label.limits())).transpose()?;
-                let sizes = entries.iter().flat_map(|entry| entry.source.metadata());
-                let largest_file = sizes.map(|file| file.len()).fold(saved_bytes, u64::max);
-                let bounds = Bounds { network, cgroups: cgroups.unwrap_or_default(), largest_file };
-                (jail::jailed(&program, &root, &needs, &entries, bounds)?, root)
-            }
-            Confinement::Bare { dir } => {
-                (jail::bare(&program, &dir, &entries, network)?, Root::open(&dir)?)
-            }
-        };
-        for name in drives {
-            root.write(&name, &[], 0o666)?;
-        }
-        root.mknod(Path::new(CONSOLE), FileType::Fifo, 0)?;
-        let console = Console::open(&root)?;
-        let output = root.entry(CONSOLE, FileType::Fifo, OFlags::RDWR)?;
-        if !needs.memory_on_stdin {
-            command.stdin(std::process::Stdio::null());
-        }
-        command.args(&needs.args).env_clear().stdout(output.try_clone()?).stderr(output);
-        if let Some(fd) = needs.inherited {
-            jail::inherit(&mut command, fd);
-        }
-        let mut child = command.spawn()?;
-        drop(spill);
-        match Process::new(Pid::from_child(&child), root, console) {
-            Ok(mut process) => {
-                process.cgroup = cgroup;
-                // If the host's OOM killer does fire, one guest is a smaller loss than the node.
-                let _ = std::fs::write(process.proc_path("oom_score_adj"), "500");
-                Ok(Self { label, process })
-            }
-            Err(error) => child.kill().and_then(|()| child.wait()).and(Err(error)),
-        }
-    }
-
-    /// Every jailed VM that an earlier run of the node left. A VM may be paused or half started.
-    pub fn adopt(Jailer { node, cgroups, .. }: &Jailer) -> Result<Vec<Self>, Error> {
-        let found = Process::find(&format!("{node}\n")).map_err(Error::at("look for VMs"))?;
-        let labelled = |(label, mut process): (String, Process)| {
-            let label: Label = serde_json::from_str(&label).ok()?;
-            process.cgroup = cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
-            Some(Self { label, process })
-        };
-        Ok(found.into_iter().filter_map(labelled).collect())
-    }
-
     pub fn id(&self) -> &str {
         &self.label.id
     }
@@ -321,7 +157,7 @@ impl Vm {
     }
 
     /// Runs one step, unless the VMM ends first or takes too long.
-    async fn watch<T>(
+    pub(crate) async fn watch<T>(
         &self,
         step: &'static str,
         work: impl Future<Output = io::Result<T>>,

@@ -58,6 +58,7 @@ impl Bench {
                 storage: Default::default(),
                 cluster: None,
                 pool: Some(0),
+                spares: Some(0),
                 ..config
             },
         )

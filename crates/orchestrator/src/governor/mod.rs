@@ -104,7 +104,7 @@ impl Node {
 
     pub fn memory(&self) -> NodeMemory {
         let mut memory = self.governor.latest.borrow().clone();
-        memory.warm = self.pool.len().try_into().unwrap_or(u32::MAX);
+        (memory.warm, memory.spares) = (self.pool.warm.len(), self.pool.spares.len());
         for status in self.table.all() {
             memory.hibernated += u32::from(status.record.is_hibernated());
             memory.awake += u32::from(status.meter.is_some());

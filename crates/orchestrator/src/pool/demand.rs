@@ -1,17 +1,17 @@
-//! How many warm VMs each template should have.
+//! How many items of each kind a pool should have.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// How long a create counts.
+/// How long a start counts.
 const REMEMBERED: Duration = Duration::from_secs(120);
 /// Most images start one to three sandboxes, and a pool would be wasted on them.
-const LEAST_CREATES: usize = 4;
-/// Creates that come this close together cannot wait for the pool to fill again.
+pub(super) const LEAST_STARTS: usize = 4;
+/// Starts that come this close together cannot wait for the pool to fill again.
 const BURST: Duration = Duration::from_secs(2);
 const MOST_KEPT: usize = 4096;
 
-/// Recent creates, oldest first, each with the size of the burst that it ended.
+/// Recent starts, oldest first, each with the size of the burst that it ended.
 #[derive(Default)]
 pub(super) struct Demand(VecDeque<(Instant, usize)>);
 
@@ -24,14 +24,14 @@ impl Demand {
         self.0.push_back((now, self.0.len() - earlier + 1));
     }
 
-    /// Says whether any create is left.
+    /// Says whether any start is left.
     pub(super) fn age(&mut self, now: Instant) -> bool {
         while self.0.pop_front_if(|(at, _)| *at + REMEMBERED < now).is_some() {}
         !self.0.is_empty()
     }
 
     pub(super) fn is_high(&self) -> bool {
-        self.0.len() >= LEAST_CREATES
+        self.0.len() >= LEAST_STARTS
     }
 
     pub(super) fn wanted(&self) -> usize {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_layers::LayerId;
 use coppice_net::Policy;
 use coppice_protocol::control::Init;
 
+use super::shelves::Item;
 use crate::error::{Context, Result};
 use crate::exec::Shell;
 use crate::instance::Instance;
@@ -24,11 +26,19 @@ const LIMIT: Duration = Duration::from_secs(60);
 pub(crate) struct Warm {
     /// Of the sandbox that it will be, since its VMM and its disk are named after that.
     pub(crate) id: String,
-    pub(super) instance: Instance,
+    instance: Instance,
 }
 
-impl Warm {
-    pub(super) async fn new(node: &Node, snapshot: &Snapshot) -> Result<Self> {
+impl Item for Warm {
+    const NAME: &str = "warm VM";
+    type Order = Arc<Snapshot>;
+    type Kind = Vec<LayerId>;
+
+    fn kind(snapshot: &Arc<Snapshot>) -> Vec<LayerId> {
+        snapshot.manifest.layers()
+    }
+
+    async fn make(node: &Node, snapshot: &Arc<Snapshot>) -> Result<Self> {
         let id = ids::id();
         let identity = guest::identity(&id, &ids::token(), &snapshot.manifest);
         // It runs before its policy is known.
@@ -56,6 +66,12 @@ impl Warm {
         }
     }
 
+    async fn end(self, node: &Node) {
+        self.instance.end(node).await;
+    }
+}
+
+impl Warm {
     /// Lets it run under `policy`, and returns once envd has taken `identity`.
     pub(crate) async fn hand_over(
         self,

@@ -160,7 +160,8 @@ impl Node {
             let rows = node.load(&owner, &name, tag.as_deref()).await?;
             let (template, _) = rows.first().ok_or(missing)?;
             node.store.catalog.remove_template(&template.key.id, tag.as_deref()).await?;
-            rows.iter().for_each(|(_, snapshot)| node.pool.forget(snapshot));
+            rows.iter()
+                .for_each(|(_, snapshot)| node.pool.warm.forget(&snapshot.manifest.layers()));
             Ok(node.store.catalog.sync().await?)
         })
         .await

@@ -147,6 +147,7 @@ impl Settings {
             },
             memory_limit_mib: self.memory_limit,
             pool: self.pool,
+            spares: self.spares,
             // The SDKs wait for 60.
             queue_seconds: self.queue_time.map_or(50, |time| time.0),
             cgroup: self.cgroup.clone().map_or(coppice_vmm::Cgroups::NAME.into(), |path| path.0),

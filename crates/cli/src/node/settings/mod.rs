@@ -194,6 +194,9 @@ pub struct Settings {
     /// The most VMs that are kept warm for templates in demand; 0 for none [default: 4 for each core]
     #[arg(long, env = "COPPICE_POOL", value_name = "N")]
     pool: Option<u16>,
+    /// The most sets of a namespace, a disk and a VMM that are kept ready for restores; 0 for none [default: 8 times --pool]
+    #[arg(long, env = "COPPICE_SPARES", value_name = "N")]
+    spares: Option<u16>,
     /// The cgroup that the VMs' cgroups go under [default: coppice]
     #[arg(long, env = "COPPICE_CGROUP", value_name = "PATH")]
     #[serde(deserialize_with = "one")]
@@ -269,6 +272,7 @@ impl Settings {
             hibernate_after: self.hibernate_after.or(file.hibernate_after),
             queue_time: self.queue_time.or(file.queue_time),
             pool: self.pool.or(file.pool),
+            spares: self.spares.or(file.spares),
             cgroup: self.cgroup.or(file.cgroup),
             disk_rate: self.disk_rate.or(file.disk_rate),
             disk_iops: self.disk_iops.or(file.disk_iops),
