@@ -7,6 +7,7 @@ mod dashboard;
 mod error;
 mod extract;
 mod images;
+mod keys;
 mod listing;
 mod metrics;
 mod new_sandbox;

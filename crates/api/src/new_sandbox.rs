@@ -10,6 +10,7 @@ use coppice_protocol::api::{
     AttachedDrive, IDEMPOTENCY_HEADER, Network, NewSandbox, StringMap, VolumeMount,
 };
 use coppice_protocol::envd;
+use coppice_protocol::templates::BASE;
 use serde_json::{Value, json};
 
 use crate::Options;
@@ -65,7 +66,7 @@ pub(crate) fn check(
     // The SDKs send `base` when their caller names no template.
     let labelled = options.image_key.as_ref().and_then(|key| metadata.get(key)).cloned();
     let from = match (request.image, &*request.template_id, labelled) {
-        (Some(image), "", _) | (None, "" | "base", Some(image)) => {
+        (Some(image), "", _) | (None, "" | BASE, Some(image)) => {
             StartFrom::Image(image, credentials(request.credentials))
         }
         (None, "", _) => return Err(ApiError::invalid("templateID is missing, and so is image")),

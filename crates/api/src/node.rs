@@ -1,4 +1,4 @@
-//! The routes for the node itself, and for its keys.
+//! The routes for the node itself.
 
 use axum::Json;
 use axum::extract::State;
@@ -7,7 +7,6 @@ use coppice_cluster::Front;
 use coppice_orchestrator::{Elsewhere, Error};
 use coppice_protocol::api::{Drained, NodeInfo};
 use coppice_protocol::cluster::{Drain, Member};
-use coppice_protocol::keys::{Key, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::storage::{Collect, Collected, NodeStorage};
 use serde_json::{Value, json};
@@ -96,20 +95,4 @@ async fn stop_after(
         Ok(Json(drained))
     });
     task.await.map_err(Error::from)?
-}
-
-pub(crate) async fn create_key(
-    Operator(api): Operator,
-    Body(new): Body<NewKey>,
-) -> Result<(StatusCode, Json<Key>)> {
-    Ok((StatusCode::CREATED, Json(api.node.create_key(new).await?)))
-}
-
-pub(crate) async fn keys(Operator(api): Operator) -> Result<Json<Vec<Key>>> {
-    Ok(Json(api.node.keys().await?))
-}
-
-pub(crate) async fn revoke_key(Operator(api): Operator, Id(name): Id) -> Result<StatusCode> {
-    api.node.revoke_key(name).await?;
-    Ok(StatusCode::NO_CONTENT)
 }

@@ -30,8 +30,8 @@ use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
 use crate::sweep::{self, ByMetadata};
 use crate::{
-    Api, builds, dashboard, images, metrics, node, pull, records, sandboxes, templates, traffic,
-    volumes,
+    Api, builds, dashboard, images, keys, metrics, node, pull, records, sandboxes, templates,
+    traffic, volumes,
 };
 
 pub(crate) fn router(api: Api) -> Router {
@@ -158,9 +158,9 @@ fn node_routes(r: &mut Routes) {
     r.add("GET /node/storage", node::storage, "Where the space went").gives::<NodeStorage>(200);
     r.add("POST /node/gc", node::collect, "Free what nothing uses").body::<Collect>().gives::<Collected>(200);
     r.add("POST /node/drain", node::drain, "Pause everything and stop").gives::<Drained>(200);
-    r.add("POST /keys", node::create_key, "Create a key").body::<NewKey>().gives::<Key>(201);
-    r.add("GET /keys", node::keys, "List keys").gives::<Vec<Key>>(200);
-    r.add("DELETE /keys/{name}", node::revoke_key, "Revoke a key").ends(204);
+    r.add("POST /keys", keys::create, "Create a key").body::<NewKey>().gives::<Key>(201);
+    r.add("GET /keys", keys::list, "List keys").gives::<Vec<Key>>(200);
+    r.add("DELETE /keys/{name}", keys::revoke, "Revoke a key").ends(204);
     for route in ["GET /secrets", "POST /secrets", "GET /secrets/{id}", "POST /secrets/{id}", "DELETE /secrets/{id}"] {
         let refuse = async |_: Caller| ApiError::invalid("secrets are not supported: they serve only header injection, which is refused too");
         r.add(route, refuse, "Refused");

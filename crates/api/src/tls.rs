@@ -26,7 +26,7 @@ impl Tls {
         let chain =
             CertificateDer::pem_slice_iter(chain).collect::<std::result::Result<Vec<_>, _>>()?;
         let fingerprint = chain.first().map(coppice_orchestrator::digest).unwrap_or_default();
-        let config = ServerConfig::builder_with_provider(coppice_orchestrator::tls_provider());
+        let config = ServerConfig::builder_with_provider(coppice_http::tls_provider());
         let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
         let mut config = config.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -5,6 +5,7 @@ use coppice_protocol::api::{
     Lifecycle, Network, OnTimeout, PauseMode, Sandbox, SandboxInfo, SnapshotInfo, State,
     VolumeMount,
 };
+use coppice_protocol::templates::BASE;
 use coppice_protocol::{envd, templates};
 use jiff::Timestamp;
 
@@ -126,7 +127,7 @@ pub(crate) fn template(template: &Template, safety: &Safety) -> templates::Templ
         names: key.name.iter().map(tagged).collect(),
         aliases: key.name.iter().cloned().collect(),
         public: false,
-        is_default: key.name.as_deref() == Some("base"),
+        is_default: key.name.as_deref() == Some(BASE),
         created_at: Timestamp::from_microsecond(template.created_at).unwrap_or(build.built_at),
         updated_at: build.built_at,
         created_by: None,

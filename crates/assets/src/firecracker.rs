@@ -44,17 +44,15 @@ pub async fn download(
 async fn get(url: &str, progress: &dyn Progress) -> Result<Vec<u8>> {
     let failed =
         |error: reqwest::Error| Error::Download { url: url.into(), source: error.without_url() };
-    #[allow(deprecated, reason = "the other provider needs a long C build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut client = reqwest::Client::builder()
-        .connect_timeout(Duration::from_secs(10))
-        .read_timeout(Duration::from_secs(30));
-    if reqwest::Url::parse(url)
-        .is_ok_and(|url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))
-    {
-        client = client.no_proxy();
-    }
-    let response = client.build().map_err(failed)?.get(url).send().await.map_err(failed)?;
+    let builder = || {
+        let builder = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .read_timeout(Duration::from_secs(30));
+        let is_local = url.parse().is_ok_and(|url| coppice_http::is_loopback(&url));
+        if is_local { builder.no_proxy() } else { builder }
+    };
+    let client = coppice_http::client(builder, &[]).map_err(failed)?;
+    let response = client.get(url).send().await.map_err(failed)?;
     let mut response = response.error_for_status().map_err(failed)?;
     let total = response.content_length().unwrap_or(0);
     let mut body = Vec::new();

@@ -31,6 +31,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use coppice_orchestrator::Node;
+use coppice_protocol::templates::BASE;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::net::TcpListener;
 
@@ -77,7 +78,7 @@ pub async fn run(
         anyhow::bail!("one of these measures needs {program} on PATH");
     }
     progress("flatten the template for the bare engine");
-    let (_, snapshot) = node.runnable(owner, subject::TEMPLATE).await?;
+    let (_, snapshot) = node.runnable(owner, BASE).await?;
     let report = Report::new(node, &snapshot.manifest, options.rounds);
     let bare = Bare::new(node, snapshot, scratch)?;
     let coppice = Subject::new(url, key)?;

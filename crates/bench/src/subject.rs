@@ -8,13 +8,13 @@ use coppice_protocol::api::{
     SANDBOX_PORT_HEADER, Sandbox,
 };
 use coppice_protocol::envd::{self, connect, process};
+use coppice_protocol::templates::BASE;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response, header};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 
-pub const TEMPLATE: &str = "base";
 const LIFETIME: u32 = 4 * 3600;
 
 /// Marks the benchmark's own sandboxes.
@@ -38,7 +38,7 @@ impl Subject {
     }
 
     pub async fn create(&self) -> Result<Sandbox> {
-        self.create_from(TEMPLATE).await
+        self.create_from(BASE).await
     }
 
     pub async fn create_from(&self, template: &str) -> Result<Sandbox> {

@@ -25,22 +25,20 @@ impl Transport {
     pub fn new(url: &str) -> Result<Self> {
         let base = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base = base.ok_or_else(|| Error::BadUrl(url.into()))?;
-        #[allow(deprecated, reason = "the other provider needs a long C build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        // A redirect would carry the key or the token elsewhere.
-        let mut http = reqwest::Client::builder()
-            .http1_only()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .redirect(reqwest::redirect::Policy::none());
-        if is_direct(&base) {
-            // Loading the system's certificates takes longer than most requests do.
-            http = http.tls_certs_only([]);
-        }
-        if is_local(&base) {
-            http = http.no_proxy();
-        }
-        let http =
-            http.build().map_err(|e| Error::Unreachable { url: url.into(), source: e.into() });
+        let builder = || {
+            // A redirect would carry the key or the token elsewhere.
+            let mut http = reqwest::Client::builder()
+                .http1_only()
+                .connect_timeout(CONNECT_TIMEOUT)
+                .redirect(reqwest::redirect::Policy::none());
+            if is_direct(&base) {
+                // Loading the system's certificates takes longer than most requests do.
+                http = http.tls_certs_only([]);
+            }
+            if is_local(&base) { http.no_proxy() } else { http }
+        };
+        let http = coppice_http::client(builder, &[])
+            .map_err(|e| Error::Unreachable { url: url.into(), source: e.into() });
         Ok(Self { http: http?, base, headers: HeaderMap::new() })
     }
 
@@ -138,9 +136,8 @@ impl Transport {
 }
 
 fn is_local(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost"
-        || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback() || ip.is_unspecified())
+    coppice_http::is_loopback(url)
+        || coppice_http::address(url).is_some_and(|it| it.is_unspecified())
 }
 
 /// Whether requests to `url` are sure to go over plain TCP, with no proxy between.

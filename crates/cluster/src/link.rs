@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use coppice_orchestrator::{Body, Report, digest, tls_provider};
+use coppice_http::tls_provider;
+use coppice_orchestrator::{Body, Report, digest};
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::{Request, Response, Uri};

@@ -7,7 +7,7 @@ use reqwest::{Certificate, Url};
 
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
-use crate::reference::{HUB, Reference, canonical, is_loopback};
+use crate::reference::{HUB, Reference, canonical};
 
 #[derive(Clone, Debug, Default)]
 pub struct Access {
@@ -84,7 +84,7 @@ impl Access {
         let with_port = format!("{host}:{}", origin.port_or_known_default().unwrap_or(0));
         let names = |entry: &str| [host, &with_port].iter().any(|n| n.eq_ignore_ascii_case(entry));
         let mirrors = self.mirrors.iter().filter_map(|mirror| mirror.at.split('/').next());
-        self.is_operator && is_loopback(origin)
+        self.is_operator && coppice_http::is_loopback(origin)
             || self.allowed.iter().map(String::as_str).chain(mirrors).any(names)
     }
 }

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_http::is_loopback;
 use coppice_protocol::ranges::is_private;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, Response, Url, redirect};
 
 use crate::access::Access;
 use crate::error::{Error, Result};
-use crate::reference::is_loopback;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server may stay silent.
@@ -34,11 +34,11 @@ pub(crate) struct Bounds {
 impl Bounds {
     /// Names are checked as they are resolved, so that a second look-up cannot differ.
     pub(crate) fn check(&self, target: &Url) -> std::result::Result<(), &'static str> {
-        let address = target.host_str().unwrap_or_default().trim_matches(['[', ']']).parse();
+        let address = coppice_http::address(target);
         let is_plain = |url: &Url| url.scheme() == "http";
         let stays_plain =
             is_plain(&self.origin) && is_loopback(&self.origin) == is_loopback(target);
-        if !self.is_trusted && (is_loopback(target) || address.is_ok_and(is_private)) {
+        if !self.is_trusted && (is_loopback(target) || address.is_some_and(is_private)) {
             Err(PRIVATE)
         } else if target.scheme() == "https" || is_plain(target) && stays_plain {
             Ok(())
@@ -52,8 +52,6 @@ impl Fetcher {
     /// It blocks, to read the system's CA certificates. A server is silent while it takes an
     /// upload, so a client for those has no limit on silence.
     pub(crate) fn new(origin: &Url, access: &Access, uploads: bool) -> Result<Self> {
-        #[allow(deprecated, reason = "the other provider needs a long C build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let bounds = Bounds { origin: origin.clone(), is_trusted: access.trusts(origin) };
         let host = origin.authority();
         bounds.check(origin).map_err(|why| Error::invalid(format!("cannot use {host}: {why}")))?;
@@ -81,10 +79,7 @@ impl Fetcher {
             }
             if is_loopback(origin) { builder.no_proxy() } else { builder }
         };
-        // A host without CA certificates can still use plain HTTP.
-        let ours = || access.authorities.iter().cloned();
-        let client = builder().tls_certs_merge(ours()).build();
-        let client = client.or_else(|_| builder().tls_certs_only(ours()).build());
+        let client = coppice_http::client(builder, &access.authorities);
         Ok(Self { client: client.map_err(|error| unreachable(host, error))?, bounds })
     }
 }

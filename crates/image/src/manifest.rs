@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use coppice_protocol::templates::architecture;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -16,15 +17,6 @@ pub const MAX_NESTING: usize = 4;
 /// Docker's own limit. It leaves half of a stack's 255 layers for snapshots.
 const MAX_LAYERS: usize = 127;
 const OS: &str = "linux";
-
-/// This machine's architecture, as OCI names it.
-pub fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
 
 pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|source| Error::Json { what: what.into(), source })

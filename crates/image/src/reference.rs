@@ -1,8 +1,8 @@
 //! Names of images in registries: `[REGISTRY/]REPOSITORY[:TAG][@DIGEST]`.
 
 use std::fmt;
-use std::net::IpAddr;
 
+use coppice_http::is_loopback;
 use reqwest::Url;
 
 use crate::digest::Digest;
@@ -90,11 +90,6 @@ impl fmt::Display for Reference {
 pub fn canonical(registry: &str) -> String {
     let registry = registry.to_ascii_lowercase();
     if ["index.docker.io", HUB_API].contains(&&*registry) { HUB.into() } else { registry }
-}
-
-pub fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 #[cfg(test)]

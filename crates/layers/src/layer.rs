@@ -110,8 +110,7 @@ impl Layer {
                 Some(table) => table.read_at(&*self.source, buf, position),
                 None => self.source.read_at(buf, position),
             };
-            let is_damage = |error: &io::Error| error.kind() == io::ErrorKind::InvalidData;
-            if repairs == REPAIRS || !read.as_ref().is_err_and(is_damage) {
+            if repairs == REPAIRS || !read.as_ref().is_err_and(crate::is_damage) {
                 return read;
             }
             let data = position..position + buf.len() as u64;

@@ -23,7 +23,7 @@ mod writer;
 pub mod zfile;
 
 pub use dir::LayerDir;
-pub use error::{Error, Result};
+pub use error::{Error, Result, is_damage};
 pub use id::LayerId;
 pub use layer::{Layer, has_block_checksums};
 pub use source::{FileSource, Source};

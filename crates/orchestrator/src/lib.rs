@@ -66,7 +66,6 @@ pub use steps::STAGE_TARGET;
 pub use store::{Safety, Snapshot, Storage};
 pub use table::{Position, Status};
 pub use templates::{Progress, Pushed, Reference, Size, Source, Template};
-pub use tls::tls_provider;
 pub use usage::Visit;
 pub use volumes::Volume;
 

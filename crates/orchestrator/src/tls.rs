@@ -3,17 +3,13 @@
 use std::io;
 use std::sync::{Arc, LazyLock};
 
+use coppice_http::tls_provider;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-
-pub fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
-    #[allow(deprecated, reason = "the other provider needs a long C build")]
-    Arc::new(rustls::crypto::ring::default_provider())
-}
 
 static CONNECTOR: LazyLock<TlsConnector> = LazyLock::new(|| {
     let config =

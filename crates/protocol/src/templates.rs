@@ -4,6 +4,18 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// The template that `coppice setup` makes, and that a create gets if it names none.
+pub const BASE: &str = "base";
+
+/// This machine's architecture, as OCI names it.
+pub fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
 /// Each entry of `GET /v2/templates`, and the answer to `GET /v2/templates/{idOrName}`.
 /// `DELETE /templates/{idOrName}` removes one.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -1,6 +1,7 @@
 //! Reads a Dockerfile. Every error names its line.
 
 use coppice_protocol::api::StringMap;
+use coppice_protocol::templates::architecture;
 
 use crate::lines::{self, Written};
 use crate::words::{Expander, split};
@@ -56,10 +57,6 @@ impl Recipe {
         }
         Ok(reader.recipe)
     }
-}
-
-fn architecture() -> &'static str {
-    if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }
 }
 
 /// The arguments that every build has.

@@ -83,8 +83,7 @@ impl Location {
                 Ok((Arc::new(LocalFileSystem::new().with_fsync(true)), prefix))
             }
             Self::S3(url) => {
-                #[allow(deprecated, reason = "the other provider needs a long C build")]
-                let _ = rustls::crypto::ring::default_provider().install_default();
+                coppice_http::install_tls_provider();
                 let prefix = Path::from_url_path(url.path()).map_err(io::Error::other)?;
                 let s3 = configure(AmazonS3Builder::from_env(), url)?;
                 // A host without CA certificates can still use plain HTTP.

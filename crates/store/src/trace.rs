@@ -5,14 +5,14 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use coppice_layers::{CHUNK, LayerId};
+use coppice_layers::{CHUNK, LayerId, is_damage};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::Cache;
 use crate::ledger::runs;
-use crate::transfer::{finish, is_damage};
+use crate::transfer::finish;
 
 /// A start waits for no more than this.
 const MOST_PREFETCHED: u64 = 512 << 20;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_layers::{CHUNK, Fetch, LayerId, REPAIRS, Wanted, chunks_of};
+use coppice_layers::{CHUNK, Fetch, LayerId, REPAIRS, Wanted, chunks_of, is_damage};
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, try_join_all};
@@ -41,10 +41,6 @@ impl Remote {
     pub(crate) fn doubt(&self) {
         self.found.get().into_iter().for_each(|(_, blob)| blob.doubt());
     }
-}
-
-pub(crate) fn is_damage(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::InvalidData
 }
 
 pub(crate) async fn finish(jobs: Vec<Job>) -> io::Result<()> {

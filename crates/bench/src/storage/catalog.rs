@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
+use coppice_protocol::templates::BASE;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection};
 
 use super::nodes::Child;
-use crate::subject::TEMPLATE;
 use crate::{Run, timed};
 
 const FEW: u32 = 1000;
@@ -30,8 +30,7 @@ async fn populate(folder: &Path, record: &str, count: u32) -> Result<()> {
 
 impl Run<'_> {
     pub(crate) async fn large_catalog(&mut self) -> Result<()> {
-        let record =
-            serde_json::to_string(&self.node.template(self.owner, TEMPLATE).await?.0.record)?;
+        let record = serde_json::to_string(&self.node.template(self.owner, BASE).await?.0.record)?;
         let mut results = Vec::new();
         for count in [FEW, self.options.templates] {
             let first = Child::empty(self, &[]).await?;

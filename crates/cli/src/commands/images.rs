@@ -8,15 +8,12 @@ use clap::Args;
 use coppice_assets::{Digest, Progress};
 use coppice_client::Client;
 use coppice_image::LocalImage;
-use coppice_protocol::templates::{self, Template};
+use coppice_protocol::templates::{self, BASE, Template};
 
 use super::{Action, fail_if_any};
 use crate::output::Format;
 use crate::pipe::Pipe;
 use crate::progress::Bar;
-
-/// The template that `coppice setup` builds.
-pub const BASE: &str = "base";
 
 #[derive(Args)]
 pub struct Pull {

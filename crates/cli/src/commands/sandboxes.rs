@@ -5,6 +5,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use coppice_client::{Client, SandboxFilter};
 use coppice_protocol::api::{self, AutoResume, Connect, Forked, NewSandbox, State};
+use coppice_protocol::templates::BASE;
 use futures_util::{StreamExt, stream};
 
 use super::{Action, fail_if_any, images};
@@ -65,7 +66,7 @@ impl Action for Start {
     async fn run(self, client: &Client) -> Result<()> {
         let template_id = match &self.image {
             Some(image) => images::template_for(client, image).await?,
-            None => images::BASE.into(),
+            None => BASE.into(),
         };
         let new = NewSandbox {
             template_id,

@@ -7,13 +7,12 @@ use anyhow::{Context, Result};
 use coppice_assets::{Progress, SetupOptions};
 use coppice_image::LocalImage;
 use coppice_orchestrator::{Config, DataDir, Error, Node, OPERATOR, Size, Source};
+use coppice_protocol::templates::BASE;
 
 use super::settings::Settings;
 use crate::exit::Stopped;
 use crate::output::print;
 use crate::progress::Bar;
-
-const BASE: &str = "base";
 
 #[derive(clap::Args)]
 pub struct Setup {

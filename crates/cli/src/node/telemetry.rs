@@ -59,8 +59,7 @@ impl Telemetry {
 }
 
 fn provider() -> Result<SdkTracerProvider> {
-    // It fails if there is one already.
-    let _ = coppice_orchestrator::tls_provider().as_ref().clone().install_default();
+    coppice_http::install_tls_provider();
     let builder = || SpanExporter::builder().with_http();
     let exporter = builder().build().or_else(|_| {
         // A host without CA certificates can still use plain HTTP.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_protocol::envd::process::Output;
+use coppice_protocol::templates::BASE;
 use coppice_recipe::{Archive, Base, Config, Copy, Mount, Mounted, Run, Startup, State, Work};
 use coppice_vmm::Machine;
 use serde_json::json;
@@ -100,7 +101,7 @@ impl Build<'_> {
         let template = match base {
             Base::Template(name) => Some(node.template(owner, name).await?),
             Base::Named(name) => match node.template(owner, name).await {
-                Err(Error::NotFound(_)) if name != "base" => None,
+                Err(Error::NotFound(_)) if name != BASE => None,
                 found => Some(found?),
             },
             _ => None,

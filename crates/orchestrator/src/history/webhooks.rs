@@ -24,16 +24,12 @@ pub struct Webhooks {
 
 impl Webhooks {
     pub(super) fn start(&self, chores: &mut JoinSet<()>) -> Result<Vec<mpsc::Sender<Notice>>> {
-        // It fails only if there is one already.
-        let _ = std::sync::Arc::unwrap_or_clone(crate::tls_provider()).install_default();
         let start = |text: &String| {
             let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
             let url = url.ok_or_else(|| {
                 Error::Invalid(format!("the webhook `{text}` is not an HTTP URL"))
             })?;
-            let builder = || Client::builder().timeout(TIME_LIMIT);
-            // A host without CA certificates can still use plain HTTP.
-            let client = builder().build().or_else(|_| builder().tls_certs_only([]).build());
+            let client = coppice_http::client(|| Client::builder().timeout(TIME_LIMIT), &[]);
             let key = self
                 .secret
                 .as_ref()

@@ -2,11 +2,10 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_layers::LayerId;
+use coppice_layers::{LayerId, is_damage};
 use coppice_protocol::error_chain;
 use coppice_store::{Object, Repository};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -163,10 +162,6 @@ impl Store {
         }
         Ok(self.catalog.put_object(layer, row).await?)
     }
-}
-
-fn is_damage(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::InvalidData
 }
 
 /// Tells which snapshots would outlive this node's disk.

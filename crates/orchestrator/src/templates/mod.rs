@@ -16,6 +16,7 @@ pub use size::Size;
 use std::sync::Arc;
 
 use coppice_catalog::{Filter, TemplateKey, TemplateRow, Usage};
+use coppice_protocol::templates::BASE;
 use coppice_recipe::Startup;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -33,7 +34,7 @@ pub type Template = TemplateRow<Build>;
 type Pinned = (Template, Arc<Snapshot>);
 
 /// The operator's templates that every key may use, since the SDKs name them by default.
-const SHARED: [&str; 2] = ["base", "code-interpreter-v1"];
+const SHARED: [&str; 2] = [BASE, "code-interpreter-v1"];
 
 /// What the catalog keeps of one tag of a template.
 #[derive(Clone, Debug, Serialize, Deserialize)]

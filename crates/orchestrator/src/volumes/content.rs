@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use coppice_net::Attached;
 use coppice_protocol::control::VOLUME_ROUTE;
+use coppice_protocol::templates::BASE;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{Method, Request, Response};
@@ -112,7 +113,7 @@ impl Node {
         let request =
             if request.method() == Method::PUT { request.map(until_stalled) } else { request };
         // The SDKs would take a 404 to mean that the path is missing.
-        let (_, base) = self.runnable(OPERATOR, "base").await.map_err(|error| match error {
+        let (_, base) = self.runnable(OPERATOR, BASE).await.map_err(|error| match error {
             Error::NotFound(_) => Error::Unavailable(
                 "a volume's files are reached through the template base: run coppice setup".into(),
             ),

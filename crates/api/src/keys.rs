@@ -1,0 +1,25 @@
+//! The routes for API keys.
+
+use axum::Json;
+use axum::http::StatusCode;
+use coppice_protocol::keys::{Key, NewKey};
+
+use crate::auth::Operator;
+use crate::error::Result;
+use crate::extract::{Body, Id};
+
+pub(crate) async fn create(
+    Operator(api): Operator,
+    Body(new): Body<NewKey>,
+) -> Result<(StatusCode, Json<Key>)> {
+    Ok((StatusCode::CREATED, Json(api.node.create_key(new).await?)))
+}
+
+pub(crate) async fn list(Operator(api): Operator) -> Result<Json<Vec<Key>>> {
+    Ok(Json(api.node.keys().await?))
+}
+
+pub(crate) async fn revoke(Operator(api): Operator, Id(name): Id) -> Result<StatusCode> {
+    api.node.revoke_key(name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
