@@ -20,6 +20,8 @@ SDK = $(TARGET)/e2b-$(SDK_VERSION)
 # The test host is too slow for `make test` to run the whole suite in it.
 FIRECRACKER_CORE := tests/test_isolation.py tests/test_pause.py
 
+# The Cargo profile of the program that is built and tested.
+export LAB_PROFILE ?= release
 NEEDS ?= test
 ENGINE ?= qemu
 MINUTES ?= 30
@@ -36,7 +38,7 @@ demo: seed
 
 # Building every target at once gives the binary and the unit tests one set of dependencies.
 test:
-	$(MAKE) --no-print-directory -j2 CARGO_TARGETS=--all-targets \
+	$(MAKE) --no-print-directory -j2 LAB_PROFILE=quick CARGO_TARGETS=--all-targets \
 		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-early test-qemu-late \
 		test-cluster test-firecracker-if-present lint test-unit
 	@scripts/has-test-host || true
@@ -50,10 +52,10 @@ lint: build $(VENV)/installed harbor
 	cd crates/api/dashboard && $(DENO) fmt --check --quiet && $(DENO) lint --quiet && $(DENO) check --quiet *.js
 	PATH=$$PATH:$(TARGET)/tools/bin $(CARGO) deny --locked --log-level error check licenses sources
 	shellcheck $(SHELL_SCRIPTS)
-	$(CARGO) clippy --locked --release --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --profile $(LAB_PROFILE) --workspace --all-targets -- -D warnings
 
 test-unit: build
-	$(CARGO) test --locked --release --workspace \
+	$(CARGO) test --locked --profile $(LAB_PROFILE) --workspace \
 		--config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/isolated"'
 
 # Each line carries its engine, since `make test` runs the two suites side by side.
@@ -63,12 +65,13 @@ suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 
 test-qemu: seed $(VENV)/installed harbor
 	$(call suite,qemu)
 
-# A run keeps one core busy, so `make test` splits the suite in two.
+# A run keeps one core busy, so `make test` splits the suite in two. The cluster's tests follow
+# the shorter part.
 test-qemu-early: seed $(VENV)/installed harbor
-	$(call suite,qemu,tests/test_[a-m]*.py)
+	$(call suite,qemu,tests/test_[a-n]*.py)
 
 test-qemu-late: seed $(VENV)/installed
-	$(call suite,qemu,--ignore-glob 'tests/test_[a-m]*.py')
+	$(call suite,qemu,--ignore-glob 'tests/test_[a-n]*.py')
 
 test-cluster: seed $(VENV)/installed
 	$(call suite,$(ENGINE),tests/cluster)
@@ -128,7 +131,7 @@ seed: build
 	scripts/seed
 
 build: deps
-	$(CARGO) build --locked --release --workspace $(CARGO_TARGETS)
+	$(CARGO) build --locked --profile $(LAB_PROFILE) --workspace $(CARGO_TARGETS)
 
 deps:
 	@scripts/install-deps $(NEEDS)

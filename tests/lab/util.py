@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 REPO = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPO / "target")).resolve()
-COPPICE = TARGET / "release/coppice"
+COPPICE = TARGET / os.environ.get("LAB_PROFILE", "release") / "coppice"
 LAB = TARGET / "lab"
 LOGS = LAB / "logs"
 # A data folder that `coppice setup` filled while it had a network.
