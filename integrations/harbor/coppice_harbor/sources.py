@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import httpx
 from e2b import AsyncSandbox, Sandbox
 from e2b.exceptions import NotFoundException, RateLimitException, SandboxException
 from tenacity import retry, retry_if_exception_type, wait_random_exponential
@@ -60,6 +61,6 @@ async def _kept(task: str) -> bool:
 @atexit.register
 def _end_all() -> None:
     # If the node does not answer, they expire.
-    with suppress(SandboxException, OSError):
+    with suppress(SandboxException, httpx.TransportError):
         for source in _sources.values():
             Sandbox.kill(source.sandbox.sandbox_id, request_timeout=5)
