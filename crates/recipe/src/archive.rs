@@ -172,8 +172,9 @@ impl Archive {
     pub fn select(self: &Arc<Self>, pattern: &str) -> io::Result<Vec<Pick>> {
         let pick = |root, path| Pick { archive: self.clone(), root, path };
         let path = normalise(pattern.as_ref());
-        if self.has(&path) {
-            return Ok(vec![pick(self.follow(&path), path)]);
+        let root = path.iter().fold(PathBuf::new(), |at, part| self.follow(&at.join(part)));
+        if let Some(root) = [root, path.clone()].into_iter().find(|root| self.has(root)) {
+            return Ok(vec![pick(root, path)]);
         }
         let glob = glob(pattern)?;
         let topmost = |path: &'_ PathBuf| {

@@ -19,6 +19,9 @@ impl Ignore {
             let (pattern, ignores) =
                 line.strip_prefix('!').map_or((line, true), |p| (p.trim(), false));
             let bad = |error| io::Error::other(format!(".dockerignore, line {number}: {error}"));
+            // Docker takes a leading `**` for any text, slashes too.
+            let suffix = pattern.strip_prefix("**").filter(|rest| !rest.starts_with(['/', '*']));
+            let pattern = suffix.map_or(pattern.to_owned(), |suffix| format!("**/*{suffix}"));
             // Braces are text to Docker.
             Ok((glob(&pattern.replace('{', r"\{").replace('}', r"\}")).map_err(bad)?, ignores))
         };
@@ -106,6 +109,7 @@ mod tests {
     fn the_last_matching_rule_decides() {
         let kept = ["keep.md", "src", "src/b.py", "src/deep"];
         assert_eq!(copied("# c\n*.md\n!keep.md\n**/*.pyc\n/link\n", "."), kept);
+        assert_eq!(copied("**.pyc", "src"), ["b.py", "deep"]);
         assert_eq!(copied("*\n!src/b.py", "."), ["src/b.py"]);
     }
 
@@ -114,6 +118,7 @@ mod tests {
         assert_eq!(copied("", "src/*"), ["b.py", "c.pyc", "d.pyc"]);
         assert_eq!(copied("", "./src/b.py"), ["b.py"]);
         assert_eq!(copied("", "link"), ["d.pyc"]);
+        assert_eq!(copied("", "link/d.pyc"), ["d.pyc"]);
         assert_eq!(copied("", "../../etc/passwd"), [""; 0]);
     }
 }

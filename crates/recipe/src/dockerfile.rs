@@ -303,7 +303,9 @@ impl Reader {
                 None if is_url && (is_git || !is_add) => {
                     return refuse(format!("{keyword} from {word} is not supported"));
                 }
-                None if checksum.is_some() => Source::Url { url: word, checksum: checksum.clone() },
+                None if is_url || checksum.is_some() => {
+                    Source::Url { url: word, checksum: checksum.clone() }
+                }
                 None => Source::Path(word),
             });
         }
@@ -350,6 +352,14 @@ mod tests {
         let line = Line::Shell("cat <<-A >f && cat << 'B'\nRUN no\nA\nb\nB".into());
         let run = Instruction::Run { line, user: None, mounts: Vec::new() };
         assert_eq!(recipe.stages[3].steps[1].instruction, run);
+    }
+
+    #[test]
+    fn a_url_is_fetched_even_if_nothing_is_unpacked() {
+        let recipe = read("FROM a\nADD --unpack=false https://a.test/b.tgz /").unwrap();
+        let Instruction::Copy(copy) = &recipe.stages[0].steps[0].instruction else { panic!() };
+        let url = "https://a.test/b.tgz".into();
+        assert_eq!(copy.sources, [Source::Url { url, checksum: None }]);
     }
 
     #[test]

@@ -171,7 +171,7 @@ impl State {
                             || name.contains(['=', '\0'])
                             || value.contains('\0') =>
                     {
-                        refuse(format!("{name:.60?} cannot be a variable"))
+                        refuse(format!("`{name:.60}` cannot be a variable"))
                     }
                     pair => Ok(pair),
                 };
