@@ -26,7 +26,7 @@ pub use blocks::Disk;
 pub use editor::{Editor, Node};
 pub use error::Error;
 pub use inode::{Attributes, Time};
-pub use layout::{MAX_INODES, MAX_SIZE};
+pub use layout::MAX_INODES;
 pub use path::Path;
 
 /// Changes whenever the same calls would produce different bytes.

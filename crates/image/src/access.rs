@@ -36,10 +36,15 @@ impl FromStr for Mirror {
 
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
         let (of, at) = text.split_once('=').unwrap_or((HUB, text));
-        let is_valid = |name: &str| Reference::parse(&format!("{name}/a")).is_ok();
+        // A single word would name someone's account on Docker Hub, and not a host.
+        let is_valid = |name: &str| {
+            let host = canonical(name.split('/').next().unwrap_or(name));
+            Reference::parse(&format!("{name}/a")).is_ok_and(|parsed| parsed.registry == host)
+        };
         let mirror = Self { of: canonical(of), at: at.to_owned() };
         let is_valid = is_valid(of) && !of.contains('/') && is_valid(at);
-        is_valid.then_some(mirror).ok_or("expected [REGISTRY=]HOST[:PORT][/PATH], with no scheme")
+        let form = "expected [REGISTRY=]HOST[:PORT][/PATH], with no scheme, and a dot or a port";
+        is_valid.then_some(mirror).ok_or(form)
     }
 }
 
@@ -92,6 +97,13 @@ impl Access {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mirror_and_its_registry_must_be_hosts() {
+        let is_taken = |text: &str| text.parse::<Mirror>().is_ok();
+        assert_eq!(["mirror", "mirror/hub", "mine=m.example"].map(is_taken), [false; 3]);
+        assert_eq!(["mirror:443", "localhost", "docker.io"].map(is_taken), [true; 3]);
+    }
 
     #[test]
     fn mirrors_stand_in_for_their_registry_within_the_allowlist() {

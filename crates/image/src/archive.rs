@@ -41,7 +41,7 @@ impl Pax {
             let (record, rest) = data.split_at_checked(decimal(&data[..space]).ok()?)?;
             let record = record.get(space + 1..)?.strip_suffix(b"\n")?;
             let equals = record.iter().position(|&byte| byte == b'=')?;
-            // An empty value withdraws a setting.
+            // Empty values are ignored, those of extended attributes too.
             if let value @ [_, ..] = &record[equals + 1..] {
                 self.0.push((record[..equals].into(), value.into()));
             }

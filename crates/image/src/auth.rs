@@ -1,6 +1,7 @@
 //! Answers a registry's challenge, with a password or with a token from its token service.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{RequestBuilder, Response, Url};
@@ -10,6 +11,9 @@ use tokio::task::spawn_blocking;
 use crate::credentials::{Credentials, docker_credentials};
 use crate::error::Result;
 use crate::registry::Registry;
+
+/// The client of a push has no limit of its own.
+const TOKEN_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Authorization {
@@ -56,7 +60,8 @@ impl Registry {
             }
             None => login.sign(self.client.get(realm).query(&fields)),
         };
-        let response = request.send().await.map_err(|error| self.failed(error))?;
+        let response =
+            request.timeout(TOKEN_LIMIT).send().await.map_err(|error| self.failed(error))?;
         if !response.status().is_success() {
             return Err(self.refusal(response, &login).await);
         }

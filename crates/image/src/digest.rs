@@ -58,7 +58,7 @@ impl TryFrom<String> for Digest {
     type Error = String;
 
     fn try_from(text: String) -> std::result::Result<Self, String> {
-        Self::parse(&text).ok_or_else(|| format!("{text:.80?} is not a SHA-256 digest"))
+        Self::parse(&text).ok_or_else(|| format!("`{text:.80}` is not a SHA-256 digest"))
     }
 }
 

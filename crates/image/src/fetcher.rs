@@ -101,9 +101,15 @@ impl Resolve for PublicOnly {
 }
 
 fn is_proxy(host: &str) -> bool {
-    let variables = ["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"].iter();
-    let mut proxies = variables.filter_map(|name| Url::parse(&std::env::var(name).ok()?).ok());
-    proxies.any(|proxy| proxy.host_str() == Some(host))
+    let names =
+        ["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"];
+    names.iter().flat_map(std::env::var).any(|proxy| is_at(&proxy, host))
+}
+
+/// The scheme of a proxy may be left out.
+fn is_at(proxy: &str, host: &str) -> bool {
+    let scheme = if proxy.contains("://") { "" } else { "http://" };
+    Url::parse(&format!("{scheme}{proxy}")).is_ok_and(|url| url.host_str() == Some(host))
 }
 
 pub(crate) fn unreachable(host: &str, error: reqwest::Error) -> Error {
@@ -127,6 +133,12 @@ mod tests {
 
     fn follows(is_trusted: bool, from: &str, to: &str) -> bool {
         Bounds { origin: from.parse().unwrap(), is_trusted }.check(&to.parse().unwrap()).is_ok()
+    }
+
+    #[test]
+    fn a_proxy_is_known_with_or_without_its_scheme() {
+        let proxies = ["https://p.example", "p.example:3128", "me:secret@p.example", "q.example"];
+        assert_eq!(proxies.map(|proxy| is_at(proxy, "p.example")), [true, true, true, false]);
     }
 
     #[test]

@@ -58,7 +58,10 @@ impl Manifest {
     /// Without upstream's prefetch trace, which is no disk layer.
     fn disk_layers(&self) -> Result<Vec<&Descriptor>> {
         let layers = self.layers.iter().filter(|it| it.overlaybd("acceleration-layer").is_none());
-        layers.map(|layer| layer.check_overlaybd().map(|()| layer)).collect()
+        let layers: Vec<_> = layers.collect();
+        layers.iter().try_for_each(|layer| layer.check_overlaybd())?;
+        let none = || Error::invalid("the overlaybd image has no disk layer");
+        (!layers.is_empty()).then_some(layers).ok_or_else(none)
     }
 }
 
@@ -74,7 +77,7 @@ pub async fn referrer(registry: &Registry, subject: Digest) -> Option<Manifest> 
     let Document::Index(entries) = Document::parse(&listed.ok()?).ok()? else { return None };
     let converted = entries.iter().rfind(|entry| ARTIFACTS.contains(&&*entry.artifact_type))?;
     let (manifest, _) = registry.manifest(Some(converted.digest)).await.ok()?;
-    manifest.disk_layers().is_ok_and(|layers| !layers.is_empty()).then_some(manifest)
+    manifest.disk_layers().is_ok().then_some(manifest)
 }
 
 /// Each layer's ID, and where it is unless it had to be downloaded.

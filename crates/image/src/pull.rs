@@ -62,8 +62,9 @@ async fn pull_from(
     if let Some(top) = steps.last().filter(|_| registry.reference.digest.is_none())
         && !is_stored(dir, top.id()).await?
         && let Some(converted) = overlaybd::referrer(&registry, digest).await
+        && let Ok(image) = in_place(&registry, &converted, dir, observer).await
     {
-        return in_place(&registry, &converted, dir, observer).await;
+        return Ok(image);
     }
 
     let mut layers = Vec::new();

@@ -87,6 +87,8 @@ fn limit(bytes: u64) -> Duration {
 /// A layer always packs to the same bytes, so images that share it share the blob.
 fn pack(dir: &LayerDir, id: LayerId, file: &File) -> io::Result<()> {
     let (layer, mut out) = (dir.layer(id)?, BufWriter::new(file));
+    // This mends a damaged copy of a layer that the repository has.
+    layer.verify()?;
     out.seek(SeekFrom::Start(coppice_layers::tar::wrapper(0).0.len() as u64))?;
     let size = zfile::stream(layer.lsmt(), &mut out, Codec::Zstd, BLOCK_SIZE)?;
     let (before, after) = coppice_layers::tar::wrapper(size);

@@ -110,7 +110,18 @@ async fn front(registry: &DockerRegistry) -> String {
                     return Redirect::temporary(&format!("http://{storage}/{}/{id}", now + 6))
                         .into_response();
                 }
-                ("referrers", "referrers") => return referrers.to_string().into_response(),
+                ("referrers" | "collected", "referrers") => return referrers.to_string().into_response(),
+                ("collected", "blobs") if headers.get("range").is_some_and(|it| it == "bytes=0-2047") => {
+                    return StatusCode::NOT_FOUND.into_response();
+                }
+                ("hollow", "manifests") => {
+                    let mut manifest: Value = serde_json::from_str(&manifest).unwrap();
+                    for layer in manifest["layers"].as_array_mut().unwrap() {
+                        layer["annotations"]["containerd.io/snapshot/overlaybd/acceleration-layer"] =
+                            "yes".into();
+                    }
+                    return manifest.to_string().into_response();
+                }
                 ("tagged", "manifests") if id.starts_with("sha256-") => {
                     return referrers.to_string().into_response();
                 }
@@ -149,7 +160,11 @@ async fn ranges_are_read_through_every_fault() {
     let pull = async |name| store.pull(&format!("{front}/{name}:converted"), None).await;
     assert_fails(pull("closed").await, ErrorKind::Unreachable, "asked for no requests for 8");
     assert_fails(pull("turbo").await, ErrorKind::Invalid, "turboOCI is not supported");
+    assert_fails(pull("hollow").await, ErrorKind::Invalid, "no disk layer");
     assert_eq!(store.files(), 0);
+
+    let plain = store.pull(&format!("{front}/collected:plain"), None).await.unwrap();
+    assert_eq!(Disk::checked(&store, &plain.layers).cat("top"), "top");
 
     let whole = pull("whole").await.unwrap();
     assert!(whole.remote.is_empty());
