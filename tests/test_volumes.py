@@ -1,5 +1,6 @@
 """Volumes: their content routes, their one writer, their readers and forks."""
 
+import os
 import random
 import socket
 
@@ -92,3 +93,17 @@ def test_a_writer_that_pauses_is_adopted_or_is_lost(node, host, volume):
     with node.stopped():
         host.run(f"kill -KILL {vmm(host, second)}")
     assert volume.read_file("/note").split() == ["paused", "adopted", "lost", "down"]
+
+
+@pytest.mark.testhost("it needs ublk")
+def test_the_host_caches_no_drive_of_a_restored_or_a_booted_vm(host, volume):
+    def direct():
+        process = f"/proc/{vmm(host, sandbox.sandbox_id)}"
+        script = f"cd {process}/fd; for n in *; do [ ! -b $n ] || grep ^flags ../fdinfo/$n; done"
+        return [bool(int(flags, 8) & os.O_DIRECT) for flags in host.run(script).split()[1::2]]
+
+    sandbox = create(volume_mounts={"/data": volume})
+    assert direct() == [True, True]
+    sandbox.pause(keep_memory=False)
+    connect(sandbox.sandbox_id)
+    assert direct() == [True, True]

@@ -26,6 +26,10 @@ const KERNEL_ARGS: &str = "quiet loglevel=3 panic=-1 audit=0 \
 const QUIET_ARGS: &str = "nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 \
     sysctl.vm.stat_interval=30 COPPICE_QUIET=1";
 
+pub(crate) fn guest_mac() -> String {
+    coppice_protocol::control::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 pub(crate) fn kernel_args(start: &Start) -> String {
     match start {
         Start::Boot { quiet: true, .. } => format!("{KERNEL_ARGS} {QUIET_ARGS}"),

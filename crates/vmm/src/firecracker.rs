@@ -5,7 +5,6 @@ use std::os::unix::fs::FileTypeExt;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use coppice_protocol::control::GUEST_MAC;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
@@ -13,7 +12,7 @@ use rustix::fs::OFlags;
 use rustix::process::PidfdGetfdFlags;
 use serde_json::{Value, json};
 
-use crate::engine::{Engine, MAX_DRIVES, Machine, Start, kernel_args};
+use crate::engine::{Engine, MAX_DRIVES, Machine, Start, guest_mac, kernel_args};
 use crate::jail::Needs;
 use crate::launch::Launch;
 use crate::memory::Mapping;
@@ -48,6 +47,7 @@ impl Engine for Firecracker {
                     call(process, Method::PUT, "/cpu-config", template).await?;
                 }
                 boot(process, machine, &kernel_args(start)).await?;
+                bypass_page_cache(process, machine.drive_names().count())
             }
             Start::Restore { state, delta, .. } => {
                 process.root.write(STATE, &crate::state::unpack(state)?, 0o444)?;
@@ -65,9 +65,10 @@ impl Engine for Firecracker {
                     blocking(move || mapping.write(&delta, arch::FIRECRACKER_MEMORY)).await?;
                     self.resume(process).await?;
                 }
+                // The other drives are opened again when they are announced.
+                bypass_page_cache(process, 1)
             }
         }
-        bypass_page_cache(process, 1)
     }
 
     async fn announce(&self, process: &Process, drive: &str, _: u64) -> io::Result<()> {
@@ -113,7 +114,7 @@ async fn boot(process: &Process, machine: &Machine, args: &str) -> io::Result<()
         });
         put(&format!("/drives/{name}"), drive).await?;
     }
-    let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+    let mac = guest_mac();
     let card = json!({"iface_id": "eth0", "host_dev_name": coppice_net::TAP, "guest_mac": mac});
     put("/network-interfaces/eth0", card).await?;
     if machine.balloon {

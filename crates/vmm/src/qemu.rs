@@ -7,13 +7,12 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use async_trait::async_trait;
-use coppice_protocol::control::GUEST_MAC;
 use rustix::fs::OFlags;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use crate::engine::{Engine, Machine, Start, kernel_args};
+use crate::engine::{Engine, Machine, Start, guest_mac, kernel_args};
 use crate::jail::Needs;
 use crate::launch::Launch;
 use crate::memory::Mapping;
@@ -35,7 +34,7 @@ impl Engine for Qemu {
         let (board, tap) = (arch::QEMU_MACHINE, device.as_raw_fd());
         let cpu = launch.baseline.and_then(Baseline::qemu_cpu);
         let cpu = cpu.as_deref().unwrap_or(arch::QEMU_CPU);
-        let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        let mac = guest_mac();
         // One thread for all vCPUs: in parallel emulation a guest that patches its own kernel
         // code panics.
         let mut line = format!(
