@@ -21,7 +21,6 @@ const MAX_WAITING: usize = 1024;
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 /// With less than this free, ext4 may already refuse writes.
 const NEARLY_FULL: u64 = 1 << 20;
-const MEMORY_EVENTS: &str = "/sys/fs/cgroup/commands/memory.events";
 
 #[derive(Default)]
 pub struct Journal {
@@ -101,7 +100,7 @@ impl Journal {
 
     /// The kernel counts a kill in its victim's cgroup, whichever limit was met.
     async fn watch_memory(self: Rc<Self>) -> io::Result<()> {
-        let file = File::open(MEMORY_EVENTS)?;
+        let file = File::open(format!("{}/memory.events", crate::boot::reserve::CGROUP))?;
         let file = crate::poll::register(file.into(), Interest::PRIORITY)?;
         let (mut seen, mut buffer) = (0, [0; 256]);
         loop {

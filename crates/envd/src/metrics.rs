@@ -1,4 +1,4 @@
-//! `GET /metrics`. Nothing is sampled between requests.
+//! The guest's figures, for `GET /metrics` and the journal.
 
 use std::cell::Cell;
 use std::io;

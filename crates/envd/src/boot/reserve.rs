@@ -9,7 +9,7 @@ use crate::accounts::read_text;
 use crate::metrics::meminfo;
 use crate::{Result, Step};
 
-const CGROUP: &str = "/sys/fs/cgroup/commands";
+pub const CGROUP: &str = "/sys/fs/cgroup/commands";
 const RESERVED_MEMORY: u64 = 24 << 20;
 const RESERVED_TASKS: u64 = 256;
 

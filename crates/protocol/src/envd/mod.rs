@@ -25,7 +25,7 @@ pub struct Metrics {
     /// Unix seconds.
     pub ts: i64,
     pub cpu_count: u32,
-    /// Over all CPUs, since the previous request.
+    /// Over all CPUs, since the previous reading.
     pub cpu_used_pct: f64,
     pub mem_total: u64,
     pub mem_used: u64,
