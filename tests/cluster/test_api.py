@@ -193,6 +193,10 @@ def test_a_build_through_a_gateway_starts_on_every_node(cluster, tmp_path):
         assert node.create("built").files.read("/tmp/file") == "copied"
     until("the count", lambda: cluster.front.api("GET", "/v2/templates/built")["spawnCount"] == 3)
 
+    (tmp_path / "Dockerfile").write_text("FROM base\nCOPY file /tmp/sent\n")
+    cluster.front.cli(f"build {tmp_path} --name sent")
+    assert cluster.nodes[0].create("sent").files.read("/tmp/sent") == "copied"
+
 
 @pytest.mark.boots
 def test_guests_see_a_baseline_and_take_it_along(cluster):

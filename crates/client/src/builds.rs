@@ -15,11 +15,11 @@ impl Client {
     }
 
     pub async fn upload(&self, link: &UploadLink, tar: Body) -> Result<()> {
-        let ticket = link.url.rsplit('/').next().unwrap_or_default();
-        self.node
-            .send_duplex(self.node.request(Method::PUT, &["uploads", ticket]).body(tar))
-            .await
-            .map(drop)
+        let last = link.url.rsplit('/').next().unwrap_or_default();
+        // In a cluster, the link names the node that builds.
+        let (ticket, node) = last.split_once("?node=").map_or((last, None), |(t, n)| (t, Some(n)));
+        let request = self.node.request(Method::PUT, &["uploads", ticket]).query(&[("node", node)]);
+        self.node.send_duplex(request.body(tar)).await.map(drop)
     }
 
     pub async fn start_build(&self, build: &Reserved, start: &StartBuild) -> Result<()> {

@@ -74,7 +74,7 @@ impl Envd {
     }
 
     pub(crate) fn over(transport: Transport) -> Self {
-        Self { transport, user: None }
+        Self { transport: transport.bounded(), user: None }
     }
 
     /// Acts as this user. `None` is the template's default.

@@ -19,6 +19,7 @@ pub struct Transport {
     http: reqwest::Client,
     base: Url,
     headers: HeaderMap,
+    longest_body: usize,
 }
 
 impl Transport {
@@ -39,7 +40,12 @@ impl Transport {
         };
         let http = coppice_http::client(builder, &[])
             .map_err(|e| Error::Unreachable { url: url.into(), source: e.into() });
-        Ok(Self { http: http?, base, headers: HeaderMap::new() })
+        Ok(Self { http: http?, base, headers: HeaderMap::new(), longest_body: usize::MAX })
+    }
+
+    /// For answers that come from a guest.
+    pub fn bounded(self) -> Self {
+        Self { longest_body: connect::MAX_MESSAGE, ..self }
     }
 
     /// The same connections, for requests with these headers instead. Each is a name, a value,
@@ -58,7 +64,7 @@ impl Transport {
         self.base.as_str().trim_end_matches('/')
     }
 
-    /// Each element of `path` is one segment, whatever characters it has.
+    /// Each element of `path` is one segment, whatever characters it has. `.` and `..` are dropped.
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
@@ -99,12 +105,11 @@ impl Transport {
         serde_json::from_slice(&self.body(response).await?).map_err(|error| self.malformed(error))
     }
 
-    /// A whole body, within a limit, since it may come from a guest.
     async fn body(&self, mut response: Response) -> Result<Vec<u8>> {
         let mut body = Vec::new();
         while let Some(chunk) = self.chunk(&mut response).await? {
             body.extend_from_slice(&chunk);
-            if body.len() > connect::MAX_MESSAGE {
+            if body.len() > self.longest_body {
                 return Err(self.malformed("it is too long"));
             }
         }
