@@ -166,6 +166,10 @@ def test_many_builds_queue_and_none_is_offered_early(node, scale):
     node.restart()
     assert Template.get_build_status(builds[0]).status.value == "ready"
 
+    build(Template().from_template("base"), f"{name}:later")
+    Template.assign_tags(f"{name}:later", ["a", "b"])
+    assert sh(create(f"{name}:{build_id}"), "cat n").split() == ["common", name]
+
 
 def test_limits_are_refused_at_once(node):
     assert "128" in node.error(400, "POST", "/v3/templates", {"name": "n" * 129})

@@ -66,6 +66,9 @@ def test_creates_wait_for_room_and_are_refused_last(node, host):
         return node.request("POST", "/v2/sandboxes", {"templateID": "base"})
 
     with node.configured("--reclaim off --hibernate-after 1 --queue-time 8"):
+        paused = create()
+        back = {"snapshotID": paused.create_snapshot().snapshot_id}
+        paused.pause()
         first = create()
         sh(first, "head -c 80M /dev/zero >/dev/shm/ballast")
         sleeper = detach(first, "exec sleep 3600")
@@ -76,6 +79,8 @@ def test_creates_wait_for_room_and_are_refused_last(node, host):
             refusal = asked.result()
             assert (refusal.status_code, refusal.headers["Should-Retry"]) == (429, "false")
             assert "maximum number of concurrent" in refusal.json()["message"]
+            node.error(429, "POST", f"/sandboxes/{paused.sandbox_id}/rollback", back)
+            paused.kill()
             assert list(node.states()) == [first.sandbox_id]
 
             first.commands.kill(sleeper)

@@ -3,12 +3,14 @@
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
 from e2b import Volume
 
 from lab.census import vmm
 from lab.guest import boot_id, connect, create, mark, marks, sh
 from lab.node import Node
+from lab.util import until
 
 FORMATS = sorted(Path(__file__).with_name("formats").glob("*.tar.gz"))
 
@@ -79,10 +81,22 @@ def test_memory_from_another_cpu_is_refused_and_its_disk_boots(node):
 
 @pytest.mark.boots
 def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
+    def built():
+        return node.api("GET", "/v2/templates/base")["updatedAt"]
+
     first = create()
     before = boot_id(first)
     first.kill()
+    first_built = built()
     with another_cpu(node):
+        with pytest.raises(httpx.ReadTimeout):
+            node.http.post(
+                f"{node.url}/v2/sandboxes",
+                json={"templateID": "base"},
+                headers={"X-API-Key": node.key},
+                timeout=0.5,
+            )
+        until("the boot that its client gave up", lambda: built() != first_built)
         boots = {boot_id(create()) for _ in range(2)}
         assert len(boots - {before}) == 1
         node.clear()

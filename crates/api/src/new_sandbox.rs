@@ -41,7 +41,7 @@ pub(crate) fn check(
         let bad_name = name.is_empty() || name.contains(['=', '\0']);
         if bad_name || value.contains('\0') || name.len() + value.len() > MAX_VARIABLE {
             return Err(ApiError::invalid(format!(
-                "envVars has {name:.64?}, but a variable needs a name without `=`, no NUL, and at \
+                "envVars has `{name:.64}`, but a variable needs a name without `=`, no NUL, and at \
                  most {MAX_VARIABLE} bytes"
             )));
         }
@@ -129,7 +129,7 @@ fn mount(path: &str, read_only: bool, of: Content) -> Result<Mount> {
         && path.len() < 4096;
     ensure(
         is_free && is_plain,
-        format!("{path:.200?} cannot be a mount point: give an absolute path below /"),
+        format!("`{path:.200}` cannot be a mount point: give an absolute path below /"),
     )?;
     Ok(Mount { path: format!("/{}", names.join("/")), read_only, of })
 }

@@ -27,6 +27,7 @@ pub use options::Options;
 pub use report::Report;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -42,7 +43,7 @@ use crate::subject::Subject;
 
 /// A node, and where its API listens.
 pub struct Target<'a> {
-    pub node: &'a Node,
+    pub node: &'a Arc<Node>,
     pub owner: &'a str,
     pub url: &'a str,
     pub key: &'a str,

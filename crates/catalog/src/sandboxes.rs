@@ -13,7 +13,7 @@ pub struct SandboxRow<'a, R> {
     pub template_id: &'a str,
     pub layers: &'a [LayerId],
     pub record: &'a R,
-    /// Empty unless it is paused with its memory.
+    /// Empty unless it is paused or hibernated with its memory.
     pub state: &'a [u8],
 }
 

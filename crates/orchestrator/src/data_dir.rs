@@ -20,6 +20,10 @@ pub struct DataDir {
 }
 
 impl DataDir {
+    /// Where a client on the node's host finds its URL and its key.
+    pub const URL_FILE: &str = "url";
+    pub const KEY_FILE: &str = "api-key";
+
     /// Writes atomically and durably, with mode 0600.
     pub fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
         let dir = path.parent().ok_or(std::io::ErrorKind::InvalidInput)?;

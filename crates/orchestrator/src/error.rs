@@ -69,6 +69,11 @@ pub enum Elsewhere {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// Whether a sandbox ended, moved or changed its state before a request got its turn.
+    pub(crate) fn is_overtaken(&self) -> bool {
+        matches!(self, Self::Conflict(_) | Self::NotFound(_) | Self::Elsewhere(_))
+    }
+
     pub(crate) fn moved(sandbox: &str) -> Self {
         Self::Elsewhere(Elsewhere::Sandbox(sandbox.to_owned()))
     }

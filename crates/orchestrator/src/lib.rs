@@ -35,6 +35,7 @@ mod recover;
 mod sandbox;
 mod selection;
 mod stages;
+mod start;
 mod steps;
 mod store;
 mod table;

@@ -249,7 +249,7 @@ impl Node {
             for (result, id) in join_all(pauses.collect::<Vec<_>>()).await {
                 match result {
                     Ok(()) => drained.paused.push(id),
-                    Err(Error::Conflict(_) | Error::NotFound(_)) => {}
+                    Err(error) if error.is_overtaken() => {}
                     Err(error) => drop(drained.failed.insert(id, error_chain(&error))),
                 }
             }
@@ -259,7 +259,10 @@ impl Node {
                 let finish = async {
                     node.store.finish_uploads().await?;
                     for status in node.table.all().iter().filter(|_| node.store.member.is_some()) {
-                        status.ask(&node, |sandbox| Box::pin(sandbox.hand_over(true))).await?;
+                        match status.ask(&node, |it| Box::pin(it.hand_over(true))).await {
+                            Err(error) if !error.is_overtaken() => return Err(error),
+                            _ => {}
+                        }
                     }
                     Ok(())
                 };

@@ -109,7 +109,7 @@ impl Node {
     /// Every owner's, even if their key is revoked.
     pub async fn select_all(&self) -> Result<Vec<Arc<Record>>> {
         if self.store.member.is_none() {
-            return Ok(self.table.list(false, None, usize::MAX, |_| true));
+            return Ok(self.records());
         }
         let mut all = Vec::new();
         for owner in self.store.catalog.sandbox_owners().await? {

@@ -22,7 +22,7 @@ pub type Position = (Timestamp, String);
 #[derive(Clone)]
 pub struct Status {
     pub record: Arc<Record>,
-    /// Absent while it is paused or changing state.
+    /// Absent while it has no VM, or is changing state.
     pub link: Option<Arc<Link>>,
     /// Absent while it has no VM.
     pub meter: Option<coppice_vmm::Meter>,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_blockd::{Backend, Blockd, Config};
 use coppice_layers::{LayerDir, LayerId};
 use tokio::process::Command;
@@ -108,11 +108,11 @@ impl Run<'_> {
             let config =
                 Config { program, dir: folder.path().join(backend.to_string()), layers, backend };
             if backend == Backend::Fuse || self.node.config.block == backend {
-                daemons.push(Blockd::start(config).await?);
+                daemons.push((backend, Blockd::start(config).await?));
             }
         }
         let measured = self.measure_blocks(&daemons, &plain, [&one, &many]).await;
-        for daemon in daemons {
+        for (_, daemon) in daemons {
             daemon.shutdown().await;
         }
         measured
@@ -120,15 +120,16 @@ impl Run<'_> {
 
     async fn measure_blocks(
         &mut self,
-        daemons: &[Blockd],
+        daemons: &[(Backend, Blockd)],
         plain: &Path,
         [one, many]: [&[LayerId]; 2],
     ) -> Result<()> {
         let stacked = ["32 layers, 4 KiB random reads", "32 layers, 1 MiB reads in order"];
         for (index, (pattern, size, names)) in JOBS.into_iter().enumerate() {
             // Every sample of a disk starts with nothing written.
-            let on_disk = async |daemon: &Blockd, layers| {
+            let on_disk = async |(backend, daemon): &(Backend, Blockd), layers| {
                 let disk = daemon.attach("bench", layers).await?;
+                ensure!(disk.backend() == *backend, "no ublk device could be made");
                 let rate = fio(disk.path(), pattern, size, true).await?;
                 disk.detach().await?;
                 anyhow::Ok(rate)

@@ -30,7 +30,8 @@ impl Child {
 
     /// Returns when it answers.
     pub async fn start(run: &Run<'_>, folder: Arc<TempDir>, flags: &[&str]) -> Result<Self> {
-        let (config, url_file) = (&run.node.config, folder.path().join("url"));
+        let (config, url_file) =
+            (&run.node.config, folder.path().join(coppice_orchestrator::DataDir::URL_FILE));
         let _ = std::fs::remove_file(&url_file);
         let mut command = Command::new(&config.program);
         // The operator's own settings must not send it to their repository.

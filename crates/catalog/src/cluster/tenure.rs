@@ -34,7 +34,6 @@ pub struct Labelled<'a, R> {
 }
 
 /// An owner's sandboxes that have all of `labels`, by age, from beyond a start time and an ID.
-#[derive(Default)]
 pub struct Search<'a> {
     pub owner: &'a str,
     pub labels: &'a [String],

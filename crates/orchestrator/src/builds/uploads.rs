@@ -95,19 +95,20 @@ impl Node {
 
     pub(crate) async fn expire_uploads(&self) -> Result<()> {
         let (folder, kept) = (self.uploads(), self.config.cache_seconds.max(KEPT_AT_LEAST));
-        let expire = move || {
-            for entry in fs::read_dir(folder)? {
-                let entry = entry?;
-                if entry
-                    .metadata()?
-                    .modified()?
-                    .elapsed()
-                    .is_ok_and(|age| age > Duration::from_secs(kept.into()))
-                {
-                    fs::remove_file(entry.path())?;
-                }
+        let remove_if_old = move |entry: fs::DirEntry| {
+            let age = entry.metadata()?.modified()?.elapsed().unwrap_or_default();
+            if age > Duration::from_secs(kept.into()) {
+                fs::remove_file(entry.path())
+            } else {
+                Ok(())
             }
-            io::Result::Ok(())
+        };
+        let expire = move || {
+            fs::read_dir(folder)?.try_for_each(|entry| match remove_if_old(entry?) {
+                // An upload that ends gives its file another name.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                result => result,
+            })
         };
         blocking(move || expire().step("remove old uploads")).await
     }

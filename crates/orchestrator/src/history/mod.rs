@@ -89,7 +89,13 @@ impl History {
         self.note(&record.id, event);
     }
 
-    pub(crate) async fn flush(&self) {
+    /// A batch holds every sandbox's events, so it is written even if the caller gives up.
+    pub(crate) async fn flush(self: &Arc<Self>) {
+        let this = self.clone();
+        let _ = tokio::spawn(async move { this.write().await }).await;
+    }
+
+    async fn write(&self) {
         let _in_order = self.writing.lock().await;
         let (histories, events) = std::mem::take(&mut *self.pending.lock());
         if let Err(error) = self.store.catalog.add_history(&histories, &events).await {

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
 use crate::capture::{Flush, Keep};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::node::Node;
 use crate::table::Status;
 
@@ -51,7 +51,7 @@ impl Node {
                 match result {
                     Ok(true) => drained.moved.push(id),
                     Ok(false) => drained.paused.push(id),
-                    Err(Error::Conflict(_) | Error::NotFound(_) | Error::Elsewhere(_)) => {}
+                    Err(error) if error.is_overtaken() => {}
                     Err(error) => drop(drained.failed.insert(id, error_chain(&error))),
                 }
             }

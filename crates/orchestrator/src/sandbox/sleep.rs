@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use coppice_protocol::control::REST_ROUTE;
 use coppice_protocol::records::Event;
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::{Sandbox, State, save};
@@ -89,6 +90,8 @@ impl Sandbox {
     /// network namespace, and with that every connection.
     pub(crate) async fn spill(&mut self) -> Result<()> {
         let (node, start) = (self.node.clone(), Instant::now());
+        // If no step was ahead of this one, its urge would cut a later one short.
+        self.running()?.link.urged.notified().now_or_never();
         let no_file = (!self.running()?.vm.can_spill()).then(|| "it has no file to go to".into());
         if let Some(why) = self.misfit().or(no_file) {
             return Err(why).step("move a guest's memory to disk");

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_net::Attached;
+use coppice_net::{Attached, Policy};
 use coppice_protocol::envd::process::Output;
 use coppice_recipe::Startup;
 use coppice_vmm::EngineKind;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{Build, Image, Origin, Reference, Template};
+use super::{Build, Image, Origin, Pinned, Reference, Template};
 use crate::capture::{Flush, Keep, Then};
 use crate::error::{Context, Error, Result};
 use crate::exec::{Command, Shell};
+use crate::host::Host;
 use crate::instance::Instance;
 use crate::manifest::Runtime;
 use crate::node::Node;
@@ -33,63 +34,58 @@ const START_TIME: Duration = Duration::from_secs(20);
 /// Takes the output of a start command.
 pub(crate) type Log<'a> = &'a (dyn Fn(&[u8]) + Sync);
 
+type IsStale = fn(&Host, &Runtime) -> bool;
+
 impl Build {
     /// What to boot again, if there is that and the saved memory will not do.
-    fn image_if(&self, is_stale: impl Fn(&Runtime) -> bool) -> Option<Image> {
+    fn image_if(&self, host: &Host, is_stale: IsStale) -> Option<Image> {
         let memory = self.manifest.memory.as_ref()?;
-        self.image.as_ref().filter(|_| is_stale(&memory.runtime)).cloned()
+        self.image.as_ref().filter(|_| is_stale(host, &memory.runtime)).cloned()
     }
 }
 
 impl Node {
     /// A template to start from. One that came from an image or a build has no state worth
     /// keeping, so if its memory does not fit this host it is booted again.
-    pub async fn runnable(
-        &self,
-        owner: &str,
-        reference: &str,
-    ) -> Result<(Template, Arc<Snapshot>)> {
-        let is_stale = |saved: &Runtime| {
-            self.host.misfit(saved).is_some()
-                || saved.cpu.baseline != self.host.runtime.cpu.baseline
+    pub async fn runnable(self: &Arc<Self>, owner: &str, reference: &str) -> Result<Pinned> {
+        let is_stale: IsStale = |host, saved| {
+            host.misfit(saved).is_some() || saved.cpu.baseline != host.runtime.cpu.baseline
         };
-        if self.store.member.is_none() {
-            return self.boot_again_if(owner, reference, is_stale).await;
-        }
-        // Other nodes may be unlike this one, so the template stays as it is.
         let (template, snapshot) = self.template(owner, reference).await?;
-        let Some(image) = template.record.image_if(is_stale) else {
+        let Some(image) = template.record.image_if(&self.host, is_stale) else {
             return Ok((template, snapshot));
         };
-        let (owner, key) =
-            (&template.key.owner, self.boot_key(json!(["again", template.record.id])));
-        if let Some(booted) = self.recall(owner, &key).await? {
-            return Ok((template, booted));
+        if self.store.member.is_none() {
+            // The boot may take longer than a client waits, and its retry must not start over.
+            let (owner, reference) = (owner.to_owned(), reference.to_owned());
+            let boot = |node: Arc<Self>| async move {
+                node.until_closing(node.boot_again_if(&owner, &reference, is_stale)).await
+            };
+            return self.detached(boot).await;
         }
-        let _alone = self.store.exclusive(format!("make {owner} {key}")).await?;
-        let booted = match self.recall(owner, &key).await? {
-            Some(booted) => booted,
-            None => {
-                let disk = self.unbooted(&template, None).await?;
-                let booted = self.boot(&disk, &image.startup, &|_| {}).await?;
-                self.remember(owner, &key, &booted).await.map(|()| booted)?
-            }
+        // Other nodes may be unlike this one, so the template stays as it is.
+        let (node, stale) = (self.clone(), template.clone());
+        let boot = async move {
+            let _pins = snapshot;
+            node.boot(&*node.unbooted(&stale, None).await?, &image.startup, &|_| {}).await
         };
+        let key = self.boot_key(json!(["again", template.record.id]));
+        let booted = self.cached(&template.key.owner, key, boot).await?;
         Ok((template, booted))
     }
 
     /// Boots a template from an image again, unless it has today's kernel, guest tools and VMM.
     pub async fn renew(&self, owner: &str, reference: &str) -> Result<()> {
-        self.boot_again_if(owner, reference, |saved| !self.host.is_current(saved)).await.map(drop)
+        self.boot_again_if(owner, reference, |host, saved| !host.is_current(saved)).await.map(drop)
     }
 
     async fn boot_again_if(
         &self,
         owner: &str,
         reference: &str,
-        is_stale: impl Fn(&Runtime) -> bool,
-    ) -> Result<(Template, Arc<Snapshot>)> {
-        let stale = |template: &Template| template.record.image_if(&is_stale);
+        is_stale: IsStale,
+    ) -> Result<Pinned> {
+        let stale = |template: &Template| template.record.image_if(&self.host, is_stale);
         let found = self.template(owner, reference).await?;
         if stale(&found.0).is_none() {
             return Ok(found);
@@ -117,10 +113,10 @@ impl Node {
         let (token, _room) = (ids::token(), self.room_to_build().await?);
         let identity = guest::identity("template", &token, &disk.manifest);
         let network = async {
-            Ok(match self.network.as_ref().filter(|_| *startup != Startup::default()) {
-                Some(network) => network.take().await?,
-                None => Attached::isolated().await?,
-            })
+            match self.network.is_some() && *startup != Startup::default() {
+                true => self.namespace(Policy::default()).await,
+                false => Ok(Attached::isolated().await?),
+            }
         };
         let mut instance = Instance::start(self, disk, Mode::Boot, identity, network).await?;
         let shell = Shell { link: instance.link.clone(), token };

@@ -225,15 +225,11 @@ impl Node {
         {
             return Err(Error::Unavailable("the template changed meanwhile; try again".to_owned()));
         }
-        if let Some((row, snapshot)) = existing.iter().find(|(row, _)| row.key.tag == tag)
-            && row.record.image.as_ref().is_some_and(|image| image.is_built)
-        {
-            self.remember(owner, &replaced(&row.key.id, &row.record.id), snapshot).await?;
-        }
         let (source, image, build) = match origin {
             Origin::Sandbox(id) => (Some(id), None, ids::uuid()),
             Origin::Image { image, id, .. } => (None, Some(image), id),
         };
+        self.keep_replaced(&existing, &tag, &build).await?;
         let new_id = || name.as_ref().map_or_else(ids::id, |name| ids::id_of(owner, name));
         let id = existing.first().map_or_else(new_id, |(row, _)| row.key.id.clone());
         let template = Template {
@@ -256,6 +252,18 @@ impl Node {
         steps.done("record")?;
         catalog.sync().await?;
         Ok(template)
+    }
+
+    /// Keeps the build that has `tag` among `rows` under its ID, before `build` takes the tag.
+    async fn keep_replaced(&self, rows: &[Pinned], tag: &str, build: &str) -> Result<()> {
+        let is_lost = |Template { key, record, .. }: &Template| {
+            let is_built = record.image.as_ref().is_some_and(|image| image.is_built);
+            is_built && key.tag == tag && record.id != build
+        };
+        let Some((row, snapshot)) = rows.iter().find(|(row, _)| is_lost(row)) else {
+            return Ok(());
+        };
+        self.remember(&row.key.owner, &replaced(&row.key.id, &row.record.id), snapshot).await
     }
 
     /// The builds that have a name, if one of this kind may take it. A snapshot must not replace

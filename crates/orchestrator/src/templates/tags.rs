@@ -55,8 +55,9 @@ impl Node {
                 return Err(Error::Invalid(format!("`{target}` is the operator's")));
             }
             // The layers of the builds that lose their tags are looked at when these pins go.
-            let _replaced = node.load(&owner, &template.key.id, None).await?;
+            let earlier = node.load(&owner, &template.key.id, None).await?;
             for tag in &tags {
+                node.keep_replaced(&earlier, tag, &template.record.id).await?;
                 let key = TemplateKey { tag: tag.clone(), ..template.key.clone() };
                 let row = Template { key, ..template.clone() };
                 node.store
