@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use coppice_protocol::envd::process::End;
 
+use crate::output::harmless;
+
 /// `--timeout` ended the command.
 pub const TIMED_OUT: u8 = 124;
 /// A failure of our own, where the other statuses belong to the user's command.
@@ -24,7 +26,12 @@ pub fn report(error: &anyhow::Error, status: u8) -> ExitCode {
 }
 
 pub fn complain(error: &anyhow::Error) {
-    let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    let _ = std::io::stderr().write_all(complaint(error).as_bytes());
+}
+
+/// An error may quote a guest.
+fn complaint(error: &anyhow::Error) -> String {
+    format!("error: {error:#}").lines().map(|line| harmless(line) + "\n").collect()
 }
 
 pub fn by_signal(signal: i32) -> u8 {
@@ -52,6 +59,11 @@ fn signal_number(description: &str) -> Option<i32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_error_keeps_its_lines_and_cannot_steer_the_terminal() {
+        assert_eq!(complaint(&anyhow::anyhow!("a\x1b[2J\nb")), "error: a?[2J\nb\n");
+    }
 
     #[test]
     fn statuses_are_those_of_a_shell() {

@@ -3,8 +3,6 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
-use coppice_protocol::api::{Sandbox, SandboxInfo, SnapshotInfo, State};
-use coppice_protocol::templates::Template;
 use jiff::Timestamp;
 use serde::Serialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -72,7 +70,11 @@ fn table<R: Row>(rows: &[R]) -> String {
     let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
     let widths: Vec<_> = (0..R::HEADINGS.len()).filter_map(width).collect();
     let render = |line: &Vec<String>| {
-        let cells = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        // `format!` panics at a width that metadata can reach.
+        let pad = |(cell, width): (&String, &usize)| {
+            cell.clone() + &" ".repeat(width - cell.chars().count() + 2)
+        };
+        let cells = line.iter().zip(&widths).map(pad);
         harmless(cells.collect::<String>().trim_end()) + "\n"
     };
     lines.iter().map(render).collect()
@@ -95,69 +97,10 @@ pub fn relative(time: Timestamp) -> String {
     if seconds > 0 { format!("in {span}") } else { format!("{span} ago") }
 }
 
-impl Row for Sandbox {
-    const HEADINGS: &[&str] = &["ID", "TEMPLATE", "CPUS", "MEMORY"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![
-            self.sandbox_id.clone(),
-            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
-            self.cpu_count.to_string(),
-            format!("{} MiB", self.memory_mb),
-        ]
-    }
-}
-
-impl Row for SandboxInfo {
-    const HEADINGS: &[&str] =
-        &["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS", "METADATA"];
-
-    fn cells(&self) -> Vec<String> {
-        let (state, end) = match self.state {
-            State::Running => ("running", Some(self.end_at)),
-            State::Paused => ("paused", self.expires_at),
-        };
-        let metadata = self.metadata.iter().map(|(key, value)| format!("{key}={value}"));
-        vec![
-            self.sandbox_id.clone(),
-            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
-            state.into(),
-            self.cpu_count.to_string(),
-            format!("{} MiB", self.memory_mb),
-            relative(self.started_at),
-            end.map_or_else(|| "never".into(), relative),
-            metadata.collect::<Vec<_>>().join(","),
-        ]
-    }
-}
-
-impl Row for Template {
-    const HEADINGS: &[&str] = &["ID", "NAME", "CPUS", "MEMORY", "DISK", "UPDATED", "IMAGE"];
-
-    fn cells(&self) -> Vec<String> {
-        vec![
-            self.template_id.clone(),
-            self.names.join(","),
-            self.cpu_count.to_string(),
-            format!("{} MiB", self.memory_mb),
-            format!("{} MiB", self.disk_size_mb),
-            relative(self.updated_at),
-            self.image.clone().unwrap_or_default(),
-        ]
-    }
-}
-
-impl Row for SnapshotInfo {
-    const HEADINGS: &[&str] = &["ID", "NAME", "UPLOADED"];
-
-    fn cells(&self) -> Vec<String> {
-        let uploaded = if self.in_repository { "yes" } else { "not yet" };
-        vec![self.snapshot_id.clone(), self.names.join(","), uploaded.into()]
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use coppice_protocol::api::SnapshotInfo;
+
     use super::*;
 
     #[test]
@@ -169,5 +112,6 @@ mod tests {
         };
         let text = table(&[row("abcdé", "\x1b[2J"), row("x", "")]);
         assert_eq!(text, "ID     NAME  UPLOADED\nabcdé  ?[2J  yes\nx            yes\n");
+        assert!(table(&[row("x", &"n".repeat(70_000))]).ends_with("n  yes\n"));
     }
 }

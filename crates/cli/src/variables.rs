@@ -58,8 +58,12 @@ fn unquote(value: &str) -> Option<&str> {
         let comment = value.match_indices('#').find(|(at, _)| value[..*at].ends_with([' ', '\t']));
         return Some(comment.map_or(value, |(at, _)| value[..at].trim_end()));
     };
-    let (inside, rest) = value[1..].rsplit_once(quote)?;
-    Some(if rest.is_empty() || rest.trim_start().starts_with('#') { inside } else { value })
+    let ends: Vec<_> = value.match_indices(quote).skip(1).map(|(at, _)| at).collect();
+    let closes = |&&at: &&usize| {
+        let rest = &value[at + 1..];
+        rest.is_empty() || !value[..at].ends_with('\\') && rest.trim_start().starts_with('#')
+    };
+    (!ends.is_empty()).then(|| ends.iter().find(closes).map_or(value, |&at| &value[1..at]))
 }
 
 #[cfg(test)]
@@ -69,7 +73,7 @@ mod tests {
     #[test]
     fn a_file_from_windows_or_from_a_shell_is_read() {
         let text = coppice_recipe::decode(
-            "\u{feff}A=1 # b\r\n\r\n# c\r\nexport B = 'x y' # d\r\nC=a=b#c\r\n".as_bytes(),
+            "\u{feff}A=1 # b\r\n\r\n# c\r\nexport B = 'x y' # don't\r\nC=a=b#c\r\n".as_bytes(),
         );
         assert_eq!(
             parse(&text.unwrap()).unwrap().into_values().collect::<Vec<_>>(),

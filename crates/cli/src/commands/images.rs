@@ -11,7 +11,7 @@ use coppice_image::LocalImage;
 use coppice_protocol::templates::{self, BASE, Template};
 
 use super::{Action, fail_if_any};
-use crate::output::Format;
+use crate::output::{Format, Row, relative};
 use crate::pipe::Pipe;
 use crate::progress::Bar;
 
@@ -150,6 +150,22 @@ impl Action for Remove {
             errors.extend(removed.with_context(|| format!("cannot remove {name}")).err());
         }
         fail_if_any(errors)
+    }
+}
+
+impl Row for Template {
+    const HEADINGS: &[&str] = &["ID", "NAME", "CPUS", "MEMORY", "DISK", "UPDATED", "IMAGE"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.template_id.clone(),
+            self.names.join(","),
+            self.cpu_count.to_string(),
+            format!("{} MiB", self.memory_mb),
+            format!("{} MiB", self.disk_size_mb),
+            relative(self.updated_at),
+            self.image.clone().unwrap_or_default(),
+        ]
     }
 }
 

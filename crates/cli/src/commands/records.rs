@@ -70,11 +70,13 @@ impl Action for Inspect {
             return Ok(());
         }
         let refused = report.refused.iter().map(|(target, count)| format!("{target} ({count})"));
+        let word = |is_so| if is_so { "yes" } else { "no" };
         let lines = [
             format!("OOM kills:       {}", report.oom_kills),
-            format!("Disk full:       {}", if report.disk_full { "yes" } else { "no" }),
+            format!("Disk full:       {}", word(report.disk_full)),
             format!("Stalled by host: {} ms", report.stalled_ms),
             format!("Refused:         {}", refused.collect::<Vec<_>>().join(", ")),
+            format!("Truncated:       {}", word(report.truncated)),
         ];
         print(format!("\n{}\n\n", lines.map(|line| crate::output::harmless(&line)).join("\n")))
             .await?;

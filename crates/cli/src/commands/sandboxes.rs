@@ -4,12 +4,14 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use coppice_client::{Client, SandboxFilter};
-use coppice_protocol::api::{self, AutoResume, Connect, Forked, NewSandbox, State};
+use coppice_protocol::api::{
+    self, AutoResume, Connect, Forked, NewSandbox, Sandbox, SandboxInfo, State,
+};
 use coppice_protocol::templates::BASE;
 use futures_util::{StreamExt, stream};
 
 use super::{Action, fail_if_any, images};
-use crate::output::Format;
+use crate::output::{Format, Row, relative};
 use crate::values;
 use crate::variables::Variables;
 
@@ -226,5 +228,41 @@ impl Action for Fork {
         }
         self.format.many(&children).await?;
         fail_if_any(errors)
+    }
+}
+
+impl Row for Sandbox {
+    const HEADINGS: &[&str] = &["ID", "TEMPLATE", "CPUS", "MEMORY"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.sandbox_id.clone(),
+            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
+            self.cpu_count.to_string(),
+            format!("{} MiB", self.memory_mb),
+        ]
+    }
+}
+
+impl Row for SandboxInfo {
+    const HEADINGS: &[&str] =
+        &["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS", "METADATA"];
+
+    fn cells(&self) -> Vec<String> {
+        let (state, end) = match self.state {
+            State::Running => ("running", Some(self.end_at)),
+            State::Paused => ("paused", self.expires_at),
+        };
+        let metadata = self.metadata.iter().map(|(key, value)| format!("{key}={value}"));
+        vec![
+            self.sandbox_id.clone(),
+            self.alias.as_ref().unwrap_or(&self.template_id).clone(),
+            state.into(),
+            self.cpu_count.to_string(),
+            format!("{} MiB", self.memory_mb),
+            relative(self.started_at),
+            end.map_or_else(|| "never".into(), relative),
+            metadata.collect::<Vec<_>>().join(","),
+        ]
     }
 }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use clap::Args;
 use coppice_client::{Client, SnapshotFilter};
-use coppice_protocol::api::{self, NewSnapshot};
+use coppice_protocol::api::{self, NewSnapshot, SnapshotInfo};
 
 use super::Action;
-use crate::output::Format;
+use crate::output::{Format, Row};
 
 #[derive(Args)]
 pub struct Create {
@@ -66,5 +66,14 @@ impl Action for Rollback {
         let memory = self.reboot.then_some(false);
         let rollback = api::Rollback { snapshot_id: self.snapshot, memory };
         self.format.one(&client.rollback(&self.id, &rollback).await?).await
+    }
+}
+
+impl Row for SnapshotInfo {
+    const HEADINGS: &[&str] = &["ID", "NAME", "UPLOADED"];
+
+    fn cells(&self) -> Vec<String> {
+        let uploaded = if self.in_repository { "yes" } else { "not yet" };
+        vec![self.snapshot_id.clone(), self.names.join(","), uploaded.into()]
     }
 }

@@ -6,24 +6,25 @@ use anyhow::{Context, Result, ensure};
 use coppice_orchestrator::{DataDir, new_secret};
 
 pub const KEY_VARIABLE: &str = "COPPICE_API_KEY";
-pub const KEY_FILE: &str = "api-key";
 
 /// `COPPICE_API_KEY`, or else the folder's key, which is made if there is none.
 pub fn own_key(data_dir: &Path) -> Result<String> {
     let key = match std::env::var(KEY_VARIABLE) {
         Ok(key) => key,
         Err(_) => {
-            if !data_dir.join(KEY_FILE).exists() {
-                write_line(data_dir, KEY_FILE, &new_secret())?;
+            if !data_dir.join(DataDir::KEY_FILE).exists() {
+                write_line(data_dir, DataDir::KEY_FILE, &new_secret())?;
             }
-            std::fs::read_to_string(data_dir.join(KEY_FILE)).context("cannot read the API key")?
+            std::fs::read_to_string(data_dir.join(DataDir::KEY_FILE))
+                .context("cannot read the API key")?
         }
     };
     let key = key.trim();
     let usable = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(
         usable,
-        "the API key ({KEY_VARIABLE}, or the file `{KEY_FILE}`) must be one word of ASCII"
+        "the API key ({KEY_VARIABLE}, or the file `{}`) must be one word of ASCII",
+        DataDir::KEY_FILE
     );
     Ok(key.to_owned())
 }

@@ -8,7 +8,7 @@ use coppice_api::Api;
 use coppice_cluster::Front;
 use coppice_orchestrator::{Config, DataDir, KEY_SETTING, Node};
 
-use super::files::{KEY_FILE, KEY_VARIABLE, own_key, write_line};
+use super::files::{KEY_VARIABLE, own_key, write_line};
 use super::front::{listen, listen_with_tls, local_url};
 use super::settings::Settings;
 use super::stop_on_signal;
@@ -40,7 +40,7 @@ impl Serve {
             let url =
                 settings.advertise.clone().context("a node of a cluster needs --advertise")?.0;
             let tls = secure.as_ref().and_then(|(_, tls)| tls.as_ref());
-            let is_local = ["//localhost", "//127.", "//[::1]"].iter().any(|it| url.contains(it));
+            let is_local = url.parse().is_ok_and(|url| coppice_http::is_loopback(&url));
             match url.starts_with("https") {
                 true => ensure!(tls.is_some(), "to advertise {url} it needs --tls-listen"),
                 false => ensure!(
@@ -51,7 +51,7 @@ impl Serve {
             (joining.url, joining.certificate) = (Some(url), tls.map(|it| it.fingerprint.clone()));
         }
         let url = local_url(address);
-        write_line(&folder, "url", &url)?;
+        write_line(&folder, DataDir::URL_FILE, &url)?;
         let listeners = [(listener, None)].into_iter().chain(secure).collect();
 
         let stop = stop_on_signal()?;
@@ -76,7 +76,7 @@ async fn join(node: &Node, folder: &Path, key: &mut String) -> Result<Option<Arc
         catalog.set(KEY_SETTING, key).await?;
     } else {
         *key = catalog.setting_or(KEY_SETTING, key).await?;
-        write_line(folder, KEY_FILE, key)?;
+        write_line(folder, DataDir::KEY_FILE, key)?;
     }
     let front = Front::open(catalog.clone(), Some(name.to_owned())).await?;
     node.meet(front.as_peers()).await?;

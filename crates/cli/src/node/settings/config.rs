@@ -1,6 +1,7 @@
 //! From settings to what a node is opened with.
 
 use std::num::{NonZeroU32, NonZeroU64};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
@@ -72,9 +73,7 @@ impl Settings {
         );
         Ok(Storage {
             repository: match self.store.clone() {
-                Some(Location::Folder(dir)) => Some(Location::Folder(
-                    dir.canonicalize().or_else(|_| std::path::absolute(dir))?,
-                )),
+                Some(Location::Folder(dir)) => Some(Location::Folder(resolve(&dir)?)),
                 other => other,
             },
             catalog: match &self.catalog {
@@ -157,5 +156,25 @@ impl Settings {
             },
             fault_file: None,
         })
+    }
+}
+
+/// An absolute path with no `..` or link in the part of it that exists.
+fn resolve(path: &Path) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    match (path.canonicalize(), path.parent().zip(path.file_name())) {
+        (Err(_), Some((parent, name))) => Ok(resolve(parent)?.join(name)),
+        (resolved, _) => resolved,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_new_folder_may_be_named_through_a_parent() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path().canonicalize().unwrap();
+        std::fs::create_dir(root.join("here")).unwrap();
+        assert_eq!(super::resolve(&root.join("here/../a/b")).unwrap(), root.join("a/b"));
     }
 }

@@ -156,26 +156,42 @@ enum Written {
     List(Vec<String>),
 }
 
-fn text<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    Ok(match Written::deserialize(from)? {
-        Written::Text(text) => text,
-        Written::Number(number) => number.to_string(),
-        Written::Truth(truth) => truth.to_string(),
-        Written::List(items) => items.join(","),
-    })
+impl Written {
+    fn text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Number(number) => number.to_string(),
+            Self::Truth(truth) => truth.to_string(),
+            Self::List(items) => items.join(","),
+        }
+    }
 }
 
 pub fn one<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     from: D,
 ) -> Result<Option<T>, D::Error> {
-    text(from)?.trim().parse().map(Some).map_err(Error::custom)
+    Written::deserialize(from)?.text().trim().parse().map(Some).map_err(Error::custom)
 }
 
 pub fn list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     from: D,
 ) -> Result<Vec<T>, D::Error> {
-    text(from)?
-        .split_terminator(',')
-        .map(|item| item.trim().parse().map_err(Error::custom))
-        .collect()
+    let items = match Written::deserialize(from)? {
+        // An item may hold a comma, as a URL does.
+        Written::List(items) => items,
+        other => other.text().split_terminator(',').map(Into::into).collect(),
+    };
+    items.iter().map(|item| item.trim().parse().map_err(Error::custom)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn only_text_is_split_at_its_commas() {
+        let list = |written| super::list::<_, String>(written).unwrap();
+        assert_eq!(list(json!("a, b")), ["a", "b"]);
+        assert_eq!(list(json!(["a,b", "c"])), ["a,b", "c"]);
+    }
 }
