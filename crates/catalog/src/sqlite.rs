@@ -6,6 +6,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
 use tokio::sync::Mutex;
 
+use crate::templates::Recent;
 use crate::{Error, Result};
 
 /// Applied in order. The database's `user_version` counts those that it has had.
@@ -19,6 +20,7 @@ pub(crate) struct Sqlite {
     pub(crate) db: Mutex<SqliteConnection>,
     /// For long reads, which would otherwise hold up every change.
     pub(crate) reader: Mutex<SqliteConnection>,
+    pub(crate) templates: Recent,
     log: PathBuf,
 }
 
@@ -41,7 +43,7 @@ impl Sqlite {
             std::fs::File::open(folder)?.sync_all()?;
         }
         let reader = Mutex::new(options.read_only(true).connect().await?);
-        Ok(Self { db: Mutex::new(db), reader, log: log.into() })
+        Ok(Self { db: Mutex::new(db), reader, templates: Recent::default(), log: log.into() })
     }
 
     /// A commit is in the write-ahead log, or was synced by the checkpoint that took it from

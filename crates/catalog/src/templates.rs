@@ -1,10 +1,13 @@
 //! The table of templates. A snapshot is a template that names the sandbox it came from.
 
+use std::collections::HashMap;
+
 use coppice_layers::LayerId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Result};
+use crate::query::Query;
+use crate::{Catalog, Database, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TemplateKey {
@@ -60,6 +63,11 @@ type Name = Option<String>;
 /// [`COLUMNS`], and a device state.
 type Columns = (String, String, String, Name, Name, i64, i64, Option<i64>, String, Option<Vec<u8>>);
 
+/// Rows of a node's own database, by owner, name and tag. Whoever fills it or changes a template
+/// holds the lock until the database has answered.
+pub(crate) type Recent = tokio::sync::Mutex<HashMap<[String; 3], Option<Columns>>>;
+const MOST_RECENT: usize = 64;
+
 fn parse<R: DeserializeOwned>(columns: Columns) -> Result<(TemplateRow<R>, Vec<u8>)> {
     let (id, tag, owner, name, source, created_at, spawns, last_spawned_at, record, state) =
         columns;
@@ -83,7 +91,14 @@ impl Catalog {
         let TemplateKey { id, tag, owner, name } = &row.key;
         let query = query.bind(id).bind(tag).bind(owner).bind(name.as_deref());
         let query = query.bind(row.source.as_deref()).bind(row.created_at);
-        query.json(layers)?.json(&row.record)?.bind(state).run().await
+        self.change_templates(query.json(layers)?.json(&row.record)?.bind(state)).await
+    }
+
+    async fn change_templates(&self, query: Query<'_>) -> Result<()> {
+        let Database::Sqlite(sqlite) = &self.0 else { return query.run().await };
+        let mut recent = sqlite.templates.lock().await;
+        recent.clear();
+        query.run().await
     }
 
     /// The test of the owner where another column must choose the index.
@@ -98,6 +113,36 @@ impl Catalog {
         id_or_name: &str,
         tag: Option<&str>,
     ) -> Result<Vec<(TemplateRow<R>, Vec<u8>)>> {
+        self.template_rows(owner, id_or_name, tag).await?.into_iter().map(parse).collect()
+    }
+
+    /// One tag, for a start. A node's own database is asked only once, so its `usage` may be old.
+    pub async fn template_to_start<R: DeserializeOwned>(
+        &self,
+        owner: &str,
+        id_or_name: &str,
+        tag: &str,
+    ) -> Result<Option<(TemplateRow<R>, Vec<u8>)>> {
+        let read =
+            async { Result::Ok(self.template_rows(owner, id_or_name, Some(tag)).await?.pop()) };
+        let Database::Sqlite(sqlite) = &self.0 else { return read.await?.map(parse).transpose() };
+        let (mut recent, key) =
+            (sqlite.templates.lock().await, [owner, id_or_name, tag].map(Into::into));
+        if !recent.contains_key(&key) {
+            if recent.len() == MOST_RECENT {
+                recent.clear();
+            }
+            recent.insert(key.clone(), read.await?);
+        }
+        recent.get(&key).cloned().flatten().map(parse).transpose()
+    }
+
+    async fn template_rows(
+        &self,
+        owner: &str,
+        id_or_name: &str,
+        tag: Option<&str>,
+    ) -> Result<Vec<Columns>> {
         let is_owner = self.is_owner();
         let query = self.query(format!(
             "SELECT {COLUMNS}, state FROM templates \
@@ -105,7 +150,7 @@ impl Catalog {
                  (SELECT id FROM templates WHERE id = $2 AND {is_owner} LIMIT 1), \
                  (SELECT id FROM templates WHERE owner = $1 AND name = $2 LIMIT 1))",
         ));
-        query.bind(owner).bind(id_or_name).bind(tag).rows().await?.into_iter().map(parse).collect()
+        query.bind(owner).bind(id_or_name).bind(tag).rows().await
     }
 
     /// Newest first.
@@ -140,7 +185,7 @@ impl Catalog {
     /// Removes one tag of a template, or all.
     pub async fn remove_template(&self, id: &str, tag: Option<&str>) -> Result<()> {
         let query = self.query("DELETE FROM templates WHERE id = $1 AND ($2 IS NULL OR tag = $2)");
-        query.bind(id).bind(tag).run().await
+        self.change_templates(query.bind(id).bind(tag)).await
     }
 
     /// For a cluster, where counting in each create would make all of a template's take turns.

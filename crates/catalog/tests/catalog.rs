@@ -56,6 +56,24 @@ async fn templates_are_paged_newest_first_and_kept_to_their_owner() {
 }
 
 #[tokio::test]
+async fn a_start_sees_every_change_of_its_template() {
+    let dir = tempfile::tempdir().unwrap();
+    let catalog = Catalog::open(&dir.path().join("catalog.db")).await.unwrap();
+    let row = template("a", "me", 1);
+    let state = async |owner| {
+        let found = catalog.template_to_start::<String>(owner, "a", &row.key.tag).await;
+        found.unwrap().map(|(_, state)| state)
+    };
+    assert_eq!(state("me").await, None);
+    for saved in [vec![1], vec![2]] {
+        catalog.put_template(&row, &[], &saved).await.unwrap();
+        assert_eq!([state("me").await, state("you").await], [Some(saved), None]);
+    }
+    catalog.remove_template("a", None).await.unwrap();
+    assert_eq!(state("me").await, None);
+}
+
+#[tokio::test]
 async fn a_catalog_from_a_later_release_is_refused() {
     use sqlx::Connection;
     let dir = tempfile::tempdir().unwrap();

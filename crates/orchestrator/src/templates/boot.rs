@@ -51,7 +51,7 @@ impl Node {
         let is_stale: IsStale = |host, saved| {
             host.misfit(saved).is_some() || saved.cpu.baseline != host.runtime.cpu.baseline
         };
-        let (template, snapshot) = self.template(owner, reference).await?;
+        let (template, snapshot) = self.template_to_start(owner, reference).await?;
         let Some(image) = template.record.image_if(&self.host, is_stale) else {
             return Ok((template, snapshot));
         };

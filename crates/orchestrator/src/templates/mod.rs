@@ -121,6 +121,18 @@ impl Node {
         Ok((row, snapshot))
     }
 
+    /// Like [`Self::template`], but sooner, and its usage may be old.
+    async fn template_to_start(&self, owner: &str, reference: &str) -> Result<Pinned> {
+        if let Some(Reference { name, tag }) = Reference::parse(owner, reference) {
+            let tag = tag.as_deref().unwrap_or(Reference::DEFAULT_TAG);
+            let _reading = self.store.reading.read().await;
+            if let Some(row) = self.store.catalog.template_to_start(owner, &name, tag).await? {
+                return Ok(self.pinned(row));
+            }
+        }
+        self.template(owner, reference).await
+    }
+
     /// Like [`Self::template`], but a reference with no tag is content with any.
     pub async fn look_up(&self, owner: &str, reference: &str) -> Result<Template> {
         let (mut rows, tag) = self.visible(owner, reference).await?;
@@ -190,11 +202,12 @@ impl Node {
     ) -> Result<Vec<(Template, Arc<Snapshot>)>> {
         let _reading = self.store.reading.read().await;
         let rows = self.store.catalog.template::<Build>(owner, name, tag).await?;
-        let pinned = |(template, state): (Template, Vec<u8>)| {
-            let snapshot = self.store.snapshot(template.record.manifest.clone(), state.into());
-            (template, snapshot)
-        };
-        Ok(rows.into_iter().map(pinned).collect())
+        Ok(rows.into_iter().map(|row| self.pinned(row)).collect())
+    }
+
+    fn pinned(&self, (template, state): (Template, Vec<u8>)) -> Pinned {
+        let snapshot = self.store.snapshot(template.record.manifest.clone(), state.into());
+        (template, snapshot)
     }
 
     /// Records a snapshot durably, in place of an earlier build with its name and tag.
