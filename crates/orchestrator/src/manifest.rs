@@ -40,6 +40,10 @@ pub struct Manifest {
     /// Absent if only the disk was kept.
     pub memory: Option<Memory>,
     pub defaults: Defaults,
+    /// What the registry called the image that the disk began as: `sha256:` and the digest of its
+    /// index or manifest. Absent if it came from no registry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<String>,
 }
 
 impl Manifest {

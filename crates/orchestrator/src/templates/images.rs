@@ -199,6 +199,7 @@ impl Node {
             drives: Vec::new(),
             memory: None,
             defaults,
+            image_digest: None,
         };
         Ok(self.store.snapshot(manifest, Arc::default()))
     }
