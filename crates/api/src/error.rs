@@ -50,6 +50,7 @@ impl From<Error> for ApiError {
                 StatusCode::CONFLICT
             }
             Error::Limited(_) | Error::Full => StatusCode::TOO_MANY_REQUESTS,
+            Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unavailable(_) | Error::Elsewhere(_) => StatusCode::SERVICE_UNAVAILABLE,
             // The request chose that server, so its failure is not the node's.
@@ -67,6 +68,7 @@ impl From<Error> for ApiError {
         let is_late = matches!(error, Error::Full);
         let elsewhere = match error {
             Error::Elsewhere(elsewhere) => Some(elsewhere),
+            Error::DiskFull(_) => Some(Elsewhere::Any(None)),
             Error::Misfit { needs, .. } => Some(Elsewhere::Any(Some(needs))),
             _ => None,
         };

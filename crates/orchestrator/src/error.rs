@@ -28,6 +28,10 @@ pub enum Error {
         "this node has reached the maximum number of concurrent sandboxes that its memory can hold; try again"
     )]
     Full,
+    /// The host's disk has no room for the work, and none of it was done. A cluster tries new
+    /// work on another node.
+    #[error("{0}")]
+    DiskFull(String),
     #[error("{0}")]
     TooLarge(String),
     #[error("this Idempotency-Key was used for a different request")]
@@ -87,6 +91,7 @@ impl Error {
             Self::Unavailable(_) => Self::Unavailable(message),
             Self::Upstream(_) => Self::Upstream(message),
             Self::Full => Self::Full,
+            Self::DiskFull(_) => Self::DiskFull(message),
             _ => Self::Internal(message.into()),
         }
     }

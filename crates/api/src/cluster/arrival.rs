@@ -43,8 +43,9 @@ impl Local {
         request.extensions_mut().remove::<Secure>();
         let mut response = self.run_errand(&errand, request).await.into_response();
         // What does not fit here is passed on only while there is hope of a node that it does.
-        let is_final = response.status() == StatusCode::CONFLICT
-            && !(errand.origin.is_some() && errand.is_choosy);
+        let is_misfit =
+            matches!(response.status(), StatusCode::CONFLICT | StatusCode::INSUFFICIENT_STORAGE);
+        let is_final = is_misfit && !(errand.origin.is_some() && errand.is_choosy);
         let elsewhere = response.extensions_mut().remove::<Elsewhere>().filter(|_| !is_final);
         errand
             .origin
