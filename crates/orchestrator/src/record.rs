@@ -7,6 +7,7 @@ use coppice_catalog::SandboxRow;
 use coppice_layers::LayerId;
 use coppice_protocol::api::StringMap;
 use coppice_protocol::control::Init;
+use coppice_protocol::records::Summary;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -209,6 +210,22 @@ impl Record {
         init.env.insert("E2B_SANDBOX_ID".to_owned(), self.id.clone());
         init.env.insert("E2B_TEMPLATE_ID".to_owned(), self.template_id.clone());
         init
+    }
+}
+
+impl From<&Record> for Summary {
+    fn from(record: &Record) -> Self {
+        Self {
+            sandbox_id: record.id.clone(),
+            template_id: record.template_id.clone(),
+            alias: record.template_name.clone(),
+            parent_sandbox_id: record.parent.clone(),
+            metadata: record.metadata.clone(),
+            started_at: record.started_at,
+            ended_at: None,
+            end_reason: None,
+            end_detail: None,
+        }
     }
 }
 

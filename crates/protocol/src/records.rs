@@ -60,6 +60,55 @@ pub enum Event {
     Truncated,
 }
 
+impl Event {
+    /// Its line in the sandbox's log.
+    pub fn describe(&self) -> (Level, String) {
+        match self {
+            Self::Created => (Level::Info, "created".into()),
+            Self::Paused => (Level::Info, "paused".into()),
+            Self::Resumed => (Level::Info, "resumed".into()),
+            Self::Hibernated => (Level::Debug, "hibernated".into()),
+            Self::Woken => (Level::Debug, "woken".into()),
+            Self::Captured => (Level::Info, "captured, for a snapshot or a fork".into()),
+            Self::RolledBack => (Level::Info, "rolled back".into()),
+            Self::Moved { node } => (Level::Info, format!("moved to the node {node}")),
+            Self::Recovered { checkpoint_at } => {
+                (Level::Warn, format!("its node failed: back at its checkpoint of {checkpoint_at}"))
+            }
+            Self::Ended { reason: EndReason::Killed, .. } => (Level::Info, "killed".into()),
+            Self::Ended { reason: EndReason::Expired, .. } => (Level::Warn, "expired".into()),
+            Self::Ended { detail, .. } => {
+                (Level::Error, format!("lost: {}", detail.as_deref().unwrap_or_default()))
+            }
+            Self::CommandStarted { pid, command, user } => {
+                (Level::Info, format!("[{pid}] {user}$ {command}"))
+            }
+            Self::CommandEnded { pid, status, duration_ms, timed_out, .. } => {
+                let late = if *timed_out { ", at its time limit" } else { "" };
+                (Level::Info, format!("[{pid}] {status} after {duration_ms} ms{late}"))
+            }
+            Self::OomKill { count } => {
+                (Level::Warn, format!("the guest ran out of memory; processes killed: {count}"))
+            }
+            Self::DiskFull => (Level::Warn, "the guest's disk is full".into()),
+            Self::Refused { target } => (Level::Warn, format!("refused {target}")),
+            Self::Stalled { ms } => (Level::Debug, format!("the host kept it waiting for {ms} ms")),
+            Self::Truncated => {
+                (Level::Warn, "there are too many commands or refusals to keep".into())
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, PartialOrd)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EndReason {

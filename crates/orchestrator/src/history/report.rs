@@ -36,7 +36,7 @@ impl Node {
         self.history.flush().await;
         let known = self.store.catalog.history(id).await?;
         let known = known.filter(|(of, _)| of == owner).map(|(_, summary)| summary);
-        let known = known.or_else(|| Some(self.info(owner, id).ok()?.summary()));
+        let known = known.or_else(|| Some(Summary::from(&*self.info(owner, id).ok()?)));
         let summary = known
             .ok_or_else(|| Error::NotFound(format!("there is no record of sandbox {id:.64}")))?;
         let events = self.store.catalog.events(id).await?.into_iter();
