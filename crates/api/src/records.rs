@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::http::Method;
 use axum::response::Response;
-use coppice_protocol::records::{EndReason, Event, LogEntry, Logs, Metric, Report, Summary};
+use coppice_protocol::records::{Event, Level, LogEntry, Logs, Metric, Report, Summary};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -48,15 +48,6 @@ pub(crate) struct LogQuery {
 enum Direction {
     Forward,
     Backward,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, PartialOrd)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Debug,
-    Info,
-    Warn,
-    Error,
 }
 
 /// In Unix seconds.
@@ -104,7 +95,7 @@ pub(crate) async fn logs(
         events.reverse();
     }
     let wanted = |(at, event): (Timestamp, Event)| {
-        let ((level, message), now) = (describe(&event), at.as_millisecond());
+        let ((level, message), now) = (event.describe(), at.as_millisecond());
         let is_in_range = query
             .cursor
             .or(query.start)
@@ -132,41 +123,6 @@ pub(crate) async fn old_logs(
     let lines =
         entries.iter().map(|entry| json!({"timestamp": entry.timestamp, "line": entry.message}));
     Ok(Json(json!({"logs": lines.collect::<Value>(), "logEntries": entries})))
-}
-
-fn describe(event: &Event) -> (Level, String) {
-    match event {
-        Event::Created => (Level::Info, "created".into()),
-        Event::Paused => (Level::Info, "paused".into()),
-        Event::Resumed => (Level::Info, "resumed".into()),
-        Event::Hibernated => (Level::Debug, "hibernated".into()),
-        Event::Woken => (Level::Debug, "woken".into()),
-        Event::Captured => (Level::Info, "captured, for a snapshot or a fork".into()),
-        Event::RolledBack => (Level::Info, "rolled back".into()),
-        Event::Moved { node } => (Level::Info, format!("moved to the node {node}")),
-        Event::Recovered { checkpoint_at } => {
-            (Level::Warn, format!("its node failed: back at its checkpoint of {checkpoint_at}"))
-        }
-        Event::Ended { reason: EndReason::Killed, .. } => (Level::Info, "killed".into()),
-        Event::Ended { reason: EndReason::Expired, .. } => (Level::Warn, "expired".into()),
-        Event::Ended { detail, .. } => {
-            (Level::Error, format!("lost: {}", detail.as_deref().unwrap_or_default()))
-        }
-        Event::CommandStarted { pid, command, user } => {
-            (Level::Info, format!("[{pid}] {user}$ {command}"))
-        }
-        Event::CommandEnded { pid, status, duration_ms, timed_out, .. } => {
-            let late = if *timed_out { ", at its time limit" } else { "" };
-            (Level::Info, format!("[{pid}] {status} after {duration_ms} ms{late}"))
-        }
-        Event::OomKill { count } => {
-            (Level::Warn, format!("the guest ran out of memory; processes killed: {count}"))
-        }
-        Event::DiskFull => (Level::Warn, "the guest's disk is full".into()),
-        Event::Refused { target } => (Level::Warn, format!("refused {target}")),
-        Event::Stalled { ms } => (Level::Debug, format!("the host kept it waiting for {ms} ms")),
-        Event::Truncated => (Level::Warn, "there are too many commands or refusals to keep".into()),
-    }
 }
 
 pub(crate) async fn metrics(

@@ -68,7 +68,7 @@ impl History {
 
     /// Notes a step in a sandbox's life, and tells the webhooks.
     pub(crate) fn mark(&self, record: &Record, event: Event) {
-        let (mut summary, now) = (record.summary(), record::now());
+        let (mut summary, now) = (Summary::from(record), record::now());
         if let Event::Ended { reason, detail } = &event {
             (summary.ended_at, summary.end_reason) = (Some(now), Some(*reason));
             summary.end_detail.clone_from(detail);
@@ -108,22 +108,6 @@ impl History {
             pending.0.splice(..0, histories);
             pending.1.splice(..0, events);
             self.added.notify_one();
-        }
-    }
-}
-
-impl Record {
-    fn summary(&self) -> Summary {
-        Summary {
-            sandbox_id: self.id.clone(),
-            template_id: self.template_id.clone(),
-            alias: self.template_name.clone(),
-            parent_sandbox_id: self.parent.clone(),
-            metadata: self.metadata.clone(),
-            started_at: self.started_at,
-            ended_at: None,
-            end_reason: None,
-            end_detail: None,
         }
     }
 }
