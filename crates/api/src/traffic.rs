@@ -78,7 +78,12 @@ impl Traffic {
             (1..=MAX_ID).contains(&id.len()) && id.bytes().all(|it| it.is_ascii_graphic())
         };
         let id = given.filter(is_plain).map_or_else(new_id, str::to_owned);
-        let span = tracing::info_span!("request", request = id, sandbox = field::Empty);
+        let span = tracing::info_span!(
+            "request",
+            request = id,
+            sandbox = field::Empty,
+            otel.kind = "server"
+        );
         let mut segments = request.uri().path().split('/').skip_while(|&it| it != "sandboxes");
         if let Some(sandbox) = segments.nth(1).filter(|&it| target::is_id(it) && it != "metrics") {
             span.record("sandbox", sandbox);
