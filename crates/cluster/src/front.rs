@@ -178,8 +178,8 @@ impl Front {
                     continue;
                 }
                 Err(error) => {
-                    let (node, error) = (&peer.id, error_chain(&error));
-                    return Err(Error::Unavailable(format!("the node {node} broke off: {error}")));
+                    let (node, cause) = (peer.id.clone(), error_chain(&error));
+                    return Err(Error::BrokeOff { node, cause });
                 }
             };
             let Some(elsewhere) = errand::take::<Elsewhere>(response.headers_mut(), ELSEWHERE)

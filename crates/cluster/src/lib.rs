@@ -26,6 +26,9 @@ pub enum Error {
     /// The same request may succeed later.
     #[error("{0}")]
     Unavailable(String),
+    /// The node got the request and gave no answer, so it may have carried it out.
+    #[error("the node {node} broke off: {cause}")]
+    BrokeOff { node: String, cause: String },
     #[error(transparent)]
     Catalog(#[from] coppice_catalog::Error),
 }
