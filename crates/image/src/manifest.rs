@@ -182,13 +182,14 @@ impl Image {
             workdir: process.working_dir.filter(|workdir| !workdir.is_empty()),
             entrypoint: process.entrypoint.unwrap_or_default(),
             cmd: process.cmd.unwrap_or_default(),
+            ..Config::default()
         };
         Ok(Self { config, diff_ids })
     }
 
     /// The configuration document of this image, for this machine.
     pub fn encode(self) -> Vec<u8> {
-        let Config { env, user, workdir, entrypoint, cmd } = self.config;
+        let Config { env, user, workdir, entrypoint, cmd, .. } = self.config;
         let document = ConfigDocument {
             platform: Platform {
                 os: OS.into(),

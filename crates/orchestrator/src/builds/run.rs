@@ -170,7 +170,7 @@ impl Build<'_> {
             let (key, this) = (cache::key(json!(["grow", image.layers, disk_mib])), node.clone());
             let make =
                 async move { (this.grow(image.layers, size, Defaults::default()).await, pins).0 };
-            let coppice_image::Config { env, user, workdir, entrypoint, cmd } = image.config;
+            let coppice_image::Config { env, user, workdir, entrypoint, cmd, .. } = image.config;
             (node.cached(owner, key, make).await?, Config { env, user, workdir, entrypoint, cmd })
         };
         let disk = node.sized(&disk, Machine::new(size.cpus, size.memory_mib));
