@@ -99,6 +99,14 @@ impl Cache {
         self.make_room(0).await
     }
 
+    /// Evicts up to `bytes` because the file system is nearly full. Running guests keep some cache.
+    pub async fn shed(self: &Arc<Self>, bytes: u64) -> io::Result<()> {
+        let _turn = self.turn.lock().await;
+        let held = self.ledger.lock().bytes;
+        let goal = held.saturating_sub(bytes).max(self.limits.bytes / 16);
+        if goal < held { self.evict(goal).await } else { Ok(()) }
+    }
+
     pub fn usage(&self) -> Usage {
         Usage { cached_bytes: self.ledger.lock().bytes, fetched_bytes: self.fetched.load(Relaxed) }
     }
