@@ -1,14 +1,27 @@
 //! Commands to `/dev/ublk-control`, one at a time.
 
-use std::{fs::File, io, os::fd::AsRawFd, process};
+use std::{
+    fs::File,
+    io,
+    os::fd::AsRawFd,
+    process,
+    time::{Duration, Instant},
+};
 
-use io_uring::{IoUring, opcode::UringCmd80, squeue::Entry128, types::Fd};
+use io_uring::{
+    IoUring,
+    opcode::UringCmd80,
+    squeue::Entry128,
+    types::{Fd, SubmitArgs, Timespec},
+};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi;
 
 pub const PATH: &str = "/dev/ublk-control";
+/// Adding a device takes milliseconds. A driver that crashes in it never answers.
+const ADD_LIMIT: Duration = Duration::from_secs(20);
 
 pub struct Control {
     file: File,
@@ -26,37 +39,36 @@ impl Control {
         self.exchange(command, device, &mut ())
     }
 
-    /// Sends a command for which the kernel reads or fills `argument`.
+    /// Sends a command for which the kernel reads or fills `argument`. After `TIMEDOUT`, which only
+    /// `ADD_DEV` gives, this must not be used again: the late answer would pass for the next one's.
     pub fn exchange<T: FromBytes + IntoBytes>(
         &mut self,
         command: u32,
         device: u32,
         argument: &mut T,
     ) -> Result<(), Errno> {
-        let argument = argument.as_mut_bytes();
+        let mut copy = argument.as_mut_bytes().to_vec();
         let header = abi::ControlCommand {
             device,
             queue: u16::MAX,
-            len: u16::try_from(argument.len()).map_err(|_| Errno::INVAL)?,
-            address: if argument.is_empty() { 0 } else { argument.as_mut_ptr() as u64 },
+            len: u16::try_from(copy.len()).map_err(|_| Errno::INVAL)?,
+            address: if copy.is_empty() { 0 } else { copy.as_mut_ptr() as u64 },
             data: process::id().into(),
             unused: 0,
         };
         let mut bytes = [0; 80];
         bytes[..size_of_val(&header)].copy_from_slice(header.as_bytes());
         let entry = UringCmd80::new(Fd(self.file.as_raw_fd()), command).cmd(bytes).build();
-        // SAFETY: any bytes are valid for `argument`, and it stays borrowed while the kernel may
-        // use it: the loop below ends only once the command is complete.
+        // SAFETY: `copy` outlives the kernel's use of it: it is freed only once the command is
+        // complete, and is leaked otherwise.
         unsafe { self.ring.submission().push(&entry) }.map_err(|_| Errno::BUSY)?;
-        loop {
-            // Entering the ring fails only when interrupted or short of memory.
-            let _ = self.ring.submit_and_wait(1);
-            match self.ring.completion().next().map(|done| done.result()) {
-                Some(0..) => return Ok(()),
-                Some(errno) => return Err(Errno::from_raw_os_error(-errno)),
-                None => {}
-            }
-        }
+        let deadline = (command == abi::ADD_DEV).then(|| Instant::now() + ADD_LIMIT);
+        let Some(result) = await_result(&mut self.ring, deadline) else {
+            std::mem::forget(copy);
+            return Err(Errno::TIMEDOUT);
+        };
+        argument.as_mut_bytes().copy_from_slice(&copy);
+        if result < 0 { Err(Errno::from_raw_os_error(-result)) } else { Ok(()) }
     }
 
     pub fn features(&mut self) -> Result<u64, Errno> {
@@ -67,5 +79,20 @@ impl Control {
     pub fn info(&mut self, device: u32) -> Result<abi::DeviceInfo, Errno> {
         let mut info = abi::DeviceInfo::default();
         self.exchange(abi::GET_DEV_INFO, device, &mut info).map(|()| info)
+    }
+}
+
+/// Submits what is queued, and waits for its result. `None` if the deadline comes first.
+fn await_result(ring: &mut IoUring<Entry128>, deadline: Option<Instant>) -> Option<i32> {
+    let second = Timespec::new().sec(1);
+    loop {
+        // Entering the ring fails only when interrupted, short of memory or out of time.
+        let _ = ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&second));
+        if let Some(done) = ring.completion().next() {
+            return Some(done.result());
+        }
+        if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            return None;
+        }
     }
 }

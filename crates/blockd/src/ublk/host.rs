@@ -9,9 +9,12 @@ use std::{
     process::Command,
 };
 
+use rustix::io::Errno;
+
 use super::{
-    REQUIRED_FEATURES,
+    REQUIRED_FEATURES, abi,
     control::{self, Control},
+    queue,
 };
 
 /// Our devices take their numbers from here, so that a udev rule can tell them from others.
@@ -49,9 +52,76 @@ pub fn usable() -> Result<(), String> {
     }
 }
 
+/// These have a change to the driver without the one that it depends on, so their first `ADD_DEV`
+/// follows a null pointer.
 fn crashes_on_ublk(release: &str) -> bool {
     let version = release.split(|c: char| !c.is_ascii_digit() && c != '.').next();
-    matches!(version, Some("6.18.4" | "6.18.5"))
+    // Ubuntu's releases are VERSION-BUILD-FLAVOUR, and each flavour counts its own builds.
+    let mut parts = release.split('-').skip(1);
+    let ubuntu = parts.next().and_then(|build| build.parse::<u32>().ok()).zip(parts.next());
+    match (version, ubuntu) {
+        (Some("6.18.4" | "6.18.5"), _) => true,
+        (Some("6.17.0"), Some((build, "generic"))) => build < 41,
+        (Some("6.17.0"), Some((build, "aws"))) => build < 1020,
+        // No build of these is known to be mended.
+        (Some("6.17.0" | "6.18.0"), Some(_)) => true,
+        _ => false,
+    }
+}
+
+/// Whether this kernel survives making a device, for bad kernels that [`usable`] does not know.
+/// With `may_try`, one that the file `marker` does not name is tried. The marker is written first,
+/// so a host that crashes is not crashed again each time that it starts its node.
+pub fn trial(marker: &Path, may_try: bool) -> Result<(), String> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    trial_of(&release, marker, may_try.then_some(answers_add_dev))
+}
+
+fn trial_of(
+    release: &str,
+    marker: &Path,
+    answers: Option<impl FnOnce() -> bool>,
+) -> Result<(), String> {
+    let (started, passed) = (format!("{release} started\n"), format!("{release} passed\n"));
+    let failed = Err(format!(
+        "Linux {release} crashed or hung on its first ublk device; to try again, remove {}",
+        marker.display()
+    ));
+    let known = fs::read_to_string(marker).unwrap_or_default();
+    if known == started {
+        return failed;
+    }
+    let Some(answers) = answers.filter(|_| known != passed) else { return Ok(()) };
+    let write = |line: &str| {
+        fs::write(marker, line)?;
+        marker.ancestors().take(2).try_for_each(|path| File::open(path)?.sync_all())
+    };
+    // A node must start on a full disk too, so it does without a marker that it cannot write.
+    let _ = write(&started);
+    if !answers() {
+        return failed;
+    }
+    let _ = write(&passed);
+    Ok(())
+}
+
+/// Adds a device and deletes it. A refusal is an answer too, and is left to each disk to report.
+fn answers_add_dev() -> bool {
+    let Ok(mut control) = Control::open() else { return true };
+    // The kernel chooses the number. The device is never started, so it gets no block device.
+    let mut info = abi::DeviceInfo {
+        queues: 1,
+        depth: queue::DEPTH,
+        max_transfer: queue::MAX_TRANSFER,
+        id: u32::MAX,
+        flags: REQUIRED_FEATURES,
+        ..Default::default()
+    };
+    let added = control.exchange(abi::ADD_DEV, u32::MAX, &mut info);
+    if added.is_ok() {
+        let _ = control.order(abi::DEL_DEV, info.id);
+    }
+    added != Err(Errno::TIMEDOUT)
 }
 
 /// Keeps udev, where it runs, from reading our devices. The rule lasts until the next boot.
@@ -85,8 +155,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_two_bad_kernels_are_refused() {
-        assert!(["6.18.4", "6.18.5-arch1-1", "6.18.5+deb14"].into_iter().all(crashes_on_ublk));
-        assert!(!["6.18.40", "6.18.6-1", "6.1.84", "16.18.4"].into_iter().any(crashes_on_ublk));
+    fn only_the_bad_kernels_are_refused() {
+        let bad = "6.18.4 6.18.5-arch1-1 6.18.5+deb14 6.17.0-29-generic 6.17.0-40-generic-64k \
+                   6.17.0-1019-aws 6.17.0-1015-azure 6.17.0-1030-gcp 6.18.0-5-generic";
+        let good = "6.18.40 6.18.6-1 6.1.84 16.18.4 6.17.0-41-generic 6.17.0-1020-aws 6.17.0 \
+                    6.8.0-1052-azure 7.0.0-30-generic 6.17.0-63.fc43.x86_64 6.17.0-arch1-1";
+        for (releases, expected) in [(bad, true), (good, false)] {
+            for release in releases.split_whitespace() {
+                assert_eq!(crashes_on_ublk(release), expected, "{release}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_kernel_is_tried_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let marker = folder.path().join("marker");
+        let not_again = Some(|| panic!("it was tried again"));
+        let crash = || trial_of("1.0", &marker, Some(|| panic!("the host crashes")));
+        std::panic::catch_unwind(crash).unwrap_err();
+        assert!(trial_of("1.0", &marker, not_again).unwrap_err().contains("1.0 crashed or hung"));
+        assert!(trial_of("1.1", &marker, Some(|| false)).unwrap_err().contains("1.1 crashed"));
+        assert_eq!(trial_of("1.2", &marker, Some(|| true)), Ok(()));
+        assert_eq!(trial_of("1.2", &marker, not_again), Ok(()));
     }
 }
