@@ -7,7 +7,7 @@ use std::time::Duration;
 use coppice_net::Attached;
 use coppice_protocol::control::VOLUME_ROUTE;
 use coppice_protocol::templates::BASE;
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::{Method, Request, Response};
 
@@ -25,7 +25,7 @@ use crate::parts::Mode;
 use crate::table::Status;
 use crate::{guest, ids};
 
-/// How long a client may leave a transfer waiting, since it holds a VM.
+/// How long a client may leave an upload waiting, since it holds a VM and the volume's lock.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 
 fn until_stalled(body: Body) -> Body {
@@ -139,25 +139,12 @@ impl Node {
             merged.iter().for_each(|merged| merged.apply(&mut manifest));
             self.replace_disk(&volume.id, &manifest.drives[0], alone.as_ref()).await?;
         }
-        // The VM lives until the answer has been read, or its reader has stalled.
-        let (head, mut body) = response.into_parts();
-        let (sender, mut frames) = tokio::sync::mpsc::channel(4);
-        tokio::spawn(async move {
-            let _held = (helper, turn);
-            loop {
-                let frame = body.frame().await;
-                let is_last = !matches!(frame, Some(Ok(_)));
-                if sender.send_timeout(frame, STALL_LIMIT).await.is_err() || is_last {
-                    break;
-                }
-            }
-        });
-        let frames = stream::poll_fn(move |cx| {
-            frames.poll_recv(cx).map(|next| match next {
-                Some(frame) => frame.map(|frame| frame.map_err(Into::into)),
-                None => Some(Err("the reader stalled".into())),
-            })
-        });
-        Ok(Response::from_parts(head, StreamBody::new(frames.fuse()).boxed_unsync()))
+        // The VM lives until the answer has been read or dropped, however slow its reader is.
+        let held = (helper, turn);
+        let keep = move |error: hyper::Error| {
+            let _held = &held;
+            error.into()
+        };
+        Ok(response.map(|body| body.map_err(keep).boxed_unsync()))
     }
 }
