@@ -64,7 +64,11 @@ mod imp {
         std::thread::sleep(Duration::from_millis(5));
         let (_, last, end) = sample();
         let khz = u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos();
-        format!("console=ttyS0 reboot=t tsc=reliable tsc_early_khz={khz} no_timer_check")
+        // QEMU 7.2 gets the flags of `cmpxchg16b` wrong, and the kernel's allocator then corrupts
+        // its lists. Programs still see the feature in CPUID, since x86-64-v2 needs it.
+        format!(
+            "console=ttyS0 reboot=t tsc=reliable tsc_early_khz={khz} no_timer_check clearcpuid=cx16"
+        )
     }
 }
 
