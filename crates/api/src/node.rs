@@ -67,14 +67,14 @@ pub(crate) async fn member(Operator(api): Operator, Id(id): Id) -> Result<Json<M
 pub(crate) async fn vacate(
     Operator(api): Operator,
     Id(id): Id,
-    Body(Drain { wait }): Body<Drain>,
+    Body(drain): Body<Drain>,
 ) -> Result<Json<Drained>> {
     front(&api)?;
     if api.node.cluster().is_some_and(|(name, _)| name != id) {
         return Err(Error::Elsewhere(Elsewhere::Node(id)).into());
     }
     let node = api.node.clone();
-    stop_after(api, async move { node.vacate(wait).await }).await
+    stop_after(api, async move { node.vacate(drain).await }).await
 }
 
 pub(crate) async fn drain(Operator(api): Operator) -> Result<Json<Drained>> {

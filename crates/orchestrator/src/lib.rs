@@ -9,6 +9,7 @@ mod cache;
 mod capture;
 mod create;
 mod data_dir;
+mod drain;
 mod error;
 mod exec;
 mod fold;

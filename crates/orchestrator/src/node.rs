@@ -8,8 +8,8 @@ use coppice_assets::Assets;
 use coppice_blockd::{Backend, Blockd, Rate};
 use coppice_layers::LayerDir;
 use coppice_net::Network;
-use coppice_protocol::api::Drained;
 use coppice_protocol::error_chain;
+use coppice_supervise::supervise;
 use coppice_vmm::{Baseline, EngineKind, Jailer};
 use futures_util::future::join_all;
 use ring::hmac;
@@ -21,7 +21,6 @@ use tracing::Instrument;
 
 use crate::builds::Jobs;
 use crate::cache::Underway;
-use crate::capture::{Flush, Keep};
 use crate::data_dir::DataDir;
 use crate::error::{Context, Elsewhere, Error, Result};
 use crate::governor::{Governor, Rules};
@@ -186,21 +185,34 @@ impl Node {
         node.govern(node.config.rules, node.config.memory_limit_mib)?;
         if let Some(member) = &node.store.member {
             node.join(member).await?;
-            node.chores.lock().await.spawn(node.clone().keep_lease(member.clone()));
+            let member = member.clone();
+            node.start_loop("the lease", move |node| node.keep_lease(member.clone())).await;
         }
         node.recover().await?;
-        // Setup does not know the times that the node is served with.
+        // `coppice setup` opens the node without the server's retention settings, so it must not
+        // expire anything.
         if node.network.is_some() {
-            let mut chores = node.chores.lock().await;
-            chores.spawn(node.clone().keep_expiring());
-            chores.spawn(node.clone().keep_governing());
-            node.tasks.spawn(node.clone().keep_pools());
-            if let Some(member) = &node.store.member {
-                chores.spawn(node.clone().keep_freezing(member.clone()));
-                chores.spawn(node.clone().keep_tending(member.clone()));
+            node.start_loop("expiry", Self::keep_expiring).await;
+            node.start_loop("the memory governor", Self::keep_governing).await;
+            let pooling = node.clone();
+            node.tasks.spawn(supervise("the pool", move || pooling.clone().keep_pools()));
+            if let Some(member) = node.store.member.clone() {
+                let other = member.clone();
+                node.start_loop("freezing", move |node| node.keep_freezing(other.clone())).await;
+                node.start_loop("the steward", move |node| node.keep_tending(member.clone())).await;
             }
         }
         Ok(node)
+    }
+
+    /// Runs a background loop until the node closes, and starts it again if it panics.
+    async fn start_loop<F: Future<Output = ()> + Send + 'static>(
+        self: &Arc<Self>,
+        name: &'static str,
+        run: impl Fn(Arc<Self>) -> F + Send + 'static,
+    ) {
+        let node = self.clone();
+        self.chores.lock().await.spawn(supervise(name, move || run(node.clone())));
     }
 
     async fn keep_expiring(self: Arc<Self>) {
@@ -208,6 +220,9 @@ impl Node {
         let interval = (cache_seconds.min(record_seconds) / 2).clamp(1, 300);
         loop {
             tokio::time::sleep(Duration::from_secs(interval.into())).await;
+            if self.steps("expiry").fails_at("begin").is_err() {
+                continue;
+            }
             self.jobs.expire();
             let histories = match self.store.member {
                 Some(_) => Ok(()),
@@ -231,51 +246,6 @@ impl Node {
     /// How long the latest capture kept its guest from running.
     pub fn last_stop(&self) -> Duration {
         *self.stopped_for.borrow()
-    }
-
-    /// Pauses every sandbox, and refuses to start any from then on. If one cannot be paused, the
-    /// node goes back to work. Otherwise it uploads what is left, unless the repository fails.
-    pub async fn drain(self: &Arc<Self>) -> Result<Drained> {
-        self.detached(|node| async move {
-            node.take_work(false).await;
-            *node.open.write().await = false;
-            let running = node.table.all().into_iter().filter(|status| !status.record.is_paused());
-            let pauses = running.map(async |status| {
-                let pause = status
-                    .ask(&node, |sandbox| Box::pin(sandbox.pause(Keep::Everything, Flush::Try)));
-                (pause.await, status.record.id.clone())
-            });
-            let mut drained = Drained::default();
-            for (result, id) in join_all(pauses.collect::<Vec<_>>()).await {
-                match result {
-                    Ok(()) => drained.paused.push(id),
-                    Err(error) if error.is_overtaken() => {}
-                    Err(error) => drop(drained.failed.insert(id, error_chain(&error))),
-                }
-            }
-            *node.open.write().await = !drained.failed.is_empty();
-            node.take_work(!drained.failed.is_empty()).await;
-            if drained.failed.is_empty() {
-                let finish = async {
-                    node.store.finish_uploads().await?;
-                    for status in node.table.all().iter().filter(|_| node.store.member.is_some()) {
-                        match status.ask(&node, |it| Box::pin(it.hand_over(true))).await {
-                            Err(error) if !error.is_overtaken() => return Err(error),
-                            _ => {}
-                        }
-                    }
-                    Ok(())
-                };
-                node.until_closing(finish).await.unwrap_or_else(|error| {
-                    tracing::warn!(
-                        error = error_chain(&error),
-                        "some layers are only on this node"
-                    );
-                });
-            }
-            Ok(drained)
-        })
-        .await
     }
 
     /// Finishes what is under way and lets go. Running sandboxes run on, for the next node on this

@@ -44,4 +44,8 @@ pub struct Drain {
     /// Let running sandboxes finish, in place of moving them.
     #[serde(default)]
     pub wait: bool,
+    /// How long the node has until its host ends it. What cannot be moved in that time is paused to
+    /// the node's own disk.
+    #[serde(rename = "graceSeconds", skip_serializing_if = "Option::is_none")]
+    pub grace_seconds: Option<u32>,
 }

@@ -7,6 +7,7 @@ use coppice_protocol::cluster::{self, Member};
 
 use super::{Action, fail_if_any};
 use crate::output::{Format, Row};
+use crate::values;
 
 #[derive(Args)]
 pub struct List {
@@ -46,6 +47,9 @@ pub struct Drain {
     /// Let its running sandboxes finish instead
     #[arg(long, requires = "node")]
     wait: bool,
+    /// The time until its host ends it. What cannot be moved by then is paused to its own disk
+    #[arg(long, requires = "node", value_name = "TIME", value_parser = values::seconds)]
+    grace: Option<u32>,
     #[command(flatten)]
     format: Format,
 }
@@ -62,8 +66,9 @@ impl Row for Left<'_> {
 
 impl Action for Drain {
     async fn run(self, client: &Client) -> Result<()> {
+        let drain = cluster::Drain { wait: self.wait, grace_seconds: self.grace };
         let (drained, verb) = match &self.node {
-            Some(node) => (client.vacate(node, &cluster::Drain { wait: self.wait }).await?, "move"),
+            Some(node) => (client.vacate(node, &drain).await?, "move"),
             None => (client.drain().await?, "pause"),
         };
         let paused = drained.paused.iter().map(|id| Left(id, "paused"));

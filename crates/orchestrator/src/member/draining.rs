@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_protocol::api::Drained;
+use coppice_protocol::cluster::Drain;
 use coppice_protocol::error_chain;
 use futures_util::{StreamExt, stream};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::capture::{Flush, Keep};
 use crate::error::Result;
@@ -17,24 +18,53 @@ use crate::table::Status;
 const PATIENCE: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(50);
 const MOVES_FOR_A_CORE: usize = 4;
+/// Between attempts after a failure, such as a slow repository or a database's failover.
+const RETRY: Duration = Duration::from_secs(5);
+/// How long a drain that has no grace period goes on through failures.
+const FAILURE_LIMIT: Duration = Duration::from_secs(60);
 
 impl Node {
     /// Takes no new work, lets builds end, and hands every sandbox over. With `wait`, one that runs
-    /// is left to end or pause first. If one cannot be handed over, the node goes back to work.
-    pub async fn vacate(self: &Arc<Self>, wait: bool) -> Result<Drained> {
+    /// is left to end or pause first.
+    ///
+    /// With a grace period, what has not moved after three quarters of it is paused to this node's
+    /// disk. If a sandbox is left running in the end, the node goes back to work.
+    pub async fn vacate(self: &Arc<Self>, drain: Drain) -> Result<Drained> {
         self.member()?;
         self.detached(|node| async move {
             node.take_work(false).await;
-            let drained = node.until_closing(async { Ok(node.empty(wait).await) }).await?;
+            let mut drained = Drained::default();
+            let grace = drain.grace_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+            let work = async {
+                match grace {
+                    Some(grace) => node.empty_within(grace, drain.wait, &mut drained).await,
+                    None => node.empty(FAILURE_LIMIT, drain.wait, &mut drained).await,
+                }
+                Ok(())
+            };
+            node.until_closing(work).await?;
             node.take_work(!drained.failed.is_empty()).await;
             Ok(drained)
         })
         .await
     }
 
-    async fn empty(&self, wait: bool) -> Drained {
-        let mut drained = Drained::default();
-        while drained.failed.is_empty() {
+    async fn empty_within(&self, grace: Duration, wait: bool, drained: &mut Drained) {
+        let deadline = Instant::now() + grace;
+        if timeout(grace / 4 * 3, self.empty(grace, wait, drained)).await.is_err() {
+            self.pause_all(drained).await;
+            while !drained.failed.is_empty() && Instant::now() + RETRY < deadline {
+                sleep(RETRY).await;
+                self.pause_all(drained).await;
+            }
+        }
+    }
+
+    /// Returns when the node is empty, or when moves have failed for `limit` on end.
+    async fn empty(&self, limit: Duration, wait: bool, drained: &mut Drained) {
+        let mut failing_since = None;
+        loop {
+            drained.failed.clear();
             if self.jobs.is_idle() {
                 let mut open = self.open.write().await;
                 if self.table.all().is_empty() {
@@ -55,9 +85,17 @@ impl Node {
                     Err(error) => drop(drained.failed.insert(id, error_chain(&error))),
                 }
             }
-            sleep(5 * POLL).await;
+            let Some((sandbox, error)) = drained.failed.iter().next() else {
+                failing_since = None;
+                sleep(5 * POLL).await;
+                continue;
+            };
+            if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
+                break;
+            }
+            tracing::warn!(sandbox, error, "cannot move a sandbox yet");
+            sleep(RETRY).await;
         }
-        drained
     }
 
     /// Says whether it counts as running.
