@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from lab.guest import mark, marks, sh
+from lab.guest import connect, mark, marks, sh
 from lab.util import until
 
 
@@ -59,3 +59,16 @@ def test_an_object_goes_only_when_it_has_long_been_unused(cluster):
     assert new <= objects()
     until("them to go", lambda: collect_an_hour_later() or not new & objects())
     assert sh(b.create(), "echo base stays") == "base stays"
+
+
+def test_a_sweep_spares_a_layer_that_is_not_yet_pinned(cluster):
+    a = cluster.nodes[0]
+    sandbox = a.create()
+    made = mark(sandbox)
+    with ThreadPoolExecutor() as pool:
+        with a.fault("hold capture.unpinned") as reached:
+            pause = pool.submit(sandbox.pause)
+            until("the capture to write its layer", reached)
+            a.api("POST", "/node/gc", {})
+        assert pause.result()
+    assert marks(connect(sandbox.sandbox_id)) == made

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -119,6 +119,20 @@ class Node:
         finally:
             self.more = ("", "")
             self.restart()
+
+    @contextmanager
+    def fault(self, fault: str) -> Iterator[Callable[[], int]]:
+        """Injects a fault, such as `fail pause.sync`. What it yields counts how often that hit."""
+
+        def hits() -> int:
+            return int(self.host.attempt(f"grep -c 'fault: {fault}' {self.log}").out)
+
+        before = hits()
+        self.host.put(self.fault_file, fault.encode())
+        try:
+            yield lambda: hits() - before
+        finally:
+            self.host.run(f"rm {self.fault_file}")
 
     def forget_builds(self) -> None:
         """Removes every template but `base`, and empties the cache."""

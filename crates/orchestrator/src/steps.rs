@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tracing::Span;
 
@@ -44,20 +44,27 @@ impl Steps {
         self.fails_at(stage)
     }
 
-    /// If the fault file reads `fail <operation>.<step>` this fails, and on
-    /// `crash <operation>.<step>` the process dies as if killed.
+    /// Does what the fault file says, if that reads `<fault> <operation>.<step>`: `fail` fails,
+    /// `panic` panics, `crash` dies as if killed, and `hold` waits until the file changes.
     pub(crate) fn fails_at(&self, step: &str) -> Result<()> {
         let Some(file) = &self.fault_file else { return Ok(()) };
         let name = format!("{}.{step}", self.operation);
-        match std::fs::read_to_string(file).unwrap_or_default().trim().split_once(' ') {
-            Some((kind, at)) if at == name => {
-                tracing::warn!("injected fault: {kind} {name}");
-                if kind == "crash" {
-                    std::process::abort();
+        let read = || std::fs::read_to_string(file).unwrap_or_default();
+        let fault = read();
+        let Some((kind, _)) = fault.trim().split_once(' ').filter(|(_, at)| *at == name) else {
+            return Ok(());
+        };
+        tracing::warn!("injected fault: {kind} {name}");
+        match kind {
+            "crash" => std::process::abort(),
+            "panic" => panic!("injected fault"),
+            "hold" => tokio::task::block_in_place(|| {
+                while read() == fault {
+                    std::thread::sleep(Duration::from_millis(20));
                 }
-                Err("injected fault").step(format!("pass {name}"))
-            }
-            _ => Ok(()),
+                Ok(())
+            }),
+            _ => Err("injected fault").step(format!("pass {name}")),
         }
     }
 }

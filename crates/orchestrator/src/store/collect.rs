@@ -129,7 +129,11 @@ impl Store {
         if self.member.is_some() {
             let pinned: Vec<_> = self.uses.lock().pins.keys().copied().collect();
             self.catalog.vouch(&pinned).await?;
-            drop(self.pin(&self.dir.list()?));
+            // A whole file has not been uploaded, so no other node knows it. It may be so new that
+            // the capture or merge that wrote it has not pinned it yet.
+            let mut uploaded = self.dir.list()?;
+            uploaded.retain(|&layer| !self.dir.is_whole(layer));
+            drop(self.pin(&uploaded));
         } else {
             drop(self.pin(&self.catalog.stray_copies().await?));
         }
@@ -148,10 +152,12 @@ impl Store {
         let Some(repository) = &self.repository else { return Ok(()) };
         let delete = async |digest: String| {
             // An upload holds this, and may have made the object wanted again.
-            let _alone = self.exclusive(digest.clone()).await?;
+            let alone = self.exclusive(digest.clone()).await?;
             if self.catalog.object_of(&digest).await?.is_none() {
                 // Or a power cut could bring back a row whose object is gone.
                 self.catalog.sync().await?;
+                // A node that stalled for a lease has lost the lock, perhaps to such an upload.
+                alone.check().await?;
                 repository.delete(&digest).await.map_err(|error| self.failed(&error))?;
                 self.freed.objects.fetch_add(1, Relaxed);
             }

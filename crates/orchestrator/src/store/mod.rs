@@ -23,6 +23,7 @@ use coppice_catalog::Catalog;
 use coppice_image::{Access, Connections};
 use coppice_layers::{LayerDir, LayerId};
 use coppice_store::{Cache, Limits, Location, Repository};
+use coppice_supervise::supervise;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
 use tokio::task::JoinSet;
@@ -158,8 +159,9 @@ impl Store {
             Ok(_) => *self.blockd.lock() = Some(blockd.clone()),
             Err(_) => tracing::warn!("{}", prefetch::OLD_DAEMON),
         }
-        chores.spawn(self.clone().keep_collecting());
-        chores.spawn(self.clone().keep_deleting());
+        let (collector, deleter) = (self.clone(), self.clone());
+        chores.spawn(supervise("the collector", move || collector.clone().keep_collecting()));
+        chores.spawn(supervise("the sweep", move || deleter.clone().keep_deleting()));
         self.start_uploads(chores).await?;
         Ok(blockd)
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use coppice_layers::{LayerId, is_damage};
 use coppice_protocol::error_chain;
 use coppice_store::{Object, Repository};
+use coppice_supervise::supervise;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -44,7 +45,9 @@ impl Store {
             let unused: HashSet<_> = self.catalog.unused(&layers).await?.into_iter().collect();
             layers.retain(|layer| !unused.contains(layer));
             self.post(&layers);
-            (0..UPLOADS_IN_FLIGHT).for_each(|_| drop(chores.spawn(self.clone().keep_uploading())));
+            for store in std::iter::repeat_n(self.clone(), UPLOADS_IN_FLIGHT) {
+                chores.spawn(supervise("an upload", move || store.clone().keep_uploading()));
+            }
         }
         self.cache.trim().await.step("bring the cache within its bound")
     }
