@@ -92,7 +92,13 @@ def test_a_writer_that_pauses_is_adopted_or_is_lost(node, host, volume):
     sh(connect(second), "echo down >>/data/note; sync")
     with node.stopped():
         host.run(f"kill -KILL {vmm(host, second)}")
-    assert volume.read_file("/note").split() == ["paused", "adopted", "lost", "down"]
+
+    third = create(volume_mounts={"/data": volume})
+    sh(third, "echo unadopted >>/data/note; sync")
+    with node.fault("fail adopt.begin"):
+        node.restart("KILL")
+    assert not node.states()
+    assert volume.read_file("/note").split() == ["paused", "adopted", "lost", "down", "unadopted"]
 
 
 @pytest.mark.testhost("it needs ublk")

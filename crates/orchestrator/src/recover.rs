@@ -10,12 +10,12 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use coppice_blockd::{Disk, View};
-use coppice_net::Namespace;
+use coppice_net::{Attached, Namespace};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event};
 use coppice_vmm::Vm;
 
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::parts::disk_name;
@@ -44,7 +44,7 @@ impl Node {
         for (record, state) in records {
             let state = match &record.phase {
                 Phase::Paused { .. } | Phase::Hibernated { .. } => Ok(self.saved(&record, state)),
-                Phase::Running { vm } => {
+                Phase::Running { vm, .. } => {
                     let own =
                         (0..=record.manifest.drives.len()).map(|n| disks.remove(&disk_name(vm, n)));
                     self.adopt(&record, vms.remove(vm), own.collect(), views.remove(vm)).await
@@ -96,23 +96,48 @@ impl Node {
         self.history.mark(record, Event::Ended { reason: EndReason::Lost, detail: Some(why) });
     }
 
+    /// Takes over a sandbox's VM. If that fails, it ends the VM and keeps its volumes' writes.
     async fn adopt(
         &self,
         record: &Record,
         vm: Option<Vm>,
-        disks: Option<Vec<Disk>>,
+        disks: Vec<Option<Disk>>,
         view: Option<View>,
     ) -> Result<State> {
         let gone =
             |what: &str| Error::NotFound(format!("its {what} ended while the node was down"));
-        let Some(vm) = vm else {
-            self.salvage(record, disks).await?;
-            return Err(gone("VM"));
+        let needs_view = record.manifest.memory.iter().any(|memory| memory.mapped > 0);
+        let error = match vm {
+            None => gone("VM"),
+            Some(vm) => {
+                let resumed = if disks.iter().any(Option::is_none) {
+                    Err(gone("block daemon"))
+                } else if needs_view && view.is_none() {
+                    Err(gone("memory view"))
+                } else {
+                    self.resume_adopted(record, &vm).await
+                };
+                match resumed {
+                    Ok(network) => {
+                        let (disks, manifest) =
+                            (disks.into_iter().flatten().collect(), record.manifest.clone());
+                        let instance = Instance::new(self, vm, disks, view, network, manifest);
+                        return Ok(State::Running(Box::new(instance)));
+                    }
+                    Err(error) => {
+                        vm.kill().await;
+                        error
+                    }
+                }
+            }
         };
-        let disks = disks.ok_or_else(|| gone("block daemon"))?;
-        if view.is_none() && record.manifest.memory.iter().any(|memory| memory.mapped > 0) {
-            return Err(gone("memory view"));
-        }
+        let Err(unsaved) = self.salvage(record, disks).await else { return Err(error) };
+        let (why, unsaved) = (error_chain(&error), error_chain(&unsaved));
+        Err(Error::NotFound(format!("{why}; its volumes may lack its last writes: {unsaved}")))
+    }
+
+    async fn resume_adopted(&self, record: &Record, vm: &Vm) -> Result<Attached> {
+        self.steps("adopt").fails_at("begin")?;
         let namespace = Namespace::from_fd(vm.network()?);
         let network = self.network()?.attach(namespace, record.egress.policy()?)?;
         // The node may have died while a capture had the VM stopped, or its balloon was full.
@@ -124,21 +149,24 @@ impl Node {
             let _ = vm.balloon(0).await;
         }
         tracing::info!(sandbox = record.id, "adopted");
-        let instance = Instance::new(self, vm, disks, view, network, record.manifest.clone());
-        Ok(State::Running(Box::new(instance)))
+        Ok(network)
     }
 
-    /// Keeps what a VM that is gone had flushed to its volumes.
-    async fn salvage(&self, record: &Record, disks: Option<Vec<Disk>>) -> Result<()> {
-        let Some(mut disks) = disks else { return Ok(()) };
+    /// Keeps what a VM that is gone had flushed to its volumes. One that fails stops no other.
+    async fn salvage(&self, record: &Record, mut disks: Vec<Option<Disk>>) -> Result<()> {
+        let mut salvaged = Ok(());
         for volume in record.written_volumes().collect::<Vec<_>>() {
-            let (disk, mut drive) =
-                (&mut disks[volume.drive + 1], record.manifest.drives[volume.drive].clone());
-            disk.seal().await?;
-            drive.chain.layers = disk.layers();
-            self.commit_volume(record, &volume.id, &drive).await?;
+            let disk = disks[volume.drive + 1].take();
+            let commit = async {
+                let mut disk = disk.ok_or("the block daemon has lost it").step("find a disk")?;
+                let mut drive = record.manifest.drives[volume.drive].clone();
+                disk.seal().await?;
+                drive.chain.layers = disk.layers();
+                self.commit_volume(record, &volume.id, &drive).await
+            };
+            salvaged = salvaged.and(commit.await);
         }
-        Ok(())
+        salvaged
     }
 }
 
