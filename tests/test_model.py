@@ -33,6 +33,8 @@ STEPS = {
     "checkpoint.record": ("fork", "snapshot"),
     **dict.fromkeys(["merge.write", "merge.restack"], ("snapshot", "cycle")),
 }
+# Other files inject their faults at these.
+OTHER_STEPS = ["adopt.begin", "capture.unpinned", "expiry.begin"]
 OPERATIONS = (
     *("create", "fork", "snapshot", "forget", "rollback", "pause", "resume", "cycle"),
     *("write", "write", "write", "timeout", "kill"),
@@ -196,7 +198,7 @@ class Model:
 def test_every_step_of_the_orchestrator_is_listed():
     source = "".join(path.read_text() for path in REPO.glob("crates/orchestrator/src/**/*.rs"))
     steps = re.findall(r'\.(?:done|fails_at)\("(\w+)"\)', source)
-    assert sorted(steps) == sorted(step.partition(".")[2] for step in STEPS)
+    assert sorted(steps) == sorted(step.partition(".")[2] for step in [*STEPS, *OTHER_STEPS])
 
 
 @pytest.mark.parametrize("kind", ["fail", "crash"])

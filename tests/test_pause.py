@@ -66,7 +66,6 @@ def test_keeping_only_the_disk(node, how):
     elif how == "expiry":
         await_pause(node, sandbox)
     else:
-        sh(sandbox, "sync")
         sandbox.pause()
     mode = node.api("GET", f"/sandboxes/{sandbox.sandbox_id}")["pauseMode"]
     assert mode == ("full" if how == "resume" else "filesystem")

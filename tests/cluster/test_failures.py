@@ -14,7 +14,7 @@ EVERY_2_S = {"coppice.checkpointSeconds": "2"}
 def pause_safely(cluster, sandbox):
     made = mark(sandbox)
     sandbox.pause()
-    until("its upload", lambda: cluster.info(sandbox)["inRepository"])
+    assert cluster.info(sandbox)["inRepository"]
     return made
 
 
@@ -70,6 +70,35 @@ def test_a_drain_under_load_fails_no_request_and_ends_no_process(cluster):
     assert marks(connect(paused.sandbox_id)) == made
 
 
+def test_a_drain_and_a_repeated_pause_outlast_an_outage(cluster):
+    front, b = cluster.front, cluster.nodes[1]
+    running, paused = b.create(), b.create()
+    made, pause = [mark(running), mark(paused)], f"/sandboxes/{paused.sandbox_id}/pause"
+    with ThreadPoolExecutor() as pool:
+        with cluster.store.outage():
+            drain = pool.submit(front.cli_json, "drain b")
+            front.error(503, "POST", pause)
+            assert "on the node b only" in front.error(503, "POST", pause)
+            until("a move to fail", lambda: "cannot move a sandbox yet" in b.log_tail())
+        assert front.request("POST", pause).status_code in (204, 409)
+        assert cluster.info(paused)["inRepository"]
+        assert drain.result()["moved"] == [running.sandbox_id]
+    b.await_exit()
+    assert [marks(connect(each.sandbox_id)) for each in (running, paused)] == made
+
+
+def test_a_drain_that_runs_out_of_time_pauses_to_the_local_disk(cluster):
+    b = cluster.nodes[1]
+    sandbox = b.create()
+    made = mark(sandbox)
+    with cluster.store.outage():
+        drained = cluster.front.cli_json("drain b --grace 4s")
+        b.await_exit()
+    assert (drained, vms(b)) == ({"paused": [sandbox.sandbox_id], "failed": {}}, [])
+    cluster.mend()
+    assert marks(connect(sandbox.sandbox_id)) == made
+
+
 def test_a_drain_can_wait_for_sandboxes_to_finish(cluster):
     c = cluster.nodes[2]
     sandbox = c.create()
@@ -92,7 +121,8 @@ def test_a_node_that_dies_loses_only_what_was_never_saved(cluster):
     await_checkpoint(cluster, guarded)
     with cluster.store.outage():
         only_there = mark(unsent)
-        unsent.pause()
+        refusal = front.error(503, "POST", f"/sandboxes/{unsent.sandbox_id}/pause")
+        assert "is paused on the node b only" in refusal
         mark(guarded)
         b.host.power_off()
     b.pid = None
@@ -207,3 +237,18 @@ def test_a_sandbox_whose_vm_dies_goes_back_to_its_checkpoint(cluster):
     a.host.run(f"kill -KILL {vmms(a.host, sandbox.sandbox_id)[0]}")
     until("it to come back", lambda: cluster.info(sandbox).get("recoveredFrom"))
     assert marks(sandbox) == made
+
+
+def test_a_failover_does_not_bring_back_what_a_rollback_undid(cluster):
+    a = cluster.nodes[0]
+    sandbox = a.create(metadata=EVERY_2_S)
+    kept, snapshot = mark(sandbox), sandbox.create_snapshot().snapshot_id
+    mark(sandbox)
+    await_checkpoint(cluster, sandbox)
+    # No later checkpoint may hide the one that the rollback leaves.
+    with a.fault("fail capture.begin"):
+        a.api("POST", f"/sandboxes/{sandbox.sandbox_id}/rollback", {"snapshotID": snapshot})
+        until("the old VM to end", lambda: len(vms(a)) == 1)
+        a.host.run(f"kill -KILL {vms(a)[0]}")
+        until("it to come back", lambda: cluster.info(sandbox).get("recoveredFrom"))
+    assert marks(sandbox) == kept

@@ -27,6 +27,7 @@ pub(crate) fn sandbox(record: &Record, options: &Options) -> Sandbox {
         cpu_count: record.manifest.machine.cpus,
         memory_mb: record.manifest.machine.memory_mib,
         node_id: record.node.clone(),
+        image_digest: record.manifest.image_digest.clone(),
     }
 }
 
@@ -78,6 +79,8 @@ pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>
         node_id: record.node.clone(),
         checkpoint_at: record.checkpoint.as_ref().map(|checkpoint| checkpoint.at),
         recovered_from: record.recovered_from,
+        image_digest: manifest.image_digest.clone(),
+        unresponsive_since: record.unresponsive_since(),
     }
 }
 

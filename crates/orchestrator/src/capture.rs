@@ -14,6 +14,9 @@ use crate::steps::Steps;
 use crate::store::Snapshot;
 use crate::{blocking, guest};
 
+const FLUSH_LIMIT: Duration = Duration::from_secs(120);
+const FLUSH_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
 /// What a capture keeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Keep {
@@ -32,7 +35,7 @@ impl Keep {
 #[derive(Clone, Copy)]
 pub(crate) enum Flush {
     No,
-    /// If it answers soon.
+    /// If it can. Otherwise the sandbox's record says so.
     Try,
     Must,
 }
@@ -45,19 +48,30 @@ pub(crate) enum Then {
 }
 
 impl Instance {
+    /// Has the guest write out its files. A guest with much to write gets the time for that, and
+    /// one whose envd is silent does not: that fails before the SDKs would give up.
     pub(crate) async fn flush(&self, flush: Flush) -> Result<()> {
-        let sync =
-            async |limit| guest::sync(&self.network.namespace, Duration::from_secs(limit)).await;
-        match flush {
-            Flush::No => {}
-            Flush::Must => sync(50).await.step("flush the guest's files")?,
-            Flush::Try => {
-                if let Err(error) = sync(15).await {
-                    tracing::warn!(vm = self.vm.id(), %error, "the guest did not flush its files");
+        let patience = match flush {
+            Flush::No => return Ok(()),
+            Flush::Try => Duration::from_secs(15),
+            Flush::Must => Duration::from_secs(40),
+        };
+        let silence = async {
+            let mut answered = Instant::now();
+            loop {
+                tokio::time::sleep(FLUSH_PROBE_INTERVAL).await;
+                match guest::check_health(&self.link).await {
+                    Ok(()) => answered = Instant::now(),
+                    Err(error) if answered.elapsed() >= patience => return error,
+                    Err(_) => {}
                 }
             }
-        }
-        Ok(())
+        };
+        let flushed = tokio::select! {
+            flushed = guest::sync(&self.network.namespace, FLUSH_LIMIT) => flushed,
+            error = silence => Err(error),
+        };
+        flushed.step("flush the guest's files")
     }
 
     /// Makes a snapshot of what changed since [`Instance::rebase`]. Nothing is synced.
@@ -144,6 +158,7 @@ impl Instance {
         // A VM stays stopped for a pause, which syncs next.
         let fold = move || fold(&dir, &below, view, &dirty, size, then == Then::StayStopped);
         memory.chain.layers.extend(blocking(fold).await?);
+        steps.fails_at("unpinned")?;
         let snapshot = node.store.snapshot(manifest, state);
         steps.done("fold")?;
         Ok(snapshot)

@@ -35,7 +35,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Instance {
     pub(crate) vm: Vm,
     /// The root disk, then the drives.
-    disks: Vec<Disk>,
+    pub(crate) disks: Vec<Disk>,
     view: Option<(View, Pins)>,
     pub(crate) network: Attached,
     pub(crate) link: Arc<Link>,

@@ -25,13 +25,14 @@ pub const KEY_SETTING: &str = "api-key";
 pub(crate) struct Keys {
     by_hash: RwLock<HashMap<String, KeyRow>>,
     read_at: tokio::sync::Mutex<Option<Instant>>,
-    /// Each running sandbox holds a clone of its owner's.
-    running: Mutex<HashMap<String, Slot>>,
+    /// Each [`Slot`] holds a clone of its owner's.
+    running: Mutex<HashMap<String, Arc<()>>>,
 }
 
-/// A place in an owner's quota.
-#[derive(Clone, Default)]
-pub(crate) struct Slot(Arc<()>);
+/// A place in an owner's quota. It cannot be cloned, since a clone would take another.
+pub(crate) struct Slot {
+    _counted: Arc<()>,
+}
 
 impl Keys {
     pub(crate) fn load(&self, rows: Vec<KeyRow>) {
@@ -45,16 +46,16 @@ impl Keys {
     pub(crate) fn take_slot(&self, owner: &str) -> Result<Slot> {
         let most = self.quota(owner);
         let mut running = self.running.lock();
-        let slot = running.entry(owner.to_owned()).or_default();
+        let count = running.entry(owner.to_owned()).or_default();
         match most {
-            Some(most) if Arc::strong_count(&slot.0) > most as usize => Err(limited(most)),
-            _ => Ok(slot.clone()),
+            Some(most) if Arc::strong_count(count) > most as usize => Err(limited(most)),
+            _ => Ok(Slot { _counted: count.clone() }),
         }
     }
 
     /// For a sandbox that is running already.
     pub(crate) fn force_slot(&self, owner: &str) -> Slot {
-        self.running.lock().entry(owner.to_owned()).or_default().clone()
+        Slot { _counted: self.running.lock().entry(owner.to_owned()).or_default().clone() }
     }
 }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use coppice_protocol::error_chain;
 use coppice_protocol::records::EndReason;
 
 use crate::capture::{Flush, Keep};
 use crate::create::Wanted;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::record::{Egress, Record};
 use crate::table::Status;
@@ -81,6 +82,7 @@ impl Node {
         status.ask(self, |s| Box::pin(s.connect(resume))).await
     }
 
+    /// In a cluster it answers only once the pause would outlive this node.
     pub async fn pause(
         &self,
         owner: &str,
@@ -89,11 +91,31 @@ impl Node {
         only_healthy: bool,
     ) -> Result<()> {
         let status = self.table.owned(owner, id)?;
-        if only_healthy {
-            status.ask(self, |s| Box::pin(s.check_health())).await?;
+        let pause = async {
+            if only_healthy {
+                status.ask(self, |s| Box::pin(s.check_health())).await?;
+            }
+            let flush = if memory { Flush::Try } else { Flush::Must };
+            status.ask(self, move |s| Box::pin(s.pause(Keep::memory_if(memory), flush))).await
+        };
+        let paused = pause.await;
+        // The SDKs repeat a pause after a 503, and take "it is paused already" for success.
+        if matches!(paused, Ok(()) | Err(Error::Conflict(_)))
+            && let Some((node, _)) = self.cluster()
+            && let Some(status) = self.table.get(id).filter(|it| it.record.is_paused())
+        {
+            let only_here = |error: Error| {
+                let why = error_chain(&error);
+                Error::Unavailable(format!("sandbox {id} is paused on the node {node} only: {why}"))
+            };
+            let layers = status.record.manifest.layers();
+            let _pins = self.store.pin(&layers);
+            let unsent = self.store.catalog.without_copy(&layers).await;
+            if !unsent.map_err(|error| only_here(error.into()))?.is_empty() {
+                return self.store.publish(layers).await.map_err(only_here);
+            }
         }
-        let flush = if memory { Flush::No } else { Flush::Must };
-        status.ask(self, move |s| Box::pin(s.pause(Keep::memory_if(memory), flush))).await
+        paused
     }
 
     pub async fn set_timeout(&self, owner: &str, id: &str, seconds: u32) -> Result<()> {
@@ -127,6 +149,11 @@ impl Node {
     /// Every sandbox of this node, newest first.
     pub fn records(&self) -> Vec<Arc<Record>> {
         self.table.list(false, None, usize::MAX, |_| true)
+    }
+
+    /// How many sandboxes this node has recorded as lost since it started.
+    pub fn lost_sandboxes(&self) -> u64 {
+        self.table.lost_count()
     }
 
     /// Why there is no [`Self::status`] of a sandbox.

@@ -8,6 +8,7 @@ use coppice_layers::LayerId;
 use coppice_protocol::api::StringMap;
 use coppice_protocol::control::Init;
 use coppice_protocol::records::Summary;
+use coppice_vmm::Vm;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +68,9 @@ pub enum Phase {
     /// `vm` names the VMM, its disk and its memory view.
     Running {
         vm: String,
+        /// When its envd was found not to answer.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        unresponsive_since: Option<Timestamp>,
     },
     Paused {
         at: Timestamp,
@@ -75,6 +79,12 @@ pub enum Phase {
     Hibernated {
         working: bool,
     },
+}
+
+impl Phase {
+    pub(crate) fn running(vm: &Vm) -> Self {
+        Self::Running { vm: vm.id().to_owned(), unresponsive_since: None }
+    }
 }
 
 /// What happens to a sandbox when nobody asks.
@@ -187,6 +197,11 @@ impl Record {
         matches!(self.phase, Phase::Paused { .. })
     }
 
+    pub fn unresponsive_since(&self) -> Option<Timestamp> {
+        let Phase::Running { unresponsive_since, .. } = self.phase else { return None };
+        unresponsive_since
+    }
+
     pub fn is_hibernated(&self) -> bool {
         matches!(self.phase, Phase::Hibernated { .. })
     }
@@ -220,6 +235,7 @@ impl From<&Record> for Summary {
             template_id: record.template_id.clone(),
             alias: record.template_name.clone(),
             parent_sandbox_id: record.parent.clone(),
+            image_digest: record.manifest.image_digest.clone(),
             metadata: record.metadata.clone(),
             started_at: record.started_at,
             ended_at: None,

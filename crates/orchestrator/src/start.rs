@@ -7,7 +7,7 @@ use coppice_net::{Attached, Network, Policy};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::Event;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::instance::Instance;
 use crate::node::Node;
 use crate::parts::Mode;
@@ -89,8 +89,8 @@ impl Node {
                 drop(rush);
             });
         }
-        let instance = instance?;
-        record.phase = Phase::Running { vm: instance.vm.id().to_owned() };
+        let instance = instance.inspect_err(|error| self.note_failed_start(&record, error))?;
+        record.phase = Phase::running(&instance.vm);
         record.manifest = instance.manifest.clone();
         if self.table.get(&record.id).is_none() {
             record.started_at = record::now();
@@ -107,6 +107,22 @@ impl Node {
         Ok((record, instance))
     }
 
+    /// Leaves a record of a start that the machine spoiled, as a guest's panic does. A new sandbox
+    /// has no other record, so it is noted as lost.
+    fn note_failed_start(&self, record: &Record, error: &Error) {
+        if !matches!(error, Error::Step { .. } | Error::Internal(_) | Error::Unresponsive) {
+            return;
+        }
+        match self.table.get(&record.id) {
+            Some(_) => self.note_failed_vm(record, error),
+            None => self.mourn(record, error_chain(error)),
+        }
+    }
+
+    fn note_failed_vm(&self, record: &Record, error: &Error) {
+        self.history.note(&record.id, Event::VmFailed { detail: error_chain(error) });
+    }
+
     async fn instance(
         &self,
         record: &Record,
@@ -118,7 +134,10 @@ impl Node {
         if let Some(warm) = warm {
             match warm.hand_over(self, record.egress.policy()?, identity()).await {
                 Ok(instance) => return Ok(instance),
-                Err(error) => tracing::warn!(error = error_chain(&error), "a warm VM is unfit"),
+                Err(error) => {
+                    tracing::warn!(error = error_chain(&error), "a warm VM is unfit");
+                    self.note_failed_vm(record, &error);
+                }
             }
         }
         let shape = mode.memory_of(snapshot).and_then(|_| Shape::of(self, snapshot));
@@ -133,9 +152,10 @@ impl Node {
         }
         let namespace = self.namespace(record.egress.policy()?);
         let instance = Instance::start(self, snapshot, mode, identity(), namespace).await?;
-        // So it was the spare's fault, and not the snapshot's.
+        // The same snapshot started without the spare, so stop using spares of this shape.
         if let Some((shape, error)) = failure {
             tracing::warn!(error = error_chain(&error), "a spare is unfit");
+            self.note_failed_vm(record, &error);
             self.pool.spares.bar(&shape);
         }
         Ok(instance)

@@ -40,6 +40,8 @@ struct Inner {
     by_age: BTreeMap<Position, Arc<Record>>,
     /// ID, owner and reason.
     lost: VecDeque<[String; 3]>,
+    /// How many this node has found lost since it started.
+    lost_count: u64,
     /// Those that went to other nodes, for the requests that were on their way here.
     moved: VecDeque<String>,
 }
@@ -65,7 +67,12 @@ impl Table {
 
     pub(crate) fn note_lost(&self, record: &Record, reason: &str) {
         tracing::warn!(sandbox = record.id, reason, "lost a sandbox");
+        self.0.write().lost_count += 1;
         self.note_gone(&record.id, Some([&record.owner, reason]));
+    }
+
+    pub(crate) fn lost_count(&self) -> u64 {
+        self.0.read().lost_count
     }
 
     /// For a sandbox that no node has, perhaps with its owner and why it was lost.

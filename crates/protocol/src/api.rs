@@ -159,6 +159,9 @@ pub struct Sandbox {
     /// Coppice's own, in a cluster: the node that holds it.
     #[serde(rename = "nodeID", skip_serializing_if = "Option::is_none")]
     pub node_id: Option<String>,
+    /// Coppice's own: the digest of its image's manifest, if that came from a registry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -224,6 +227,13 @@ pub struct SandboxInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub recovered_from: Option<Timestamp>,
+    /// Coppice's own: the digest of its image's manifest, if that came from a registry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<String>,
+    /// Coppice's own, while it runs and its envd does not answer: when that was found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub unresponsive_since: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]

@@ -50,11 +50,24 @@ pub enum Event {
         count: u32,
     },
     DiskFull,
+    /// Its writes had to wait, because the host's disk was nearly full.
+    HostDiskFull,
     Refused {
         target: String,
     },
     Stalled {
         ms: u64,
+    },
+    /// Its VM ended or did not start, and the sandbox outlived that.
+    VmFailed {
+        detail: String,
+    },
+    /// Its envd has stopped answering.
+    Unresponsive,
+    Responsive,
+    /// The guest did not write out its files before a capture, so a boot of that may lack some.
+    Unflushed {
+        detail: String,
     },
     /// Later events of this kind were not kept.
     Truncated,
@@ -91,8 +104,17 @@ impl Event {
                 (Level::Warn, format!("the guest ran out of memory; processes killed: {count}"))
             }
             Self::DiskFull => (Level::Warn, "the guest's disk is full".into()),
+            Self::HostDiskFull => {
+                (Level::Warn, "its writes wait, since the host's disk is nearly full".into())
+            }
             Self::Refused { target } => (Level::Warn, format!("refused {target}")),
             Self::Stalled { ms } => (Level::Debug, format!("the host kept it waiting for {ms} ms")),
+            Self::VmFailed { detail } => (Level::Error, format!("its VM failed: {detail}")),
+            Self::Unresponsive => (Level::Error, "envd does not answer".into()),
+            Self::Responsive => (Level::Info, "envd answers again".into()),
+            Self::Unflushed { detail } => {
+                (Level::Warn, format!("a boot of its saved disk may lack files: {detail}"))
+            }
             Self::Truncated => {
                 (Level::Warn, "there are too many commands or refusals to keep".into())
             }
@@ -129,6 +151,9 @@ pub struct Summary {
     pub alias: Option<String>,
     #[serde(rename = "parentSandboxID")]
     pub parent_sandbox_id: Option<String>,
+    /// Of the image's manifest, if it came from a registry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_digest: Option<String>,
     pub metadata: StringMap,
     #[schemars(with = "String")]
     pub started_at: Timestamp,
@@ -147,10 +172,14 @@ pub struct Report {
     pub commands: Vec<Command>,
     pub oom_kills: u64,
     pub disk_full: bool,
+    /// Whether its writes had to wait, because the host's disk was nearly full.
+    pub host_disk_full: bool,
     /// How often each target was refused.
     pub refused: BTreeMap<String, u64>,
     /// How long it waited for one of the host's CPUs, or stood still for a capture.
     pub stalled_ms: u64,
+    /// Whether its envd had stopped answering, at the end or now.
+    pub unresponsive: bool,
     /// Whether there were more commands or refusals than are kept.
     pub truncated: bool,
 }

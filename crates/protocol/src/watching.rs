@@ -46,6 +46,8 @@ pub struct Stage {
 #[serde(rename_all = "lowercase")]
 pub enum Activity {
     Running,
+    /// It runs, and its envd does not answer.
+    Unresponsive,
     Hibernated,
     Paused,
 }

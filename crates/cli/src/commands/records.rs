@@ -72,8 +72,11 @@ impl Action for Inspect {
         let refused = report.refused.iter().map(|(target, count)| format!("{target} ({count})"));
         let word = |is_so| if is_so { "yes" } else { "no" };
         let lines = [
+            format!("Image:           {}", report.summary.image_digest.as_deref().unwrap_or("")),
             format!("OOM kills:       {}", report.oom_kills),
             format!("Disk full:       {}", word(report.disk_full)),
+            format!("Host disk full:  {}", word(report.host_disk_full)),
+            format!("Unresponsive:    {}", word(report.unresponsive)),
             format!("Stalled by host: {} ms", report.stalled_ms),
             format!("Refused:         {}", refused.collect::<Vec<_>>().join(", ")),
             format!("Truncated:       {}", word(report.truncated)),

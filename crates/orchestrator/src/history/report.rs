@@ -62,8 +62,10 @@ impl Node {
             commands,
             oom_kills: 0,
             disk_full: false,
+            host_disk_full: false,
             refused,
             stalled_ms: stalled.as_millis().try_into().unwrap_or(u64::MAX),
+            unresponsive: false,
             truncated: false,
         };
         for (started_at, event) in events {
@@ -93,10 +95,16 @@ impl Node {
                 }
                 Event::OomKill { count } => report.oom_kills += u64::from(count),
                 Event::DiskFull => report.disk_full = true,
+                Event::HostDiskFull => report.host_disk_full = true,
                 Event::Refused { target } => *report.refused.entry(target).or_default() += 1,
                 Event::Stalled { ms } => report.stalled_ms += ms,
                 Event::Truncated => report.truncated = true,
-                Event::RolledBack | Event::Recovered { .. } => running.clear(),
+                Event::Unresponsive => report.unresponsive = true,
+                Event::Responsive | Event::Resumed | Event::Woken => report.unresponsive = false,
+                Event::RolledBack | Event::Recovered { .. } => {
+                    report.unresponsive = false;
+                    running.clear();
+                }
                 _ => {}
             }
         }

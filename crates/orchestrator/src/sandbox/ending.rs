@@ -71,8 +71,8 @@ impl Sandbox {
             self.rouse().await?;
         }
         self.shorten().await?;
+        self.flush(flush).await?;
         if let State::Running(instance) = &mut self.state {
-            instance.flush(flush).await?;
             instance.seal(&self.node).await?;
         }
         self.commit_volumes(self.manifest().clone()).await

@@ -19,6 +19,7 @@
 
 mod checkpoints;
 mod ending;
+mod health;
 mod moving;
 mod sleep;
 mod transitions;
@@ -28,6 +29,7 @@ use std::time::Duration;
 
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{self, EndReason};
+use coppice_supervise::catch;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
@@ -35,8 +37,9 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, Span};
 
 use self::checkpoints::Checkpoints;
+use self::health::Health;
 use crate::capture::{Flush, Keep};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::history::Watch;
 use crate::instance::Instance;
 use crate::keys::Slot;
@@ -87,6 +90,7 @@ pub(crate) struct Sandbox {
     merging: JoinSet<Result<Merged>>,
     retry_at: Timestamp,
     checkpoints: Checkpoints,
+    health: Health,
 }
 
 enum Event {
@@ -95,6 +99,8 @@ enum Event {
     Lost(String),
     Merged(Result<Merged>),
     Checkpoint(checkpoints::Step),
+    /// Whether envd answered.
+    Probed(bool),
 }
 
 impl Status {
@@ -108,9 +114,12 @@ impl Status {
         let job: Job = Box::new(|sandbox| {
             Box::pin(async { drop(reply.send(work(sandbox).await)) }.instrument(asker))
         });
-        // If the task has ended, the job is dropped and `answer` says so.
+        // If the task has ended, or the job panics, the job is dropped and `answer` says so.
         let _ = self.queue.send(job);
-        answer.await.map_err(|_| node.table.missing(&self.record.owner, &self.record.id))?
+        answer.await.map_err(|_| match self.queue.is_closed() {
+            true => node.table.missing(&self.record.owner, &self.record.id),
+            false => Error::Internal("the node met a bug of its own; see its log".into()),
+        })?
     }
 }
 
@@ -139,6 +148,7 @@ impl Sandbox {
             merging,
             retry_at,
             checkpoints,
+            health: Health::default(),
         };
         sandbox.publish();
         node.tasks.spawn(sandbox.run(jobs));
@@ -148,7 +158,23 @@ impl Sandbox {
         while !matches!(self.state, State::Gone) {
             let event = self.next(&mut jobs).await;
             // Boxed, so that an idle sandbox does not hold the room for a transition.
-            Box::pin(self.apply(event)).await;
+            if catch("a sandbox's task", Box::pin(self.apply(event))).await.is_none() {
+                Box::pin(self.recover_from_panic()).await;
+            }
+        }
+    }
+
+    /// Leaves the sandbox as a transition that failed would: running if it was, and so recorded.
+    async fn recover_from_panic(&mut self) {
+        self.retry_at = record::after(RETRY_SECONDS);
+        match &self.state {
+            State::Gone => return self.node.table.remove(&self.record),
+            State::Running(instance) => instance.thaw().await,
+            State::Saved(_) => {}
+        }
+        self.publish();
+        if let Err(error) = self.confirm().await {
+            tracing::warn!(sandbox = self.record.id, error = error_chain(&error), "cannot record");
         }
     }
 
@@ -174,6 +200,7 @@ impl Sandbox {
             () = deadline => Event::Deadline,
             Some(merged) = self.merging.join_next() => Event::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
             step = self.checkpoints.next(&self.record) => Event::Checkpoint(step),
+            has_answered = self.health.next(&self.state) => Event::Probed(has_answered),
             Some(job) = jobs.recv() => Event::Job(job),
         }
     }
@@ -183,8 +210,12 @@ impl Sandbox {
             Event::Job(job) => return job(self).await,
             Event::Merged(merged) => ("merge", async { self.take_merged(merged?).await }.await),
             Event::Checkpoint(step) => ("take a checkpoint", self.secure(step).await),
+            Event::Probed(has_answered) => {
+                ("record its health", self.note_probe(has_answered).await)
+            }
             // It is taken up again from its row, as after a crash of the node.
-            Event::Lost(_) if self.record.checkpoint.is_some() => {
+            Event::Lost(detail) if self.record.checkpoint.is_some() => {
+                self.node.history.note(&self.record.id, records::Event::VmFailed { detail });
                 self.depart().await;
                 return self.node.store.member.iter().for_each(|it| it.doubt(&self.record.id));
             }
@@ -206,7 +237,7 @@ impl Sandbox {
             }
         };
         if let Err(error) = result
-            && !matches!(error, crate::Error::Elsewhere(_))
+            && !matches!(error, Error::Elsewhere(_))
         {
             tracing::warn!(sandbox = self.record.id, error = error_chain(&error), "cannot {what}");
         }
@@ -265,8 +296,17 @@ impl Sandbox {
             State::Gone => self.claims = Claims::default(),
         }
         self.note_stall(self.stalled());
+        self.health = Health::default();
         let before = std::mem::replace(&mut self.state, state);
         self.replace_record(record);
+        // Before the VM ends, which takes time, so that a crash meanwhile does not lose the event.
+        match event {
+            // These are no steps in its life as clients know it, so webhooks are not told.
+            records::Event::Hibernated | records::Event::Woken => {
+                self.node.history.note(&self.record.id, event);
+            }
+            _ => self.node.history.mark(&self.record, event),
+        }
         // Clients whose streams break ask at once whether the sandbox is still there.
         match self.state {
             State::Gone => self.node.table.remove(&self.record),
@@ -274,13 +314,6 @@ impl Sandbox {
         }
         if let State::Running(instance) = before {
             instance.end(&self.node).await;
-        }
-        match event {
-            // These are no steps in its life as clients know it, so webhooks are not told.
-            records::Event::Hibernated | records::Event::Woken => {
-                self.node.history.note(&self.record.id, event);
-            }
-            _ => self.node.history.mark(&self.record, event),
         }
     }
 

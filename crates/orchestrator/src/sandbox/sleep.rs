@@ -31,6 +31,16 @@ impl Sandbox {
         self.running()?.balloon(mib).await
     }
 
+    /// Seals what the guest has discarded, so that a merge can drop it from the layers below.
+    pub(crate) async fn compact(&mut self) -> Result<()> {
+        if self.merging.is_empty() {
+            let node = self.node.clone();
+            self.running()?.seal(&node).await?;
+            self.start_merge();
+        }
+        Ok(())
+    }
+
     /// Why its guest could not go on in a new VM. One that was adopted may predate an upgrade.
     fn misfit(&self) -> Option<String> {
         self.node.host.misfit(&self.manifest().memory.as_ref()?.runtime)
@@ -119,8 +129,7 @@ impl Sandbox {
         self.publish();
         // After a failure here it is hibernated and working, and so is woken at once.
         let instance = old.replace_vmm(&node, &self.record.id, &saved).await?;
-        let (phase, manifest) =
-            (Phase::Running { vm: instance.vm.id().into() }, instance.manifest.clone());
+        let (phase, manifest) = (Phase::running(&instance.vm), instance.manifest.clone());
         let record = Record { phase, manifest, ..Record::clone(&self.record) };
         if let Err(error) = save(&node, &record, &[]).await {
             instance.end(&node).await;

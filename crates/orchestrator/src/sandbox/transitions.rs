@@ -6,14 +6,16 @@ use coppice_protocol::error_chain;
 use coppice_protocol::records::Event;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::checkpoints::Checkpoints;
 use super::{Sandbox, State, save};
 use crate::capture::{Flush, Keep, Then};
 use crate::error::{Context, Error, Result};
 use crate::instance::Instance;
 use crate::lifecycle::Resume;
+use crate::manifest::Portable;
 use crate::merge::Merged;
 use crate::parts::Mode;
-use crate::record::{self, Egress, Phase, Record};
+use crate::record::{self, Checkpoint, Egress, Phase, Record};
 use crate::store::Snapshot;
 use crate::usage::Visit;
 use crate::{blocking, guest};
@@ -122,8 +124,16 @@ impl Sandbox {
                 "it writes the volume `{name}`, which cannot go back"
             )));
         }
-        let record = Record { volumes: Vec::new(), ..Record::clone(&self.record) };
+        // A failover must not bring back what was undone, so the snapshot becomes the checkpoint.
+        // In a cluster every snapshot is in the repository.
+        let checkpoint = self.record.policy.checkpoint_seconds.map(|_| {
+            let to = if reboot { &self.node.sized(&to, to.manifest.machine) } else { &to };
+            Arc::new(Checkpoint { at: record::now(), saved: Portable::of(to) })
+        });
+        let record = Record { volumes: Vec::new(), checkpoint, ..Record::clone(&self.record) };
         self.restore(record, &to, mode, timeout, Event::RolledBack).await?;
+        // One that is still being uploaded is of the undone state too.
+        self.checkpoints = Checkpoints::new();
         Ok(self.record.clone())
     }
 
@@ -146,10 +156,10 @@ impl Sandbox {
             }
         }
         let _open = node.admit().await?;
-        let slot =
-            self.claims.slot.clone().map_or_else(|| node.keys.take_slot(&record.owner), Ok)?;
+        let is_counted = self.claims.slot.is_some();
+        let slot = (!is_counted).then(|| node.keys.take_slot(&record.owner)).transpose()?;
         let (record, instance) = node.start(record, snapshot, mode, None, timeout).await?;
-        self.claims.slot = Some(slot);
+        self.claims.slot = self.claims.slot.take().or(slot);
         self.enter(record, State::Running(Box::new(instance)), event).await;
         Ok(())
     }
@@ -160,11 +170,21 @@ impl Sandbox {
         guest::check_health(&self.running()?.link).await.map_err(unhealthy)
     }
 
-    pub(crate) async fn pause(&mut self, keep: Keep, mut flush: Flush) -> Result<()> {
-        // Others will read its volumes without its memory.
-        if matches!(flush, Flush::No) && self.record.written_volumes().next().is_some() {
-            flush = Flush::Try;
+    /// Has the guest write out its files, if it has a VM.
+    pub(super) async fn flush(&mut self, flush: Flush) -> Result<()> {
+        let State::Running(instance) = &self.state else { return Ok(()) };
+        match (instance.flush(flush).await, flush) {
+            (Err(error), Flush::Try) => {
+                let detail = error_chain(&error);
+                tracing::warn!(sandbox = self.record.id, "{detail}");
+                self.node.history.note(&self.record.id, Event::Unflushed { detail });
+                Ok(())
+            }
+            (flushed, _) => flushed,
         }
+    }
+
+    pub(crate) async fn pause(&mut self, keep: Keep, flush: Flush) -> Result<()> {
         let paused = Phase::Paused { at: record::now() };
         if let (State::Saved(saved), Phase::Hibernated { working: false }) =
             (&self.state, &self.record.phase)
@@ -197,7 +217,8 @@ impl Sandbox {
     pub(super) async fn prepare_capture(&mut self, flush: Flush) -> Result<OwnedSemaphorePermit> {
         self.rouse().await?;
         let mut steps = self.node.steps("capture");
-        self.running()?.flush(flush).await?;
+        self.running()?;
+        self.flush(flush).await?;
         steps.lap("flush");
         self.shorten().await?;
         let turn = self.node.captures.clone().acquire_owned().await;
