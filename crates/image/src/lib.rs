@@ -63,6 +63,12 @@ pub struct Config {
     pub workdir: Option<String>,
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
+    /// What runs a Dockerfile's `RUN`, if the image names its own.
+    pub shell: Vec<String>,
+    /// Its `ONBUILD` instructions.
+    pub on_build: Vec<String>,
+    /// Its `HEALTHCHECK`, as Docker stores it: `CMD`, `CMD-SHELL` or `NONE`, then the command.
+    pub healthcheck: Vec<String>,
 }
 
 /// An image as a disk. Its file system is nearly full: see [`grow`].

@@ -376,6 +376,7 @@ fn every_local_source_keeps_the_configuration() {
         workdir: Some("/srv".into()),
         entrypoint: vec!["run".into()],
         cmd: vec![],
+        ..Config::default()
     };
     let (source, dir) = (image.source(), image.dir.path().display().to_string());
     let id = LocalImage::parse(&source).unwrap().unwrap().id();
