@@ -1,7 +1,8 @@
-"""A real PostgreSQL server, on the lab's bridge."""
+"""A real PostgreSQL server, on the lab's bridge, and PgBouncer in front of it."""
 
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,20 @@ from .util import LOGS, call, program, until
 NOBODY = 65534
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 PASSWORD = "lab-secret"
+POOLER_PORT = 6432
+POOLER = f"""
+[databases]
+* = host={OUTSIDE}
+[pgbouncer]
+listen_addr = {OUTSIDE}
+listen_port = {POOLER_PORT}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = users
+pool_mode = transaction
+default_pool_size = 3
+server_round_robin = 1
+"""
 
 
 class Postgres:
@@ -47,9 +62,30 @@ class Postgres:
             self.server.wait()
             self.server = None
 
-    def sql(self, statement: str) -> list[str]:
-        answer = call(self.programs / "psql", "-XqAt", "-d", self.url, "-c", statement)
+    def sql(self, statement: str, url: str = url) -> list[str]:
+        answer = call(self.programs / "psql", "-XqAt", "-d", url, "-c", statement)
         return answer.decode().splitlines()
+
+    @contextmanager
+    def pooled(self) -> Iterator[str]:
+        """The URL of a PgBouncer that gives each transaction to another of three sessions."""
+        (self.folder / "users").write_text(f'"coppice" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(POOLER)
+        command = [*AS_NOBODY, shutil.which("pgbouncer") or "/usr/sbin/pgbouncer", "pgbouncer.ini"]
+
+        def listens() -> bool:
+            with socket.socket() as probe:
+                return probe.connect_ex((OUTSIDE, POOLER_PORT)) == 0
+
+        with (
+            (LOGS / "pgbouncer.log").open("wb") as log,
+            subprocess.Popen(command, cwd=self.folder, stderr=log) as pooler,
+        ):
+            try:
+                until("PgBouncer", listens)
+                yield self.url.replace(OUTSIDE, f"{OUTSIDE}:{POOLER_PORT}")
+            finally:
+                pooler.kill()
 
 
 @contextmanager

@@ -9,6 +9,10 @@ use serde_json::{Value, json};
 use crate::query::Pace;
 use crate::{Catalog, Result, label, parse_all};
 
+const DAY: u32 = 86_400;
+/// The tables whose rows go at a fixed age, in seconds.
+const LIFETIMES: [(&str, u32); 2] = [("requests", DAY), ("notices", 7 * DAY)];
+
 #[derive(Serialize)]
 pub struct HistoryRow<S> {
     pub id: String,
@@ -124,6 +128,7 @@ impl Catalog {
     }
 
     /// Forgets sandboxes that ended so long ago, and dates the end of any that a crash left undated.
+    /// Also forgets old idempotency keys, and notices that no receiver has taken.
     pub async fn expire_histories(&self, seconds: u32) -> Result<()> {
         let date = "UPDATE histories SET ended_at = unixepoch() * 1000000 WHERE ended_at IS NULL \
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = histories.id)";
@@ -132,6 +137,10 @@ impl Catalog {
         let forget = "DELETE FROM histories WHERE id IN \
              (SELECT id FROM histories WHERE ended_at < (unixepoch() - $1) * 1000000 LIMIT 50)";
         while self.query(forget).bind(seconds).changes().await? {}
+        for (table, seconds) in LIFETIMES {
+            let forget = format!("DELETE FROM {table} WHERE at < unixepoch() - $1");
+            self.query(forget).bind(seconds).run().await?;
+        }
         Ok(())
     }
 }

@@ -11,8 +11,10 @@ mod cluster;
 mod copies;
 mod histories;
 mod keys;
+mod notices;
 mod postgres;
 mod query;
+mod requests;
 mod sandboxes;
 mod settings;
 mod sqlite;
@@ -23,6 +25,7 @@ pub use cluster::{Held, Labelled, Lease, NodeRow, Search};
 pub use copies::{Holder, ObjectRow, Totals};
 pub use histories::{EventRow, HistoryRow};
 pub use keys::KeyRow;
+pub use notices::NoticeRow;
 pub use sandboxes::SandboxRow;
 pub use templates::{Cursor, Filter, TemplateKey, TemplateRow, Usage};
 
@@ -41,6 +44,8 @@ pub enum Error {
     Database(sqlx::Error),
     #[error("the catalog cannot be reached: {0}")]
     Away(String),
+    #[error("the catalog cannot be used: {0}")]
+    Unusable(String),
     #[error("cannot sync the catalog")]
     Sync(#[from] std::io::Error),
     #[error("a record in the catalog is unreadable")]

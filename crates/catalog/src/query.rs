@@ -50,6 +50,8 @@ pub(crate) enum Pace {
     Usual,
     /// It waits for no other.
     Urgent,
+    /// The same, on a connection that is kept for it. A process has one at a time.
+    Lease,
     /// A read that may take a while, and whose best plan depends on its values.
     Aside,
     /// It goes through whole tables.
@@ -96,13 +98,13 @@ macro_rules! run {
             Database::Postgres(postgres) => {
                 let work = async {
                     let _turn = match pace {
-                        Pace::Urgent => None,
+                        Pace::Urgent | Pace::Lease => None,
                         _ => postgres.turns.acquire().await.ok(),
                     };
-                    let mut connection = postgres.take().await?;
-                    let query = bound!().persistent(matches!(pace, Pace::Usual | Pace::Urgent));
-                    let result = query.$send(&mut connection).await;
-                    postgres.finish(connection, result.map(Answer::into_answer))
+                    let mut connection = postgres.take(pace).await?;
+                    let is_kept = !postgres.is_pooled && !matches!(pace, Pace::Aside | Pace::Slow);
+                    let result = bound!().persistent(is_kept).$send(&mut connection).await;
+                    postgres.finish(connection, pace, result.map(Answer::into_answer)).await
                 };
                 let limit = Duration::from_secs(if pace == Pace::Slow { 900 } else { 15 });
                 let answer = tokio::time::timeout(limit, Box::pin(work)).await;

@@ -84,3 +84,39 @@ async fn a_catalog_from_a_later_release_is_refused() {
     db.close().await.unwrap();
     assert!(matches!(Catalog::open(&path).await, Err(Error::TooNew(999))));
 }
+
+#[tokio::test]
+async fn a_catalog_of_version_3_gains_notices_and_requests_which_expire() {
+    use sqlx::Connection;
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("catalog.db");
+    let url = format!("sqlite://{}?mode=rwc", path.display());
+    let mut db = sqlx::SqliteConnection::connect(&url).await.unwrap();
+    let old = concat!(
+        include_str!("../migrations/1.sql"),
+        include_str!("../migrations/2.sql"),
+        include_str!("../migrations/3.sql"),
+        "INSERT INTO settings VALUES ('kept', 'yes'); PRAGMA user_version = 3"
+    );
+    sqlx::raw_sql(old).execute(&mut db).await.unwrap();
+    db.close().await.unwrap();
+    let catalog = Catalog::open(&path).await.unwrap();
+    assert_eq!(catalog.setting("kept").await.unwrap().as_deref(), Some("yes"));
+
+    let rows = ["z", "a", "m"].map(|id| {
+        let [hook, id, node, sandbox, body] =
+            ["h", id, "", "s", r#"{"a":"\u0000"}"#].map(Into::into);
+        coppice_catalog::NoticeRow { hook, id, node, sandbox, body }
+    });
+    catalog.add_notices(&rows[..2]).await.unwrap();
+    catalog.add_notices(&rows).await.unwrap();
+    assert!(catalog.add_request("me", "key", "digest").await.unwrap());
+    let mut db = sqlx::SqliteConnection::connect(&url).await.unwrap();
+    let age = "UPDATE notices SET at = at - 4 * 86400; UPDATE requests SET at = at - 13 * 3600";
+    for is_kept in [true, false] {
+        sqlx::raw_sql(age).execute(&mut db).await.unwrap();
+        catalog.expire_histories(0).await.unwrap();
+        assert_eq!(catalog.notices("h", 9).await.unwrap(), if is_kept { &rows[..] } else { &[] });
+        assert_eq!(catalog.request("me", "key").await.unwrap().is_some(), is_kept);
+    }
+}

@@ -10,12 +10,14 @@ const TEMPLATES: [&str; 2] = [
     "id tag owner name source created_at spawn_count last_spawned_at layers record state",
 ];
 /// Each with its columns. Sandboxes and objects need more than a copy.
-const TABLES: [[&str; 2]; 8] = [
+const TABLES: [[&str; 2]; 10] = [
     ["blobs", "layer owner repository size source"],
     ["traces", "layer trace"],
     ["cache", "owner key used_at layers record state"],
     ["histories", "id owner started_at ended_at summary labels"],
     ["events", "sandbox at event"],
+    ["notices", "hook id node sandbox body at"],
+    ["requests", "owner key digest answer at"],
     KEYS,
     VOLUMES,
     TEMPLATES,

@@ -40,7 +40,7 @@ impl Catalog {
              WHERE nodes.token IN ($2, $6) OR nodes.until < now()",
         );
         let query = query.bind(&lease.node).bind(&lease.token).bind(lease.seconds).bind(is_open);
-        query.json(report)?.bind(heir_of).pace(Pace::Urgent).changes().await
+        query.json(report)?.bind(heir_of).pace(Pace::Lease).changes().await
     }
 
     /// Forgets a node that holds no sandbox.
