@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import time
 from contextlib import suppress
 
 import pytest
@@ -13,6 +14,7 @@ from lab.census import vmm
 from lab.guest import connect, create, detach, fork, sh
 from lab.host import OUTSIDE
 from lab.util import until
+from lab.webhooks import receiver
 
 
 def test_a_record_outlives_its_sandbox_and_the_server(node):
@@ -107,6 +109,33 @@ def test_webhooks_are_signed_and_in_order_and_records_expire(node):
             headers["x-coppice-signature"]
             == "sha256=" + hmac.new(b"s", body, hashlib.sha256).hexdigest()
         )
+
+
+def test_webhooks_outlast_a_crash_a_stop_and_their_receivers_outage(node, scale):
+    with receiver() as hook, node.configured(hook.flag):
+        hook.status = lambda _: 503
+        sandbox = create(metadata={"odd": "\0"})
+        node.restart("KILL")
+        sandbox.pause()
+        node.restart()
+        connect(sandbox.sandbox_id).kill()
+        node.restart("KILL")
+        time.sleep(scale(0, 120))
+        first, _ = until("an attempt", lambda: hook.attempts)[0]
+        hook.status = lambda _: 200
+        until("the end", lambda: "ended" in hook.steps(sandbox.sandbox_id))
+    assert hook.steps(sandbox.sandbox_id) == ["created", "paused", "resumed", "ended"]
+    assert hook.taken()[0] == first
+
+
+def test_a_notice_that_is_always_refused_holds_up_no_other(node, scale):
+    if not scale(0, 1):
+        pytest.skip("its five attempts take 15 s: make test-long runs it")
+    with receiver() as hook, node.configured(hook.flag):
+        hook.status = lambda notice: 422 if notice["type"] == "created" else 200
+        create().kill()
+        until("the next notice", hook.taken)
+    assert [status for _, status in hook.attempts] == [422] * 5 + [200]
 
 
 @pytest.mark.parametrize("query", ["", "?metadata="])

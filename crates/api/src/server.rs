@@ -81,7 +81,14 @@ impl Local {
     pub(crate) async fn dispatch(&self, request: Request) -> Response {
         match target::of(&self.api.node, &request) {
             Some(target) => proxy::forward(&self.api.node, target, request).await,
-            None => self.router.clone().call(request).await.into_response(),
+            None => {
+                let may_change = !request.method().is_safe();
+                let response = self.router.clone().call(request).await.into_response();
+                if may_change {
+                    self.api.node.notices_saved().await;
+                }
+                response
+            }
         }
     }
 }

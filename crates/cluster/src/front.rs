@@ -1,13 +1,14 @@
 //! Takes a request to the node that can answer it, however many tries that needs.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use coppice_catalog::Catalog;
 use coppice_orchestrator::{Body, Elsewhere, KEY_SETTING, Runtime, new_secret};
 use coppice_protocol::cluster::{Member, NODE_HEADER, NodeState};
 use coppice_protocol::error_chain;
+use coppice_supervise::supervise;
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, Request, Response, StatusCode, Version};
@@ -75,23 +76,20 @@ impl Front {
         let front = Arc::new(Self { view, directory, own, secret, turn });
         front.refresh().await?;
         let weak = Arc::downgrade(&front);
-        tokio::spawn(async move {
-            while let Some(front) = weak.upgrade() {
-                let others = front.own.as_ref().map_or(0, |_| front.view.peers().len());
-                tokio::time::sleep(
-                    REFRESH.max(REFRESH_FOR_A_NODE * others.try_into().unwrap_or(0)),
-                )
-                .await;
-                let was_stale = front.view.is_stale();
-                if let (Err(error), false) = (front.refresh().await, was_stale) {
-                    tracing::warn!(
-                        error = error_chain(&error),
-                        "going on with the nodes as they were"
-                    );
-                }
-            }
-        });
+        tokio::spawn(supervise("the view of the nodes", move || Self::keep_fresh(weak.clone())));
         Ok(front)
+    }
+
+    async fn keep_fresh(weak: Weak<Self>) {
+        while let Some(front) = weak.upgrade() {
+            let others = front.own.as_ref().map_or(0, |_| front.view.peers().len());
+            let pause = REFRESH.max(REFRESH_FOR_A_NODE * others.try_into().unwrap_or(0));
+            tokio::time::sleep(pause).await;
+            let was_stale = front.view.is_stale();
+            if let (Err(error), false) = (front.refresh().await, was_stale) {
+                tracing::warn!(error = error_chain(&error), "going on with the nodes as they were");
+            }
+        }
     }
 
     pub async fn refresh(&self) -> Result<()> {

@@ -36,6 +36,10 @@ pub enum Error {
     TooLarge(String),
     #[error("this Idempotency-Key was used for a different request")]
     Mismatch,
+    #[error(
+        "the first request with this Idempotency-Key was interrupted, and may have been carried out; look for what it made, or use another key"
+    )]
+    OutcomeUnknown,
     /// The guest was restored, and its envd does not answer.
     #[error(
         "the guest does not answer after its restore; its disk can still be booted, with `memory: false` (`--reboot` in the CLI)"

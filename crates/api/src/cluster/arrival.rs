@@ -153,7 +153,9 @@ impl Local {
             },
             Task::Foster => {
                 let Body(brood) = Body::<_, MAX_BROOD>::from_request(request, &()).await?;
-                Json(node.foster(brood).await?).into_response()
+                let children = node.foster(brood).await?;
+                node.notices_saved().await;
+                Json(children).into_response()
             }
         })
     }

@@ -1,8 +1,11 @@
 //! What has happened to each sandbox, so that a bad policy can be told from a bad machine.
 //!
 //! Events are written in batches, and not synced: a crash may lose the last moment's.
+//! Webhook notices are written at once.
 
+mod outbox;
 mod report;
+mod requests;
 mod watch;
 mod webhooks;
 
@@ -15,11 +18,14 @@ use std::time::Duration;
 use coppice_catalog::{EventRow, HistoryRow};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{Event, Notice, Summary};
+use coppice_supervise::supervise;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use self::outbox::Outbox;
 use crate::error::Result;
+use crate::node::Node;
 use crate::record::{self, Record};
 use crate::store::Store;
 
@@ -37,7 +43,7 @@ pub(crate) struct History {
     added: Notify,
     /// Keeps batches in their order.
     writing: tokio::sync::Mutex<()>,
-    hooks: Vec<mpsc::Sender<Notice>>,
+    outbox: Option<Arc<Outbox>>,
 }
 
 impl History {
@@ -47,17 +53,19 @@ impl History {
         chores: &mut JoinSet<()>,
     ) -> Result<Arc<Self>> {
         let (pending, added, writing) = Default::default();
-        let history =
-            Arc::new(Self { store, pending, added, writing, hooks: webhooks.start(chores)? });
+        let outbox = Outbox::start(&store, webhooks, chores)?;
+        let history = Arc::new(Self { store, pending, added, writing, outbox });
         let this = history.clone();
-        chores.spawn(async move {
-            loop {
-                this.added.notified().await;
-                tokio::time::sleep(BATCH).await;
-                this.flush().await;
-            }
-        });
+        chores.spawn(supervise("the writer of records", move || this.clone().keep_writing()));
         Ok(history)
+    }
+
+    async fn keep_writing(self: Arc<Self>) {
+        loop {
+            self.added.notified().await;
+            tokio::time::sleep(BATCH).await;
+            self.write().await;
+        }
     }
 
     pub(crate) fn note(&self, sandbox: &str, event: Event) {
@@ -74,14 +82,9 @@ impl History {
             summary.end_detail.clone_from(detail);
         }
         let (id, owner) = (record.id.clone(), record.owner.clone());
-        for hook in &self.hooks {
+        if let Some(outbox) = &self.outbox {
             let (event, owner, sandbox) = (event.clone(), owner.clone(), summary.clone());
-            if hook
-                .try_send(Notice { id: crate::ids::uuid(), timestamp: now, event, owner, sandbox })
-                .is_err()
-            {
-                tracing::warn!(sandbox = id, "a webhook is too far behind; dropped a notice");
-            }
+            outbox.add(&Notice { id: crate::ids::uuid(), timestamp: now, event, owner, sandbox });
         }
         let (started_at, ended_at) =
             (record.started_at.as_microsecond(), summary.ended_at.map(|at| at.as_microsecond()));
@@ -93,6 +96,13 @@ impl History {
     pub(crate) async fn flush(self: &Arc<Self>) {
         let this = self.clone();
         let _ = tokio::spawn(async move { this.write().await }).await;
+        self.notices_saved().await;
+    }
+
+    async fn notices_saved(&self) {
+        if let Some(outbox) = &self.outbox {
+            outbox.saved().await;
+        }
     }
 
     async fn write(&self) {
@@ -109,5 +119,13 @@ impl History {
             pending.1.splice(..0, events);
             self.added.notify_one();
         }
+    }
+}
+
+impl Node {
+    /// Returns once a crash can no longer lose the webhook notices of the steps so far. A request
+    /// that took a step waits for this before it is answered.
+    pub async fn notices_saved(&self) {
+        self.history.notices_saved().await;
     }
 }
