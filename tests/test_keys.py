@@ -1,6 +1,7 @@
 """Several API keys: what each can see, its quota and its images. Also idempotent creates."""
 
 import copy
+import hashlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,19 @@ def test_an_idempotency_key_makes_one_sandbox(node):
     assert answers == [ask(BASE)] * 3
     assert len(node.states()) == before + 1
     assert ask({**BASE, "timeout": 5})["error_code"] == "idempotency_request_mismatch"
+
+
+def test_the_metrics_key_reads_metrics_and_nothing_else(node, other):
+    scraper = copy.copy(node)
+    scraper.key = node.cli("key metrics").strip()
+    assert scraper.key == hashlib.sha256(f"metrics:{node.key}".encode()).hexdigest()
+    assert scraper.scrape()["coppice_ready",] == 1
+    for path in ("/metrics", "/node/metrics-key"):
+        other.error(403, "GET", path)
+    for template, methods in node.api("GET", "/openapi.json")["paths"].items():
+        for method, operation in methods.items():
+            if "security" not in operation and template != "/metrics":
+                assert "only read" in scraper.error(403, method, re.sub(r"{\w+}", "1", template))
 
 
 def test_every_documented_route_exists_and_is_guarded(node):

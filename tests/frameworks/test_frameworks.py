@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from lab.util import COPPICE, LOGS, PATIENCE, REPO, until
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.usefixtures("building")]
 HERE = Path(__file__).parent
+NODE_JS = INSTALLED / "node/bin/node"
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +72,46 @@ def test_verifiers_runs_a_rollout(node, debian, tmp_path):
 def test_the_package_from_npm(node, tmp_path):
     shutil.copy(HERE / "drive.mjs", tmp_path)
     (tmp_path / "node_modules").symlink_to(INSTALLED / "node_modules")
-    run(tmp_path, "node", "drive.mjs")
+    run(tmp_path, NODE_JS, "drive.mjs")
     assert "from-js" in node.templates()
+
+
+def test_the_e2b_cli(node, tmp_path):
+    def e2b(line):
+        program = INSTALLED / "node_modules/@e2b/cli/dist/index.js"
+        settings = {"NO_UPDATE_NOTIFIER": "1", "E2B_PROJECT_ID": "any"}
+        return run(tmp_path, NODE_JS, program, *shlex.split(line), **settings)
+
+    e2b("sandbox create base --detach --timeout 3600")
+    (sandbox,) = node.states()
+    assert e2b(f"sandbox exec {sandbox} echo hello").strip() == "hello"
+    lines = e2b(f"sandbox logs {sandbox} --format json").split("\n")
+    logs = [json.loads(line) for line in lines if line]
+    assert (logs[0]["message"], logs[0]["level"]) == ("created", "info")
+    assert any("echo hello" in entry["message"] for entry in logs)
+    for line in ("list", f"info {sandbox}", f"metrics {sandbox}", f"logs {sandbox}"):
+        assert sandbox in e2b(f"sandbox {line}")
+    e2b(f"sandbox pause {sandbox}")
+    assert node.states() == {sandbox: "paused"}
+    e2b(f"sandbox resume {sandbox}")
+    e2b(f"sandbox snapshot create {sandbox}")
+    (snapshot,) = node.snapshots()
+    assert snapshot in e2b("sandbox snapshot list")
+    e2b(f"sandbox kill {sandbox}")
+    assert not node.states()
+
+    # More than a page.
+    tags = [f"t{number}" for number in range(100)]
+    node.api("POST", "/templates/tags", {"target": "base", "tags": tags}, status=201)
+    try:
+        listed = json.loads(e2b("template list --format json"))
+        assert {name for entry in listed for name in entry["names"]} == node.templates()
+        assert len(listed) > 100
+    finally:
+        node.api("DELETE", "/templates/tags", {"name": "base", "tags": tags}, status=204)
+    e2b("template unpublish base --yes")
+    with pytest.raises(AssertionError, match="belongs to one key"):
+        e2b("template publish base --yes")
 
 
 def test_schemathesis_finds_no_server_error(node, tmp_path):

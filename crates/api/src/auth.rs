@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, header};
-use coppice_orchestrator::{Node, OPERATOR};
+use coppice_orchestrator::{Node, OPERATOR, digest};
 use coppice_protocol::api::API_KEY_HEADER;
 use coppice_protocol::watching::OWNER_HEADER;
 
@@ -18,6 +18,12 @@ pub(crate) fn key(headers: &HeaderMap) -> Result<&[u8]> {
     let missing = "the API key is missing: send it in the X-API-Key header";
     let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes()).or_else(bearer);
     key.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, missing))
+}
+
+/// The key that can only read `/metrics`. It is a hash of the operator's, so every node and gateway
+/// knows it, and the operator's cannot be told from it.
+pub(crate) fn metrics_key(operator_key: &str) -> String {
+    digest(format!("metrics:{operator_key}"))
 }
 
 pub(crate) fn wrong_key() -> ApiError {
@@ -55,7 +61,12 @@ impl Caller {
         let key = key(headers)?;
         let mut owner = match same_secret(key, &api.key) {
             true => OPERATOR.to_owned(),
-            false => api.node.owner_of(key).await.ok_or_else(wrong_key)?,
+            false => api.node.owner_of(key).await.ok_or_else(|| {
+                match same_secret(key, &metrics_key(&api.key)) {
+                    true => ApiError::new(StatusCode::FORBIDDEN, "this key can only read /metrics"),
+                    false => wrong_key(),
+                }
+            })?,
         };
         if let Some(other) = headers.get(OWNER_HEADER).filter(|&other| other != &owner) {
             if owner != OPERATOR {
@@ -80,5 +91,19 @@ impl FromRequestParts<Api> for Operator {
             true => Ok(Self(api.clone())),
             false => Err(not_the_operator()),
         }
+    }
+}
+
+/// The holder of the metrics key, or of the node's own.
+pub(crate) struct Scraper(pub(crate) Api);
+
+impl FromRequestParts<Api> for Scraper {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        if !same_secret(key(&parts.headers)?, &metrics_key(&api.key)) {
+            Operator::from_request_parts(parts, api).await?;
+        }
+        Ok(Self(api.clone()))
     }
 }

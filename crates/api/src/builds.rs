@@ -19,7 +19,7 @@ use crate::server::Secure;
 use crate::{Api, paging};
 
 /// Steps may hold whole scripts and files.
-const MAX_START: usize = 16 << 20;
+pub(crate) const MAX_START: usize = 16 << 20;
 const MAX_LOG_PAGE: u16 = 1000;
 
 type BuildId = Id<(String, String)>;

@@ -7,15 +7,16 @@ use coppice_orchestrator::{Elsewhere, Error};
 use coppice_protocol::api::ErrorBody;
 use coppice_protocol::error_chain;
 
+const OUTCOME_UNKNOWN: &str = "idempotency_outcome_unknown";
+
 #[derive(Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
     /// One of the few that E2B defines.
     code: Option<&'static str>,
-    /// The request has used up most of the time that the SDKs give it. They would repeat it in what
-    /// is left, and then report a time-out in place of this answer.
-    is_late: bool,
+    /// Tells the SDKs not to repeat the request.
+    is_final: bool,
     /// Who else in a cluster could answer. It goes with the response, as an extension.
     pub(crate) elsewhere: Option<Elsewhere>,
 }
@@ -24,11 +25,23 @@ pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: None, is_late: false, elsewhere: None }
+        Self { status, message: message.into(), code: None, is_final: false, elsewhere: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// For a request that may have been carried out. It is no 503, since older JS SDKs repeat
+    /// those whatever `Should-Retry` says.
+    pub(crate) fn outcome_unknown(why: &str) -> Self {
+        let message = format!("{why}; the request may have been carried out");
+        let error = Self::new(StatusCode::INTERNAL_SERVER_ERROR, message);
+        Self { code: Some(OUTCOME_UNKNOWN), ..error.without_retry() }
+    }
+
+    pub(crate) fn without_retry(self) -> Self {
+        Self { is_final: true, ..self }
     }
 
     pub(crate) fn into_body(self) -> ErrorBody {
@@ -46,9 +59,11 @@ impl From<Error> for ApiError {
         let status = match error {
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Conflict(_) | Error::Unresponsive | Error::Mismatch | Error::Misfit { .. } => {
-                StatusCode::CONFLICT
-            }
+            Error::Conflict(_)
+            | Error::Unresponsive
+            | Error::Mismatch
+            | Error::OutcomeUnknown
+            | Error::Misfit { .. } => StatusCode::CONFLICT,
             Error::Limited(_) | Error::Full => StatusCode::TOO_MANY_REQUESTS,
             Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
@@ -63,16 +78,19 @@ impl From<Error> for ApiError {
         let code = match error {
             Error::Unresponsive => Some("sandbox_snapshot_guest_agent_unresponsive"),
             Error::Mismatch => Some("idempotency_request_mismatch"),
+            Error::OutcomeUnknown => Some(OUTCOME_UNKNOWN),
             _ => None,
         };
-        let is_late = matches!(error, Error::Full);
+        // The request has used up most of the time that the SDKs give it. They would repeat it in
+        // what is left, and then report a time-out in place of this answer.
+        let is_final = matches!(error, Error::Full);
         let elsewhere = match error {
             Error::Elsewhere(elsewhere) => Some(elsewhere),
             Error::DiskFull(_) => Some(Elsewhere::Any(None)),
             Error::Misfit { needs, .. } => Some(Elsewhere::Any(Some(needs))),
             _ => None,
         };
-        Self { status, message, code, is_late, elsewhere }
+        Self { status, message, code, is_final, elsewhere }
     }
 }
 
@@ -87,7 +105,7 @@ impl From<coppice_cluster::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(mut self) -> Response {
-        let no_retry = self.is_late.then_some([("should-retry", "false")]);
+        let no_retry = self.is_final.then_some([("should-retry", "false")]);
         (self.status, no_retry, self.elsewhere.take().map(Extension), Json(self.into_body()))
             .into_response()
     }

@@ -2,9 +2,9 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 
-use crate::auth::Operator;
+use crate::auth::{Operator, metrics_key};
 use crate::error::Result;
 use crate::extract::{Body, Id};
 
@@ -22,4 +22,8 @@ pub(crate) async fn list(Operator(api): Operator) -> Result<Json<Vec<Key>>> {
 pub(crate) async fn revoke(Operator(api): Operator, Id(name): Id) -> Result<StatusCode> {
     api.node.revoke_key(name).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn for_metrics(Operator(api): Operator) -> Json<MetricsKey> {
+    Json(MetricsKey { key: metrics_key(&api.key) })
 }

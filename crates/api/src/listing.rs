@@ -40,6 +40,9 @@ pub(crate) struct TemplateQuery {
     #[serde(rename = "sandboxID")]
     sandbox_id: Option<String>,
     name: Option<String>,
+    /// The E2B CLI sends its project. Here a key is one project, so the key says which is meant.
+    #[serde(rename = "teamID")]
+    _team_id: Option<String>,
     limit: Option<u16>,
     next_token: Option<String>,
 }
@@ -79,23 +82,34 @@ pub(crate) async fn snapshots(
     caller: Caller,
     Query(query): Query<TemplateQuery>,
 ) -> Result<Response> {
-    template_page(&caller, query, true, views::snapshot).await
+    template_page(&caller, query, true, None, views::snapshot).await
 }
 
 pub(crate) async fn templates(
     caller: Caller,
     Query(query): Query<TemplateQuery>,
 ) -> Result<Response> {
-    template_page(&caller, query, false, views::template).await
+    template_page(&caller, query, false, None, views::template).await
+}
+
+/// E2B's unversioned listing has no pages, so its CLI asks for no second one.
+pub(crate) async fn all_templates(
+    caller: Caller,
+    Query(query): Query<TemplateQuery>,
+) -> Result<Response> {
+    let size = query.limit.is_none().then_some(u32::MAX);
+    template_page(&caller, query, false, size, views::template).await
 }
 
 async fn template_page<V: Serialize>(
     caller: &Caller,
     query: TemplateQuery,
     snapshots: bool,
+    size: Option<u32>,
     view: fn(&Template, &Safety) -> V,
 ) -> Result<Response> {
     let (limit, after) = bounds(query.limit, query.next_token.as_deref())?;
+    let limit = size.unwrap_or(limit.into());
     // A name that nothing can have is looked for as it is, and matches nothing.
     let parse = |name: String| {
         Reference::parse(&caller.owner, &name).map_or((name, None), |r| (r.name, r.tag))
@@ -103,7 +117,7 @@ async fn template_page<V: Serialize>(
     let (name, tag) = query.name.map(parse).unzip();
     let (source, tag) = (query.sandbox_id, tag.flatten());
     let filter =
-        TemplateFilter { snapshots, source, name, tag, after, limit: u32::from(limit) + 1 };
+        TemplateFilter { snapshots, source, name, tag, after, limit: limit.saturating_add(1) };
     let rows = caller.node.templates(&caller.owner, &filter).await?;
     let safety = caller.node.safety(rows.iter().map(|row| &row.record.manifest).collect()).await?;
     Ok(page(rows, limit, Template::cursor, |row| view(row, &safety)))

@@ -2,29 +2,55 @@
 
 use std::ops::RangeInclusive;
 
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::HeaderMap;
 use coppice_orchestrator::{
     Content, Create, Egress, Idempotency, Ingress, Mount, Policy, StartFrom, Wanted, digest,
 };
-use coppice_protocol::api::{
-    AttachedDrive, IDEMPOTENCY_HEADER, Network, NewSandbox, StringMap, VolumeMount,
-};
+use coppice_protocol::api::{AttachedDrive, Network, NewSandbox, StringMap, VolumeMount};
 use coppice_protocol::envd;
 use coppice_protocol::templates::BASE;
 use serde_json::{Value, json};
 
-use crate::Options;
 use crate::error::{ApiError, Result};
 use crate::pull::credentials;
+use crate::{Options, idempotency};
 
 /// For the SDKs, which cannot send `checkpointSeconds`.
 const CHECKPOINT_KEY: &str = "coppice.checkpointSeconds";
 const RETENTION_SECONDS: RangeInclusive<u64> = 3600..=100 * 366 * 86400;
 /// Linux passes a program no variable above 128 KiB, and little more than 2 MiB in all.
 const MAX_VARIABLE: usize = 127 << 10;
+/// The most pairs, and the most bytes in all their names and values. The server keeps these in
+/// memory for every sandbox, paused ones too, and a fork copies them for each child.
+const MAX_METADATA: (usize, usize) = (256, 32 << 10);
+const MAX_ENV: (usize, usize) = (2048, 512 << 10);
+const MAX_PORTS: usize = 1024;
+/// In bytes: a domain with a port, and an image's name with its tag and digest.
+const MAX_HOST: usize = 300;
+const MAX_IMAGE: usize = 1024;
 
 fn ensure(holds: bool, message: impl Into<String>) -> Result<()> {
     if holds { Ok(()) } else { Err(ApiError::invalid(message)) }
+}
+
+fn check_size(field: &str, map: &StringMap, (most, most_bytes): (usize, usize)) -> Result<()> {
+    let (pairs, bytes) = (map.len(), map.iter().map(|(a, b)| a.len() + b.len()).sum::<usize>());
+    ensure(
+        pairs <= most && bytes <= most_bytes,
+        format!(
+            "{field} has {pairs} pairs of {bytes} bytes in all, and the limit is {most} pairs and \
+             {most_bytes} bytes"
+        ),
+    )
+}
+
+fn check_length(what: &str, text: &str, most: usize) -> Result<()> {
+    match text.len() {
+        length if length > most => {
+            Err(ApiError::invalid(format!("{what} has {length} bytes, and the limit is {most}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn check(
@@ -33,8 +59,8 @@ pub(crate) fn check(
     options: &Options,
     default_timeout: u32,
 ) -> Result<Create> {
-    let idempotency =
-        headers.get(IDEMPOTENCY_HEADER).map(|key| idempotency(key, &request)).transpose()?;
+    let idempotency = idempotency::key(headers)?
+        .map(|key| Idempotency { key: key.into(), request: digest(json!(request).to_string()) });
     request.other.iter().try_for_each(|(field, value)| check_other(field, value))?;
     let env = request.env_vars.unwrap_or_default();
     for (name, value) in &env {
@@ -46,7 +72,9 @@ pub(crate) fn check(
             )));
         }
     }
+    check_size("envVars", &env, MAX_ENV)?;
     let metadata = request.metadata.unwrap_or_default();
+    check_size("metadata", &metadata, MAX_METADATA)?;
     let labelled = metadata.get(CHECKPOINT_KEY).map(|seconds| seconds.parse().unwrap_or(0));
     let checkpoint_seconds = request.checkpoint_seconds.or(labelled);
     ensure(
@@ -67,6 +95,7 @@ pub(crate) fn check(
     let labelled = options.image_key.as_ref().and_then(|key| metadata.get(key)).cloned();
     let from = match (request.image, &*request.template_id, labelled) {
         (Some(image), "", _) | (None, "" | BASE, Some(image)) => {
+            check_length("the image's name", &image, MAX_IMAGE)?;
             StartFrom::Image(image, credentials(request.credentials))
         }
         (None, "", _) => return Err(ApiError::invalid("templateID is missing, and so is image")),
@@ -98,13 +127,6 @@ pub(crate) fn check(
         idempotency,
         reboot: request.memory == Some(false),
     })
-}
-
-fn idempotency(key: &HeaderValue, request: &NewSandbox) -> Result<Idempotency> {
-    let key = key.to_str().ok().filter(|key| (1..256).contains(&key.len()));
-    let key =
-        key.ok_or_else(|| ApiError::invalid("Idempotency-Key has 1 to 255 ASCII characters"))?;
-    Ok(Idempotency { key: key.to_owned(), request: digest(json!(request).to_string()) })
 }
 
 /// On a node with no classes, `size` is a label like any other.
@@ -145,6 +167,7 @@ fn drive(drive: AttachedDrive) -> Result<Mount> {
     let incomplete =
         || ApiError::invalid("each of attachedDrives needs one image, and a mountPath or driveID");
     let (label, path) = label.zip(path).ok_or_else(incomplete)?;
+    check_length("the name of a drive's image", &label, MAX_IMAGE)?;
     let image = Content::Image {
         label,
         credentials: credentials(drive.credentials),
@@ -160,6 +183,12 @@ fn take_ingress(network: &mut Network) -> Result<Ingress> {
         hides_loopback: network.expose_localhost_ports.take() == Some(false),
         https_ports: network.https_ports.take().unwrap_or_default(),
     };
+    let mask = ingress.mask_host.as_deref().unwrap_or_default();
+    check_length("network.maskRequestHost", mask, MAX_HOST)?;
+    ensure(
+        ingress.https_ports.len() <= MAX_PORTS,
+        format!("network.httpsPorts may have {MAX_PORTS} entries"),
+    )?;
     let is_host =
         |mask: &String| mask.replace("${PORT}", "1").parse::<axum::http::uri::Authority>().is_ok();
     ensure(
@@ -189,6 +218,9 @@ pub(crate) fn check_egress(network: Network) -> Result<Egress> {
         dns_servers: network.dns_servers.unwrap_or_default(),
         internet: network.allow_internet_access,
     };
+    for entry in egress.allow.iter().chain(&egress.deny) {
+        check_length("an entry of allowOut or denyOut", entry, MAX_HOST)?;
+    }
     egress.policy()?;
     Ok(egress)
 }

@@ -10,6 +10,7 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 
 use crate::Api;
+use crate::idempotency::Repeat;
 
 pub(crate) struct Routes {
     router: Router<Api>,
@@ -44,10 +45,16 @@ impl Routes {
             .route(path, on(filter.expect("that method exists"), handler));
         let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
         let parameter = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+        let mut parameters: Vec<_> = names.map(parameter).collect();
+        if method.parse().is_ok_and(|method| Repeat::of(&method, path).takes_key()) {
+            let schema = json!({"type": "string", "minLength": 1, "maxLength": 255});
+            parameters.push(json!({"name": "Idempotency-Key", "in": "header", "schema": schema}));
+        }
         let error =
             json!({"description": "An error", "content": content::<ErrorBody>(&mut self.schemas)});
         let fields = &mut self.paths[path][method.to_ascii_lowercase()];
-        *fields = json!({"summary": summary, "parameters": names.map(parameter).collect::<Vec<_>>(), "responses": {"default": error}});
+        *fields =
+            json!({"summary": summary, "parameters": parameters, "responses": {"default": error}});
         Operation { fields, schemas: &mut self.schemas }
     }
 

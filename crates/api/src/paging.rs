@@ -37,12 +37,13 @@ fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
 /// A page from up to `limit + 1` items. The extra one shows that another page follows.
 pub(crate) fn page<T, P: Serialize, V: Serialize>(
     mut items: Vec<T>,
-    limit: u16,
+    limit: impl Into<u32>,
     position: impl Fn(&T) -> P,
     view: impl Fn(&T) -> V,
 ) -> Response {
-    let more = items.len() > limit.into();
-    items.truncate(limit.into());
+    let limit = limit.into() as usize;
+    let more = items.len() > limit;
+    items.truncate(limit);
     let token = |last| URL_SAFE_NO_PAD.encode(serde_json::json!(position(last)).to_string());
     let next = items.last().filter(|_| more).map(|last| (NEXT_TOKEN_HEADER, token(last)));
     (AppendHeaders(next), Json(items.iter().map(view).collect::<Vec<_>>())).into_response()

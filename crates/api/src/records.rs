@@ -120,8 +120,13 @@ pub(crate) async fn old_logs(
     query: Query<LogQuery>,
 ) -> Result<Json<Value>> {
     let entries = logs(caller, id, query).await?.0.logs;
-    let lines =
-        entries.iter().map(|entry| json!({"timestamp": entry.timestamp, "line": entry.message}));
+    // The E2B CLI parses each line as JSON, and filters by its `level` and `logger`.
+    let lines = entries.iter().map(|entry| {
+        let mut line = json!(entry.fields);
+        (line["level"], line["message"]) = (json!(entry.level), json!(entry.message));
+        line["logger"] = json!("sandbox");
+        json!({"timestamp": entry.timestamp, "line": line.to_string()})
+    });
     Ok(Json(json!({"logs": lines.collect::<Value>(), "logEntries": entries})))
 }
 

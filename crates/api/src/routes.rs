@@ -13,7 +13,7 @@ use coppice_protocol::builds::{
     UploadLink,
 };
 use coppice_protocol::cluster::{Drain, Member};
-use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::records::{Logs, Metric, Report, Summary};
 use coppice_protocol::storage::{
@@ -30,8 +30,8 @@ use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
 use crate::sweep::{self, ByMetadata};
 use crate::{
-    Api, builds, dashboard, images, keys, metrics, node, pull, records, sandboxes, templates,
-    traffic, volumes,
+    Api, builds, dashboard, idempotency, images, keys, metrics, node, pull, records, sandboxes,
+    templates, traffic, volumes,
 };
 
 pub(crate) fn router(api: Api) -> Router {
@@ -53,6 +53,7 @@ pub(crate) fn router(api: Api) -> Router {
     let (router, finished) = routes.finish();
     document.get_or_init(|| finished);
     router
+        .route_layer(axum::middleware::from_fn_with_state(api.clone(), idempotency::once))
         .route_layer(axum::middleware::from_fn(traffic::mark_route))
         .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
         .method_not_allowed_fallback(async |method, uri| {
@@ -103,9 +104,9 @@ fn record_routes(r: &mut Routes) {
 
 #[rustfmt::skip]
 fn template_routes(r: &mut Routes) {
-    for route in ["GET /v2/templates", "GET /templates"] {
-        r.add(route, listing::templates, "List templates, an entry for each tag").query::<TemplateQuery>().gives::<Vec<Template>>(200);
-    }
+    r.add("GET /v2/templates", listing::templates, "List templates, an entry for each tag").query::<TemplateQuery>().gives::<Vec<Template>>(200);
+    r.add("GET /templates", listing::all_templates, "The same, in one answer unless `limit` is given").query::<TemplateQuery>().gives::<Vec<Template>>(200);
+    r.add("PATCH /v2/templates/{id}", templates::update, "Keep a template private").body::<templates::Update>().gives::<Value>(200);
     r.add("GET /v2/templates/{id}", templates::info, "Describe a template").gives::<Template>(200);
     r.add("GET /templates/aliases/{id}", templates::alias, "Look a name up").gives::<Value>(200);
     r.add("DELETE /templates/{id}", templates::remove, "Remove a template or snapshot").ends(204);
@@ -156,6 +157,7 @@ fn node_routes(r: &mut Routes) {
     r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);
     r.add("GET /node/memory", node::memory, "Memory, and the pressure on it").gives::<NodeMemory>(200);
     r.add("GET /node/storage", node::storage, "Where the space went").gives::<NodeStorage>(200);
+    r.add("GET /node/metrics-key", keys::for_metrics, "The key that can only read /metrics").gives::<MetricsKey>(200);
     r.add("POST /node/gc", node::collect, "Free what nothing uses").body::<Collect>().gives::<Collected>(200);
     r.add("POST /node/drain", node::drain, "Pause everything and stop").gives::<Drained>(200);
     r.add("POST /keys", keys::create, "Create a key").body::<NewKey>().gives::<Key>(201);

@@ -168,8 +168,13 @@ pub(crate) async fn snapshot(
     Body(request): Body<NewSnapshot>,
 ) -> Answer<SnapshotInfo> {
     let (name, memory) = (request.name.as_deref(), request.memory.unwrap_or(true));
-    let template = node.snapshot(&owner, &id, name, memory).await?;
-    Ok((StatusCode::CREATED, Json(views::alone(&node, &template, views::snapshot).await?)))
+    let made = async {
+        let template = node.snapshot(&owner, &id, name, memory).await?;
+        views::alone(&node, &template, views::snapshot).await
+    };
+    // A cluster's catalog may have taken the snapshot's row before it went away.
+    let info = made.await.map_err(|error| ApiError::from(error).without_retry())?;
+    Ok((StatusCode::CREATED, Json(info)))
 }
 
 pub(crate) async fn rollback(

@@ -4,12 +4,20 @@ use axum::Json;
 use axum::http::StatusCode;
 use coppice_protocol::builds::{AssignTags, RemoveTags, Tag, Tagged};
 use coppice_protocol::templates::Template;
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::auth::Caller;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
 use crate::views;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Update {
+    public: Option<bool>,
+}
 
 pub(crate) async fn info(
     Caller { node, owner, .. }: Caller,
@@ -20,6 +28,22 @@ pub(crate) async fn info(
 
 pub(crate) async fn alias(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<Json<Value>> {
     Ok(Json(json!({"templateID": node.look_up(&owner, &name).await?.key.id, "public": false})))
+}
+
+/// E2B's `template publish` and `template unpublish`.
+pub(crate) async fn update(
+    caller: Caller,
+    name: Id,
+    Body(update): Body<Update>,
+) -> Result<Json<Value>> {
+    let Json(template) = info(caller, name).await?;
+    if update.public == Some(true) {
+        return Err(ApiError::invalid(
+            "`public: true` is not supported: a template belongs to one key. To share its disk, \
+             put it in a registry with `coppice image push`",
+        ));
+    }
+    Ok(Json(json!({"names": template.names})))
 }
 
 pub(crate) async fn remove(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<StatusCode> {

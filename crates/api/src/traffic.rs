@@ -19,6 +19,7 @@ use tracing::{Instrument, field};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::server::{Answers, Part};
+use crate::stall::{self, STALL_LIMIT};
 use crate::target;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static(REQUEST_ID_HEADER);
@@ -61,7 +62,7 @@ impl Traffic {
         if target::named(request.headers()).is_none() {
             return Box::pin(self.watch_control(server, part, request)).await;
         }
-        let response = server.answer(request).await;
+        let response = stall::guard(STALL_LIMIT, request, |it| server.answer(it)).await;
         let counter = self.proxied.get(usize::from(response.status().as_u16() / 100 - 1));
         counter.filter(|_| part != Part::Passing).map(Counter::inc);
         response
@@ -94,7 +95,8 @@ impl Traffic {
         request.extensions_mut().insert(self.clone());
 
         let (is_read, start) = (request.method() == Method::GET, Instant::now());
-        let mut response = server.answer(request).instrument(span.clone()).await;
+        let answer = stall::guard(STALL_LIMIT, request, |it| server.answer(it));
+        let mut response = answer.instrument(span.clone()).await;
         let (status, time) = (response.status().as_u16(), start.elapsed());
         let route = take_route(&mut response, part);
         // The node that does the work counts and logs it.

@@ -6,7 +6,7 @@ use coppice_protocol::api::{
 };
 use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::envd;
-use coppice_protocol::keys::{Key, NewKey};
+use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::records::{Logs, Report, Summary};
 use coppice_protocol::templates::Template;
 use coppice_protocol::volumes::{NewVolume, Volume};
@@ -150,6 +150,10 @@ impl Client {
 
     pub async fn keys(&self) -> Result<Vec<Key>> {
         self.node.call(self.get(&["keys"])).await
+    }
+
+    pub async fn metrics_key(&self) -> Result<MetricsKey> {
+        self.node.call(self.get(&["node", "metrics-key"])).await
     }
 
     pub async fn revoke_key(&self, name: &str) -> Result<()> {

@@ -25,3 +25,9 @@ pub struct Key {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
 }
+
+/// `GET /node/metrics-key`: the key that can read `/metrics`, and nothing else.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct MetricsKey {
+    pub key: String,
+}

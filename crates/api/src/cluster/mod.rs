@@ -35,8 +35,10 @@ impl Gateway {
     async fn metrics(&self, request: Request) -> Result<Response> {
         let (head, _) = request.into_parts();
         let (given, known) = (auth::key(&head.headers)?, self.0.operator_key().await?);
-        let is_operator = known.is_some_and(|known| same_secret(given, &known));
-        let traffic = head.extensions.get::<Arc<Traffic>>().filter(|_| is_operator);
+        let may_read = known.is_some_and(|known| {
+            same_secret(given, &known) || same_secret(given, &auth::metrics_key(&known))
+        });
+        let traffic = head.extensions.get::<Arc<Traffic>>().filter(|_| may_read);
         Ok(metrics::page(traffic.ok_or_else(auth::wrong_key)?, None))
     }
 }

@@ -4,14 +4,14 @@ use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use axum::http::{HeaderValue, Method};
 use axum::response::Response;
-use coppice_cluster::{Front, Route, origin};
+use coppice_cluster::{Error, Front, Route, origin};
 use coppice_protocol::cluster::NODE_HEADER;
 use serde::Deserialize;
 
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::extract::{MAX_BODY, boxed, too_large};
 use crate::server::Secure;
-use crate::target;
+use crate::{idempotency, target};
 
 /// As much of a create as says what it starts from.
 #[derive(Default, Deserialize)]
@@ -85,5 +85,12 @@ pub(super) async fn pass_on(
     if let Route::Sandbox(id) = &route {
         hint(id);
     }
-    Ok(front.forward(route, boxed(request)).await?.map(Body::new))
+    let may_repeat =
+        target::named(request.headers()).is_some() || idempotency::is_safe_to_repeat(&request);
+    match front.forward(route, boxed(request)).await {
+        Err(error @ Error::BrokeOff { .. }) if !may_repeat => {
+            Err(ApiError::outcome_unknown(&error.to_string()))
+        }
+        answer => Ok(answer?.map(Body::new)),
+    }
 }

@@ -1,4 +1,4 @@
-//! `key create`, `key ls` and `key revoke`.
+//! `key create`, `key ls`, `key revoke` and `key metrics`.
 
 use anyhow::Result;
 use clap::Args;
@@ -6,7 +6,7 @@ use coppice_client::Client;
 use coppice_protocol::keys::{Key, NewKey};
 
 use super::Action;
-use crate::output::{Format, Row, relative};
+use crate::output::{Format, Row, print, relative};
 
 #[derive(Args)]
 pub struct Create {
@@ -50,6 +50,15 @@ pub struct Revoke {
 impl Action for Revoke {
     async fn run(self, client: &Client) -> Result<()> {
         Ok(client.revoke_key(&self.name).await?)
+    }
+}
+
+#[derive(Args)]
+pub struct Metrics {}
+
+impl Action for Metrics {
+    async fn run(self, client: &Client) -> Result<()> {
+        print(client.metrics_key().await?.key + "\n").await
     }
 }
 

@@ -141,6 +141,8 @@ pub enum Key {
     Ls(On<keys::List>),
     /// Stop a key from working. What it made stays, for a new key of its name
     Revoke(On<keys::Revoke>),
+    /// Print the key for Prometheus, which can only read /metrics
+    Metrics(On<keys::Metrics>),
 }
 
 // A command's own arguments, and the node to run it on.
@@ -198,6 +200,7 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Key(Key::Create(on)) => act(on, signals).await,
         Command::Key(Key::Ls(on)) => act(on, signals).await,
         Command::Key(Key::Revoke(on)) => act(on, signals).await,
+        Command::Key(Key::Metrics(on)) => act(on, signals).await,
         Command::Start(on) => act(on, signals).await,
         Command::Upload(on) => act(on, signals).await,
         Command::Download(on) => act(on, signals).await,
