@@ -148,12 +148,23 @@ impl Store {
     async fn put(&self, repository: &Repository, layer: LayerId) -> Result<()> {
         let digest = Repository::digest(&self.dir, layer).await;
         let digest = digest.map_err(|error| Error::Internal(error.into()))?;
+        let file = File::open(self.dir.file(layer)).step("open a layer")?;
+        self.put_file(repository, layer, file, digest).await
+    }
+
+    /// Stores `file`, whose SHA-256 is `digest`, as the layer's object.
+    pub(super) async fn put_file(
+        &self,
+        repository: &Repository,
+        layer: LayerId,
+        file: File,
+        digest: String,
+    ) -> Result<()> {
         let alone = self.exclusive(digest.clone()).await?;
         let row = match self.catalog.object_of(&digest).await? {
             Some(row) => row,
             None => {
                 self.catalog.put_garbage(&digest).await?;
-                let file = File::open(self.dir.file(layer)).step("open a layer")?;
                 let put = repository.put(file, digest).await.map_err(|error| self.failed(&error));
                 put.map(|Object { digest, size, stored_size }| (digest, size, stored_size))?
             }
