@@ -48,6 +48,11 @@ def boot_id(sandbox: Sandbox) -> str:
     return sandbox.files.read("/proc/sys/kernel/random/boot_id")
 
 
+def booted_at(sandbox: Sandbox) -> str:
+    """When the kernel booted. Clones share that, whereas each has a boot ID of its own."""
+    return sh(sandbox, "/.coppice/bin/stat -c %y /.coppice/bin/bash")
+
+
 @dataclass(frozen=True)
 class Marks:
     """Checksums of a file in a guest's memory and of one on its disk. Empty for a missing file."""
