@@ -39,6 +39,15 @@ def test_exec_passes_everything_through(node, sandbox):
     assert node.try_cli("exec absent -- true").status == 125
 
 
+def test_an_env_file(node, sandbox, tmp_path):
+    file = tmp_path / ".env"
+    file.write_bytes(
+        b'\xef\xbb\xbfA="say \\"hi\\""\r\nB= # none\r\nC="1\r\n2"\r\nD=$HOME\r\nE=file'
+    )
+    run = f"exec {sandbox.sandbox_id} --env-file {file} -e E=flag -- printenv -0 A B C D E"
+    assert node.cli(run).split("\0") == ['say "hi"', "", "1\n2", "$HOME", "flag", ""]
+
+
 def test_run_removes_its_sandbox_also_on_ctrl_c(node):
     before = node.states()
     assert node.cli("run base -- echo hello") == "hello\n"
