@@ -31,6 +31,8 @@ impl Transport {
             let mut http = reqwest::Client::builder()
                 .http1_only()
                 .connect_timeout(CONNECT_TIMEOUT)
+                // reqwest's 30 seconds would also end an upload whose reader has merely stalled.
+                .tcp_user_timeout(None)
                 .redirect(reqwest::redirect::Policy::none());
             if is_direct(&base) {
                 // Loading the system's certificates takes longer than most requests do.

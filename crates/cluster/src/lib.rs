@@ -12,12 +12,14 @@ mod link;
 mod peers;
 mod placement;
 mod replay;
+mod socket;
 mod view;
 
 pub use errand::{Errand, Task, refer};
 pub use front::{Front, Route};
 pub use hops::{splice, strip_hop_headers};
 pub use placement::origin;
+pub use socket::Socket;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

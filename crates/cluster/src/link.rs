@@ -22,9 +22,11 @@ use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsConnector;
 
+use crate::Socket;
+
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// A connection on which nothing is acknowledged for this long has failed.
+/// A node whose host answers nothing for this long has failed. One that only reads nothing has not.
 const SILENCE: Duration = Duration::from_secs(30);
 const IDLE: Duration = Duration::from_secs(60);
 /// How long a node that could not be reached gets no new work.
@@ -48,11 +50,7 @@ impl Link {
         };
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
-        tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT_LIMIT));
-        tcp.set_keepalive(Some(SILENCE / 3));
-        tcp.set_keepalive_interval(Some(SILENCE / 6));
-        tcp.set_tcp_user_timeout(Some(SILENCE));
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE).http1_max_buf_size(128 << 10);
         let (failed_at, starts) = Default::default();
@@ -97,7 +95,8 @@ impl tower_service::Service<Uri> for Connector {
     fn call(&mut self, uri: Uri) -> Self::Future {
         let (connecting, tls) = (self.tcp.call(uri), self.tls.clone());
         Box::pin(async move {
-            let tcp = connecting.await.map_err(io::Error::other)?.into_inner();
+            let tcp =
+                Socket::new(connecting.await.map_err(io::Error::other)?.into_inner(), SILENCE);
             let Some(tls) = tls else { return Ok(TokioIo::new(Stream(Box::pin(tcp)))) };
             let name = ServerName::try_from("node").map_err(io::Error::other)?;
             let secured = tokio::time::timeout(HANDSHAKE_LIMIT, tls.connect(name, tcp)).await??;

@@ -1,13 +1,18 @@
 //! `port-forward`.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coppice_client::Client;
+use coppice_cluster::Socket;
 use tokio::net::TcpListener;
 
 use super::Action;
 use crate::{exit, output};
+
+/// A local client whose host answers nothing for this long has gone.
+const SILENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Forward {
@@ -47,12 +52,11 @@ impl Action for Forward {
 
 async fn forward(listener: TcpListener, client: &Client, id: &str, port: u16) -> Result<()> {
     loop {
-        let ((mut local, _), client, id) =
-            (listener.accept().await?, client.clone(), id.to_owned());
-        let _ = local.set_nodelay(true);
+        let mut local = Socket::new(listener.accept().await?.0, SILENCE);
+        let (client, id) = (client.clone(), id.to_owned());
         tokio::spawn(async move {
             match client.tunnel(&id, port).await {
-                // Either side may end it abruptly, which closes the other.
+                // Either side may end it abruptly, which resets the other.
                 Ok(mut remote) => {
                     drop(tokio::io::copy_bidirectional(&mut local, &mut remote).await)
                 }
