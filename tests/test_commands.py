@@ -1,10 +1,14 @@
 """Processes and terminals."""
 
+import subprocess
+import time
+
 import pytest
 from e2b import AuthenticationException, CommandExitException, PtySize, TimeoutException
 
 from lab.guest import detach, sh
-from lab.util import PATIENCE, until
+from lab.stalls import bytes_after_a_stall
+from lab.util import COPPICE, PATIENCE, until
 
 
 def pids(sandbox):
@@ -60,6 +64,42 @@ def test_a_time_limit_ends_the_process(sandbox):
     until("the process to end", lambda: not sandbox.files.exists(f"/proc/{sleeper.pid}"))
 
 
+def test_children_that_keep_the_pipes_outlive_the_command_and_its_time_limit(node, sandbox):
+    assert sh(sandbox, "cd /tmp && nohup sleep 987 >log 2>&1 & echo started") == "started"
+    assert sh(sandbox, "(sleep 0.2; echo late) &") == "late"
+    # It writes more than a pipe holds, once the command has ended.
+    writer = "until [ -e later ]; do sleep 0.2; done; seq 100000 && touch wrote"
+    node.cli(f"exec {sandbox.sandbox_id} --timeout 5 -- sh -c '({writer}) &'")
+    time.sleep(3.5)
+    sandbox.files.write("later", "")
+    until("the child to finish", lambda: sandbox.files.exists("wrote"))
+    assert sh(sandbox, "pkill -ecfx 'sleep 987'").endswith("1")
+
+
+def test_a_reader_that_stalls_loses_nothing(node, sandbox, scale):
+    size = scale(1_500_000, 40_000_000)
+    arrived = bytes_after_a_stall(node, sandbox, size, seconds=scale(2, 75))
+    assert arrived == dict.fromkeys(arrived, size)
+
+
+def test_a_stalled_reader_holds_a_command_until_it_is_gone(node, sandbox):
+    argv = [COPPICE, "exec", sandbox.sandbox_id, "--", "sh", "-c", "echo $$; exec cat /dev/zero"]
+
+    def is_held():
+        before = sandbox.files.read(f"/proc/{pid}/io")
+        time.sleep(1)
+        return sandbox.files.read(f"/proc/{pid}/io") == before
+
+    with subprocess.Popen(argv, env=node.cli_env(), stdout=subprocess.PIPE) as client:
+        try:
+            pid = int(client.stdout.readline())
+            until("the command to be held", is_held)
+        finally:
+            client.kill()
+    until("the command to go on", lambda: not is_held())
+    assert sandbox.commands.kill(pid)
+
+
 def test_reattach_gives_the_missed_output_and_the_result(sandbox):
     pid = detach(sandbox, "read -r line; seq 500000; echo $line; exit 3", stdin=True)
     sandbox.commands.send_stdin(pid, "missed\n")
@@ -69,6 +109,15 @@ def test_reattach_gives_the_missed_output_and_the_result(sandbox):
     assert failed.value.exit_code == 3
     assert failed.value.stdout.endswith("500000\nmissed\n")
     assert not failed.value.stdout.startswith("1\n2\n"), "the backlog has no bound"
+
+
+def test_a_result_says_that_output_was_not_kept(sandbox):
+    pid = detach(sandbox, "read -r; head -c 2000000 /dev/zero", stdin=True)
+    sandbox.commands.send_stdin(pid, "\n")
+    until("the process to end", lambda: pid not in pids(sandbox))
+    result = sandbox.commands.connect(pid).wait()
+    remark = f"{2000000 - len(result.stdout)} bytes of output were dropped unread"
+    assert (result.exit_code, result.error, result.stderr) == (0, remark, f"[coppice: {remark}]\n")
 
 
 def test_pty(sandbox):

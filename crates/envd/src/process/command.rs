@@ -15,24 +15,25 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
 
-use super::Commands;
 use super::backlog::{Backlog, CHUNK, Source};
 use super::pace::Pace;
 use super::spawn::{self, Ends};
+use super::{BACKLOG, Commands};
 use crate::server::link::Receipt;
 use crate::server::rpc::until;
 
-/// A command waits while a subscriber is this far behind...
+/// A command waits, for however long, while a subscriber is this far behind. One that has gone
+/// stops counting when its connection closes.
 const WINDOW: u64 = 128 << 10;
-/// ...unless that one has taken nothing for this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long the pipes may stay open after the first process has exited, as in `docker exec`.
+const LINGER: Duration = Duration::from_secs(2);
 
 type Pipe = Rc<AsyncFd<OwnedFd>>;
 /// The outputs that are still open: a terminal, or stdout and stderr.
 pub type Outputs = [Option<(Source, Pipe)>; 2];
 
-/// How far a subscriber has read, and when it last did.
-pub type Cursor = Cell<(u64, Instant)>;
+/// How far a subscriber has read.
+pub type Cursor = Cell<u64>;
 
 pub struct Command {
     pub pid: Pid,
@@ -45,6 +46,8 @@ pub struct Command {
     pub cursors: RefCell<Vec<Weak<Cursor>>>,
     /// Of the latest stream.
     pub receipt: RefCell<Option<Rc<Receipt>>>,
+    /// Whether the latest stream broke while output was waiting for it.
+    pub broke_behind: Cell<bool>,
     /// Set when the process is reaped.
     pub status: OnceCell<WaitStatus>,
     /// Set when the backlog holds the last of the output too.
@@ -88,6 +91,7 @@ impl Command {
             backlog: RefCell::default(),
             cursors: RefCell::default(),
             receipt: RefCell::default(),
+            broke_behind: Cell::default(),
             status: OnceCell::new(),
             ended: OnceCell::new(),
             timed_out: Cell::default(),
@@ -108,7 +112,8 @@ impl Command {
         if self.has_terminal { Source::Pty } else { Source::Stderr }
     }
 
-    /// Moves output to the backlog until the command ends.
+    /// Moves output to the backlog until the command ends, and then discards that of the children
+    /// that it left behind.
     pub async fn run(
         self: Rc<Self>,
         all: Rc<Commands>,
@@ -117,33 +122,41 @@ impl Command {
     ) {
         let mut buffer = Vec::with_capacity(CHUNK);
         let mut pace = Pace::new(self.has_terminal);
-        // Like a shell's pipeline, a command lasts until its pipes close. But a process that left
-        // the group must not keep a killed command, or a terminal, from ending.
-        let is_cut = || self.killed.get() || self.has_terminal;
-        while self.status.get().is_none() || !(is_cut() || outputs.iter().all(Option::is_none)) {
-            let held = self.held_until();
+        let mut linger = None;
+        loop {
+            if self.status.get().is_some() {
+                let now = Instant::now();
+                let limit = deadline.map_or(now + LINGER, |deadline| deadline.min(now + LINGER));
+                let is_open = outputs.iter().any(Option::is_some) && !self.has_terminal;
+                if !is_open || self.killed.get() || *linger.get_or_insert(limit) <= now {
+                    break;
+                }
+            }
+            // A child such as the `tee` of `> >(tee log)` has only the linger in which to pass on
+            // what the command wrote, so a slow subscriber must not hold it back as early.
+            let is_held = self.is_held(if linger.is_some() { BACKLOG } else { WINDOW });
             tokio::select! {
-                source = read(&mut outputs, &mut buffer), if held.is_none() => {
+                source = read(&mut outputs, &mut buffer), if !is_held => {
                     let Some(source) = source else { continue };
                     all.record(&self, source, &buffer);
                     pace.after_read(buffer.len()).await;
                 }
                 () = self.changed.notified() => {}
-                () = until(held) => {}
-                () = until(deadline), if !self.killed.get() => {
+                () = until(linger) => {}
+                // The time limit is for the first process. What it leaves behind may live on.
+                () = until(deadline), if !self.killed.get() => if self.status.get().is_none() {
                     self.timed_out.set(true);
                     self.signal(Signal::KILL);
                 }
             }
         }
         for (source, pipe) in outputs.iter().flatten() {
-            // What was written before the end, but not a flood from a survivor.
-            let mut taken = 0;
-            while taken < WINDOW
-                && read_now(pipe.get_ref(), &mut buffer).is_ok_and(|count| count > 0)
-            {
+            // All that was written before the end, but not a flood from a child that is left. A
+            // terminal counts only a part of what it holds, which is less than the window.
+            let mut left = rustix::io::ioctl_fionread(pipe).unwrap_or(0).max(WINDOW);
+            while left > 0 && read_now(pipe.get_ref(), &mut buffer).is_ok_and(|count| count > 0) {
                 all.record(&self, *source, &buffer);
-                taken += buffer.len() as u64;
+                left = left.saturating_sub(buffer.len() as u64);
             }
         }
         self.input.take();
@@ -151,37 +164,25 @@ impl Command {
         let _ = self.ended.set(Instant::now());
         all.retire(&self);
         self.changed.notify_waiters();
-        // Closing the pipes would kill the survivors at their next write.
-        while !self.has_terminal && outputs.iter().any(Option::is_some) {
+        if self.has_terminal {
+            return;
+        }
+        // The children may outlive the time for which the backlog is kept.
+        drop(self);
+        // Closing the pipes would kill them at their next write.
+        while outputs.iter().any(Option::is_some) {
             read(&mut outputs, &mut buffer).await;
-            tokio::task::yield_now().await;
+            pace.after_read(buffer.len()).await;
         }
     }
 
-    /// The position of each subscriber that keeps up, and when patience with it ends.
-    fn subscribers(&self) -> impl Iterator<Item = (u64, Instant)> {
-        let now = Instant::now();
-        let mut cursors = self.cursors.borrow_mut();
-        cursors.retain(|cursor| cursor.strong_count() > 0);
-        let end = self.backlog.borrow().end();
-        let cursors = cursors.iter().filter_map(Weak::upgrade).map(|cursor| cursor.get());
-        let cursors = cursors.map(|(position, moved)| (position, moved + PATIENCE));
-        // One that is idle for lack of output has not stalled.
-        let keeps_up =
-            |&(position, limit): &(u64, Instant)| limit > now || end - position <= WINDOW;
-        cursors.filter(keeps_up).collect::<Vec<_>>().into_iter()
+    /// The position of the slowest subscriber, from which all must stay in the backlog.
+    pub fn needed(&self) -> Option<u64> {
+        self.cursors.borrow().iter().filter_map(Weak::upgrade).map(|cursor| cursor.get()).min()
     }
 
-    /// The oldest position that must stay in the backlog.
-    pub fn needed(&self) -> u64 {
-        self.subscribers().map(|(position, _)| position).min().unwrap_or(u64::MAX)
-    }
-
-    fn held_until(&self) -> Option<Instant> {
-        let backlog = self.backlog.borrow();
-        let behind =
-            self.subscribers().filter(|&(position, _)| backlog.cost_from(position) > WINDOW);
-        behind.map(|(_, limit)| limit).filter(|&limit| limit > Instant::now()).max()
+    fn is_held(&self, window: u64) -> bool {
+        self.needed().is_some_and(|position| self.backlog.borrow().cost_from(position) > window)
     }
 
     /// Signals the process group.

@@ -117,7 +117,7 @@ impl Commands {
     fn trim(&self, command: &Command, limit: u64) {
         let before = command.backlog.borrow().cost();
         if before > limit {
-            let needed = command.needed();
+            let needed = command.needed().unwrap_or(u64::MAX);
             command.backlog.borrow_mut().trim(limit, needed);
             self.kept.update(|kept| kept + command.backlog.borrow().cost() - before);
         }
