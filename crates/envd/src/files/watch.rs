@@ -1,6 +1,6 @@
 //! Watches on directories, streamed or polled.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
@@ -18,6 +18,7 @@ use coppice_protocol::envd::filesystem::{Event, EventType, WatchRequest, WatchRe
 use futures_util::stream::{self, StreamExt};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
+use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::AbortHandle;
@@ -233,12 +234,15 @@ impl Watch {
 #[derive(Default)]
 pub struct Watchers {
     watches: RefCell<BTreeMap<String, (Rc<Watch>, AbortHandle)>>,
-    made: Cell<u64>,
 }
 
 impl Watchers {
     pub fn add(&self, watch: Watch) -> String {
-        let id = format!("w{}", self.made.replace(self.made.get() + 1));
+        // Random, since a counter would give the clones of one sandbox the same IDs. A request
+        // this small is always filled.
+        let mut random = [0; 16];
+        let _ = getrandom(&mut random, GetRandomFlags::empty());
+        let id = format!("{:032x}", u128::from_ne_bytes(random));
         let watch = Rc::new(watch);
         let own = watch.clone();
         // New directories need their watches now, not at the next poll.
