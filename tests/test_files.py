@@ -3,12 +3,41 @@
 import hashlib
 import io
 import random
+import shlex
+import tarfile
 
 import pytest
-from e2b import FileNotFoundException, FilesystemEventType, FileType, InvalidArgumentException
+from e2b import (
+    FileNotFoundException,
+    FilesystemEventType,
+    FileType,
+    InvalidArgumentException,
+    Volume,
+)
 
 from lab.census import status
 from lab.guest import MIB, create, route, sh
+
+FILES = {
+    """ "say" 'so'; name=x """: b"one\r\ntwo\r\n",
+    "back\\slash\\\\n\\": b"\xef\xbb\xbfBOM",
+    "100% a+b%20c%2F&d=e#f?g": b"\r\n--\r\n--boundary--\r\n\r\n",
+    "line\nbreak\r\ttab\x01\x1b": b"",
+    "caf\u00e9 cafe\u0301 \u65e5\U0001f600": bytes(range(256)),
+    "-$HOME ${PATH} `id` *" + "long" * 40: b"\r",
+    "~": b"\x1f\x8b is not gzip",
+}
+# A multipart file name cannot tell these from a quote and a line break, but a query can.
+ESCAPES = {"%22%0A": b"%22"}
+
+
+def in_guest(sandbox, folder):
+    """A folder's files, by a route that no name travels on."""
+    sh(sandbox, f"tar -cf /tmp/seen.tar -C {folder} .")
+    with tarfile.open(
+        fileobj=io.BytesIO(sandbox.files.read("/tmp/seen.tar", format="bytes"))
+    ) as tar:
+        return {it.name.removeprefix("./"): tar.extractfile(it).read() for it in tar if it.isfile()}
 
 
 @pytest.mark.parametrize("options", [{}, {"use_octet_stream": True}, {"gzip": True}], ids=str)
@@ -19,6 +48,52 @@ def test_round_trip(sandbox, options):
     assert sandbox.files.read(written.path, format="bytes") == content
     sandbox.files.write(written.path, "short", **options)
     assert sandbox.files.read(written.path) == "short"
+
+
+@pytest.mark.parametrize("way", ["write", "write_files", "use_octet_stream", "gzip", "url"])
+def test_names_and_contents_pass_unchanged(node, sandbox, way):
+    files = FILES if way == "write_files" else FILES | ESCAPES
+    paths = {f"{way}/{name}": data for name, data in files.items()}
+    if way == "write_files":
+        sandbox.files.write_files([{"path": path, "data": data} for path, data in paths.items()])
+    for path, data in paths.items():
+        if way == "url":
+            node.http.post(sandbox.upload_url(path), files={"file": data}).raise_for_status()
+            assert node.http.get(sandbox.download_url(path)).content == data
+            continue
+        if way != "write_files":
+            sandbox.files.write(path, data, **({} if way == "write" else {way: True}))
+        assert sandbox.files.read(path, format="bytes") == data
+    assert in_guest(sandbox, way) == files
+    assert {entry.name for entry in sandbox.files.list(way)} == set(files)
+
+
+def test_names_and_contents_pass_unchanged_through_the_cli(node, sandbox, tmp_path):
+    def cli(verb, *paths):
+        node.cli(shlex.join([verb, sandbox.sandbox_id, *map(str, paths)]))
+
+    files, source = FILES | ESCAPES, tmp_path / "source"
+    source.mkdir()
+    for name, data in files.items():
+        (source / name).write_bytes(data)
+        cli("upload", source / name, "singly/")
+        cli("download", f"singly/{name}", f"{tmp_path}/singly/")
+    cli("upload", source, "whole")
+    cli("download", "whole", tmp_path / "whole")
+    for folder in ("singly", "whole"):
+        assert in_guest(sandbox, folder) == files
+        assert {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()} == files
+
+
+def test_names_and_contents_pass_unchanged_through_a_volume():
+    name, data = "".join(FILES | ESCAPES).replace("long", ""), b"".join(FILES.values())
+    volume = Volume.create("names")
+    writer = create(volume_mounts={"/data": volume})
+    volume.write_file(f"/in/{name}", data, mode=0o644, force=True)
+    assert in_guest(writer, "/data/in") == {name: data}
+    assert volume.read_file(f"/in/{name}", format="bytes") == data
+    writer.kill()
+    assert Volume.destroy(volume.volume_id)
 
 
 def test_folders(sandbox):

@@ -80,7 +80,8 @@ impl Download {
             fs::create_dir_all(&local)?;
             local = local.canonicalize()?;
             // A link at this name may be from an earlier download, so it is not followed.
-            local.extend(Path::new(&self.remote).file_name().filter(|&name| name != "~"));
+            let remote = Path::new(&self.remote);
+            local.extend(remote.file_name().filter(|_| remote != Path::new("~")));
             return Ok(local);
         }
         if local.exists() { local.canonicalize() } else { Ok(local) }
