@@ -27,7 +27,7 @@ pub fn build(
         cpio.add(&format!("modules/{index:02}-{name}.ko"), DATA, content);
     }
     for (name, content) in on_demand {
-        cpio.add(&format!("tools/modules/{name}"), DATA, &content);
+        cpio.add(&format!("tools/modules/{name}"), PROGRAM, &content);
     }
     cpio.add("tools/bin/bash", PROGRAM, bash);
     cpio.add("tools/bin/busybox", PROGRAM, busybox);

@@ -149,7 +149,7 @@ impl Assets {
     ) -> Result<Kernel> {
         if let Some(old) = self.record()?.kernel
             && old.source == package
-            && !old.on_demand.is_empty()
+            && old.selection == Some(modules::selection())
             && self
                 .has(old.modules.iter().chain(&old.on_demand).map(|m| &m.file).chain([&old.image]))
         {
@@ -179,6 +179,7 @@ impl Assets {
             image: self.add(&image, DATA)?,
             modules: modules?,
             on_demand: on_demand?,
+            selection: Some(modules::selection()),
         })
     }
 

@@ -1,5 +1,5 @@
 //! Picks the kernel modules that a guest needs to reach its disk and network, and those that it
-//! may load later, to run containers.
+//! may load later.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,60 +7,85 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Context;
 use crate::kernel::decompress;
-use crate::{Error, Result};
+use crate::{Digest, Error, Result};
 
-const WANTED: [&str; 4] = ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"];
+/// Loaded at boot: the drivers, and what passes frames between the card and the guest's `eth0`.
+const WANTED: &str =
+    "virtio_mmio virtio_blk virtio_net virtio_balloon veth sch_ingress cls_u32 act_mirred";
 
-const ON_DEMAND: &str = "overlay bridge br_netfilter veth tun loop dummy nf_tables nft_compat \
-    nft_chain_nat nft_ct nft_masq nft_nat nft_fib_ipv4 nf_conntrack_netlink ip_tables iptable_filter \
-    iptable_nat iptable_raw xt_addrtype xt_comment xt_conntrack xt_MASQUERADE xt_nat xt_tcpudp \
-    xt_mark xt_set ip_set_hash_net xfrm_user";
-/// What the kernel runs to load a module: `load -q -- NAME`.
+/// Loaded on demand: every module below these folders, which hold the firewall, bridges and `tc`...
+const ON_DEMAND_FOLDERS: &str = "/netfilter/ /net/bridge/ /net/sched/";
+/// ...and these. They stay in each guest's memory, compressed, so the rarely used are left out.
+const ON_DEMAND: &str = "overlay fuse cuse binfmt_misc squashfs erofs isofs udf vfat msdos exfat xfs \
+    btrfs configfs autofs4 nls_ascii nls_cp437 nls_iso8859_1 nls_utf8 quota_v2 loop dm_mod dm_crypt \
+    xts essiv af_alg algif_hash algif_skcipher tun dummy ifb macvlan ipvlan 8021q bonding vrf vxlan \
+    ipip ip_gre sit wireguard xfrm_user sctp tls tcp_bbr tcp_diag udp_diag raw_diag unix_diag \
+    netlink_diag af_packet_diag ts_bm ts_kmp";
+/// What the kernel runs to load a module: `load -q -- NAME`. Each line of the index has a name or
+/// an alias, and then the files to load for it, in order.
 const LOADER: &str = r#"#!/.coppice/bin/sh
 PATH=/.coppice/bin
 cd /.coppice/modules
-while read -r name files; do
-    [ "$name" = "$3" ] || continue
-    for file in $files; do insmod "$file" 2>/dev/null; done
-    exit 0
-done <index
-exit 1
+shift $(($# - 1))
+files=$(awk -v name="$1" '$1 == name { $1 = ""; print }' index)
+[ -n "$files" ] || exit 1
+for file in $files; do
+    grep -qs live "/sys/module/${file%%.*}/initstate" || insmod "$file"
+done
+exit 0
 "#;
 
-/// The files that let a guest load [`ON_DEMAND`] when its kernel asks. The modules stay compressed.
+/// Changes whenever a release chooses other modules, which makes setup choose them again.
+pub fn selection() -> Digest {
+    Digest::of([WANTED, ON_DEMAND_FOLDERS, ON_DEMAND, LOADER].join("\n").as_bytes())
+}
+
+/// The files that let a guest load modules when its kernel asks. The modules stay compressed.
 pub fn on_demand(dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
     let mut tree = Tree::of(dir)?;
-    let (mut index, mut files) = (String::new(), BTreeMap::new());
-    let wanted = ON_DEMAND.split_whitespace().filter(|name| tree.files.contains_key(*name));
-    let mut names: Vec<_> = wanted.map(str::to_owned).collect();
-    let mut done = BTreeSet::new();
-    while let Some(name) = names.pop() {
-        if !done.insert(name.clone()) {
-            continue;
+    for (name, path) in tree.files.clone() {
+        let path = path.to_string_lossy();
+        if ON_DEMAND_FOLDERS.split_whitespace().any(|folder| path.contains(folder))
+            || ON_DEMAND.split_whitespace().any(|wanted| wanted == name)
+        {
+            tree.visit(&name)?;
         }
-        tree.seen.clear();
-        tree.visit(&name)?;
-        let order = std::mem::take(&mut tree.order);
-        let file =
-            |name: &String| tree.files[name].file_name().unwrap_or_default().display().to_string();
-        let list = order.iter().map(|(name, _)| file(name)).collect::<Vec<_>>().join(" ");
-        let fields = order.last().into_iter().flat_map(|(_, own)| own.split(|&byte| byte == 0));
-        let aliases =
-            fields.filter_map(|field| str::from_utf8(field.strip_prefix(b"alias=")?).ok());
-        index.extend(aliases.chain([&*name]).map(|alias| format!("{alias} {list}\n")));
-        let path = &tree.files[&name];
-        files.insert(file(&name), fs::read(path).cannot("read", path)?);
-        names.extend(order.into_iter().map(|(name, _)| name));
+    }
+    let (mut index, mut files) = (String::new(), Vec::new());
+    let mut needs = BTreeMap::<&str, Vec<String>>::new();
+    for (name, content) in &tree.order {
+        let path = &tree.files[name];
+        let file = path.file_name().unwrap_or_default().display().to_string();
+        let (others, mut seen) = (dependencies(content), BTreeSet::new());
+        let all = others.iter().filter_map(|other| needs.get(other.as_str())).flatten();
+        let list: Vec<_> = all.chain([&file]).filter(|file| seen.insert(*file)).cloned().collect();
+        // The kernel asks for `block-major-7` when nothing answers to `block-major-7-0`.
+        let aliases = fields(content, "alias=").map(|alias| alias.trim_end_matches("-*"));
+        index.extend(aliases.chain([&**name]).map(|alias| format!("{alias} {}\n", list.join(" "))));
+        files.push((file, fs::read(path).cannot("read", path)?));
+        needs.insert(name, list);
     }
     files.extend([("index".into(), index.into()), ("load".into(), LOADER.into())]);
-    Ok(files.into_iter().collect())
+    Ok(files)
+}
+
+/// The values of `key` in a module's `.modinfo`, which is a run of NUL-terminated `key=value`.
+fn fields<'a>(module: &'a [u8], key: &'a str) -> impl Iterator<Item = &'a str> {
+    let values = module.split(|&byte| byte == 0).filter_map(|it| it.strip_prefix(key.as_bytes()));
+    values.filter_map(|value| str::from_utf8(value).ok())
+}
+
+/// To the kernel, `-` and `_` in a module's name are the same.
+fn dependencies(module: &[u8]) -> Vec<String> {
+    let list = fields(module, "depends=").next().unwrap_or_default();
+    list.split_terminator(',').map(|name| name.replace('-', "_")).collect()
 }
 
 /// Names and uncompressed content, each after those it depends on. A driver that is not under
 /// `dir` is taken to be built in.
 pub fn select(dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
     let mut tree = Tree::of(dir)?;
-    for name in WANTED {
+    for name in WANTED.split_whitespace() {
         if tree.files.contains_key(name) {
             tree.visit(name)?;
         }
@@ -98,8 +123,7 @@ impl<'a> Tree<'a> {
     }
 
     fn visit(&mut self, name: &str) -> Result<()> {
-        // To the kernel, `-` and `_` in a module's name are the same.
-        let name = name.replace('-', "_");
+        let name = name.to_owned();
         if !self.seen.insert(name.clone()) {
             return Ok(());
         }
@@ -107,10 +131,8 @@ impl<'a> Tree<'a> {
             return Err(Error::MissingModule { name, dir: self.dir.into() });
         };
         let content = fs::read(path).and_then(|bytes| decompress(&bytes)).cannot("read", path)?;
-        // The .modinfo section is a run of NUL-terminated `key=value` strings.
-        let depends = content.split(|&byte| byte == 0).find_map(|s| s.strip_prefix(b"depends="));
-        for other in String::from_utf8_lossy(depends.unwrap_or_default()).split_terminator(',') {
-            self.visit(other)?;
+        for other in dependencies(&content) {
+            self.visit(&other)?;
         }
         self.order.push((name, content));
         Ok(())
@@ -124,6 +146,27 @@ mod tests {
 
     fn module(depends: &str) -> Vec<u8> {
         format!("\x7fELF\0license=GPL\0depends={depends}\0").into_bytes()
+    }
+
+    #[test]
+    fn the_index_has_each_alias_with_all_that_it_needs() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("netfilter")).unwrap();
+        for (file, content) in [
+            ("netfilter/xt_nat.ko", [module("nat,crc-16"), b"alias=ipt_SNAT\0".into()].concat()),
+            ("nat.ko", module("crc_16")),
+            ("crc-16.ko", module("")),
+            ("loop.ko", [module(""), b"alias=block-major-7-*\0".into()].concat()),
+            ("unrelated.ko", module("absent")),
+        ] {
+            fs::write(dir.path().join(file), content).unwrap();
+        }
+        let files: BTreeMap<_, _> = on_demand(dir.path()).unwrap().into_iter().collect();
+        let index = str::from_utf8(&files["index"]).unwrap();
+        for line in ["ipt_SNAT crc-16.ko nat.ko xt_nat.ko", "block-major-7 loop.ko"] {
+            assert!(index.lines().any(|it| it == line), "{index}");
+        }
+        assert!(files.contains_key("crc-16.ko") && !files.contains_key("unrelated.ko"));
     }
 
     #[test]

@@ -40,6 +40,8 @@ pub struct Kernel {
     /// The files of `/.coppice/modules`.
     #[serde(default)]
     pub on_demand: Vec<Module>,
+    /// Of the lists by which the modules were chosen. Names no file.
+    pub selection: Option<Digest>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
