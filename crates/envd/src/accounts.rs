@@ -1,14 +1,24 @@
 //! Users and groups. A static program has no NSS, so these come from the two files alone.
 
-use std::fs;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 /// Who runs what names no user, if the image names none either.
 pub const DEFAULT_USER: &str = "user";
 
-/// The text of a file, or nothing if it cannot be read.
+const MAX_TEXT: u64 = 8 << 20;
+
+/// The text of a regular file, or nothing if it cannot be read. The guest's root may have put a
+/// pipe or a device in its place, which must neither block envd nor fill its memory.
 pub fn read_text(path: impl AsRef<Path>) -> String {
-    let bytes = fs::read(path).unwrap_or_default();
+    let mut bytes = Vec::with_capacity(4096);
+    if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+        && file.metadata().is_ok_and(|metadata| metadata.is_file())
+    {
+        let _ = file.take(MAX_TEXT).read_to_end(&mut bytes);
+    }
     String::from_utf8(bytes)
         .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into())
 }
@@ -58,6 +68,16 @@ fn name_of(text: &str, id: u32) -> String {
 impl Accounts {
     pub fn load() -> Self {
         Self { passwd: read_text("/etc/passwd"), group: read_text("/etc/group") }
+    }
+
+    /// With `root`, and with `user` if that is wanted, even where boot could not write the files.
+    pub fn with_standard(mut self, wants_user: bool) -> Self {
+        let id = self.free_id();
+        self.passwd += "\nroot:x:0:0::/root:";
+        if wants_user {
+            self.passwd += &format!("\n{DEFAULT_USER}:x:{id}:{id}::/home/{DEFAULT_USER}:");
+        }
+        self
     }
 
     /// Finds `name`, `uid`, `name:group` or `uid:gid` as Docker does: a number needs no entry, and
@@ -138,6 +158,14 @@ mod tests {
         for spec in ["nobody", "bad", "node:wheel", "", "4294967295", "1:4294967295"] {
             assert_eq!(accounts().user(spec), None, "{spec}");
         }
+    }
+
+    #[test]
+    fn a_pipe_or_a_device_reads_as_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let pipe = directory.path().join("passwd");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
+        assert_eq!([read_text(pipe), read_text("/dev/zero")], ["", ""]);
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Component, Path, PathBuf};
+use std::rc::Rc;
 
 use coppice_protocol::control::DEFAULT_PATH;
 use coppice_protocol::control::{Init, TOOLKIT};
@@ -12,7 +13,7 @@ use coppice_protocol::envd::connect::{Code, Error};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::accounts::{Accounts, DEFAULT_USER, User};
-use crate::boot::{Guest, TOOLS};
+use crate::boot::{self, Guest, TOOLS};
 use crate::{Result, Step, files, warn};
 
 pub struct Identity {
@@ -21,20 +22,31 @@ pub struct Identity {
     user: String,
     workdir: Option<String>,
     needs_tools: bool,
+    /// The value of `HOSTNAME`, which the steps of a build do not have.
+    hostname: Option<String>,
+    first_accounts: Rc<Accounts>,
 }
 
 impl Identity {
-    /// Applies `init` to the system.
+    /// Applies `init` to the system. No step that the guest's root can spoil is fatal.
     pub fn take(init: Init, guest: &Guest) -> Result<Self> {
         set_clock(init.now_nanos).step("set the clock")?;
         reseed(init.entropy).step("reseed the random generator")?;
-        rustix::system::sethostname(init.sandbox_id.as_bytes()).step("set the host name")?;
-        if let Some(hosts) = &guest.hosts {
-            warn(hosts.name(&init.sandbox_id).step("write /etc/hosts"));
+        // A sandbox that resumes is the machine that it was, and a clone is a new one.
+        let previous = guest.sandbox_id.replace(Some(init.sandbox_id.clone()));
+        let is_new = previous.as_ref() != Some(&init.sandbox_id);
+        if is_new {
+            guest.names.set(&init.sandbox_id);
         }
-        if guest.is_new.take() && !init.adds_no_user {
-            warn(crate::boot::add_user().step("add the default account"));
-        }
+        let first_accounts = guest.first_accounts.get_or_init(|| {
+            if !init.adds_no_user {
+                warn(boot::add_user().step("add the default account"));
+            }
+            if !init.building {
+                warn(boot::add_container_files().step("add /etc/mtab and /.dockerenv"));
+            }
+            Rc::new(Accounts::load().with_standard(!init.adds_no_user))
+        });
         let given = |text: &String| !text.is_empty();
         let identity = Self {
             token: init.access_token,
@@ -42,8 +54,12 @@ impl Identity {
             user: init.user.filter(given).unwrap_or_else(|| DEFAULT_USER.into()),
             workdir: init.workdir.filter(given),
             needs_tools: guest.needs_tools,
+            hostname: (!init.building).then_some(init.sandbox_id),
+            first_accounts: first_accounts.clone(),
         };
-        warn(identity.make_workdir().step("make the working directory"));
+        if is_new {
+            warn(identity.make_workdir().step("make the working directory"));
+        }
         Ok(identity)
     }
 
@@ -65,7 +81,10 @@ impl Identity {
         let name = if name.is_empty() { &self.user } else { name };
         let unknown = || Error::new(Code::Unauthenticated, format!("invalid username: '{name}'"));
         let accounts = Accounts::load();
-        let user = accounts.user(name).ok_or_else(unknown)?;
+        // Commands must still run when root has removed or wrecked `/etc/passwd`.
+        let is_standard = [self.user.as_str(), DEFAULT_USER, "root"].contains(&name);
+        let remembered = || self.first_accounts.user(name).filter(|_| is_standard);
+        let user = accounts.user(name).or_else(remembered).ok_or_else(unknown)?;
         Ok(Caller { user, accounts, workdir: self.workdir.clone() })
     }
 
@@ -84,7 +103,8 @@ impl Identity {
         ];
         let given = self.env.iter().chain(own).map(|(name, value)| (name.as_str(), value.as_str()));
         let mut env = BTreeMap::<String, String>::new();
-        for (name, value) in base.into_iter().chain(given) {
+        let hostname = self.hostname.as_deref().map(|name| ("HOSTNAME", name));
+        for (name, value) in base.into_iter().chain(hostname).chain(given) {
             env.insert(name.into(), value.into());
         }
         for (tools, wanted) in [(TOOLKIT, Path::new(TOOLKIT).is_dir()), (TOOLS, self.needs_tools)] {
@@ -117,8 +137,7 @@ impl Caller {
         let path = match path.strip_prefix('~') {
             _ if path.contains('\0') => return invalid("holds a NUL"),
             Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_start_matches('/'),
-            Some(_) => return invalid("names the home of another user"),
-            None => path,
+            _ => path,
         };
         let mut clean = PathBuf::new();
         for component in self.user.home.join(path).components() {
@@ -148,7 +167,7 @@ fn reseed(entropy: [u8; 32]) -> io::Result<()> {
         data: [u8; 32],
     }
     let info = PoolInfo { bits: 256, bytes: 32, data: entropy };
-    let device = File::open("/dev/urandom")?;
+    let device = File::open("dev/urandom")?;
     // SAFETY: `info` is a `rand_pool_info` followed by the bytes that it counts, and is only read.
     // The second request takes no argument.
     let failed = unsafe {
@@ -176,12 +195,11 @@ mod tests {
             ("~//a", "/home/me/a"),
             ("./a/../b/", "/home/me/b"),
             ("/../etc", "/etc"),
+            ("~lock", "/home/me/~lock"),
         ] {
             assert_eq!(caller.resolve(path).unwrap().to_str(), Some(expected));
         }
-        for path in ["~root", "a\0b"] {
-            assert_eq!(caller.resolve(path).unwrap_err().code, Code::InvalidArgument);
-        }
+        assert_eq!(caller.resolve("a\0b").unwrap_err().code, Code::InvalidArgument);
     }
 
     #[test]
@@ -193,6 +211,8 @@ mod tests {
             user: String::new(),
             workdir: None,
             needs_tools: true,
+            hostname: None,
+            first_accounts: Accounts::load().into(),
         };
         let env = identity.environment(&user(), &map([("A", "command"), ("USER", "other")]));
         assert_eq!([&env["A"], &env["USER"], &env["HOME"]], ["command", "other", "/home/me"]);

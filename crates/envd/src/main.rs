@@ -3,21 +3,28 @@
 //! One process does both jobs, and one thread does all but file I/O. As PID 1 it can be killed
 //! neither by a signal nor for want of memory. It sets no timer while no command runs and no client waits, so an
 //! idle guest never wakes for it.
+//!
+//! Its root is the image, but its working directory stays in the initramfs, which commands do not
+//! see. So an absolute path means what it means to a command, whereas a relative one, such as
+//! `proc/meminfo` or `dev/null`, leads to a mount or device of envd's own, which the guest's root
+//! cannot unmount, cover or delete.
 
 mod accounts;
 mod boot;
 mod drives;
 mod files;
-mod hosts;
 mod identity;
 mod journal;
 mod metrics;
+mod names;
+mod openssl;
 mod poll;
 mod process;
 mod reclaim;
 mod server;
 mod sudo;
 mod swap;
+mod sync;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

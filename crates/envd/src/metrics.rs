@@ -21,7 +21,7 @@ pub struct Meter {
 
 impl Meter {
     pub fn read(&self) -> io::Result<Metrics> {
-        let (stat, memory) = (read_text("/proc/stat"), read_text("/proc/meminfo"));
+        let (stat, memory) = (read_text("proc/stat"), read_text("proc/meminfo"));
         let disk = rustix::fs::statvfs("/")?;
         let now = ticks(&stat);
         let before = self.previous.replace(now);

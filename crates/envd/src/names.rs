@@ -1,54 +1,97 @@
-//! `/etc/hosts`. It names the sandbox, so it lives in memory: a restore then writes no disk block.
+//! The files that tell one sandbox from another: `/etc/hosts`, `/etc/hostname` and the boot ID.
+//!
+//! Each is a file in memory that is bound over the usual path, so a restore writes no disk block.
+//! envd keeps them open, and so can write them whatever has become of those paths.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use coppice_protocol::control::GUEST;
 
 use crate::accounts::read_text;
-use crate::{Result, Step};
+use crate::boot::optional;
+use crate::{Result, Step, warn};
 
-const PATH: &str = "/etc/hosts";
-const SOURCE: &str = "/dev/.hosts";
 const MARK: &str = " # this sandbox";
+const MAX_HOSTS: u64 = 16 << 20;
+/// Docker gives every container these. Those that the image's file lacks are added to it.
+const USUAL_HOSTS: [(&str, &str); 6] = [
+    ("127.0.0.1", "localhost"),
+    ("::1", "localhost ip6-localhost ip6-loopback"),
+    ("fe00::0", "ip6-localnet"),
+    ("ff00::0", "ip6-mcastprefix"),
+    ("ff02::1", "ip6-allnodes"),
+    ("ff02::2", "ip6-allrouters"),
+];
 
-pub struct Hosts(File);
+/// A file is absent if the disk was too full to hold a mount point for it.
+pub struct Names {
+    hosts: Option<File>,
+    hostname: Option<File>,
+    boot_id: Option<File>,
+}
 
-impl Hosts {
-    /// Covers the image's file with a copy.
-    pub fn mount() -> Result<Self> {
-        let mount = || {
-            let mut text = read_text(PATH);
-            if !text.split_whitespace().any(|word| word == "localhost") {
-                text.insert_str(0, "127.0.0.1 localhost\n::1 localhost ip6-localhost\n");
-            }
-            if !fs::symlink_metadata(PATH).is_ok_and(|metadata| metadata.is_file()) {
-                let _ = fs::remove_file(PATH);
-                File::create(PATH)?;
-            }
-            fs::write(SOURCE, text)?;
-            rustix::mount::mount_bind(SOURCE, PATH)?;
-            File::options().read(true).write(true).open(PATH)
-        };
-        mount().map(Self).step("mount /etc/hosts")
+impl Names {
+    pub fn mount() -> Self {
+        Self {
+            hosts: optional(cover("/etc/hosts", 0o644, &completed(read_text("/etc/hosts")))),
+            hostname: optional(cover("/etc/hostname", 0o644, "")),
+            // The kernel draws its own once, and all clones of a snapshot would share that.
+            boot_id: optional(cover("/proc/sys/kernel/random/boot_id", 0o444, "")),
+        }
     }
 
-    /// Replaces the sandbox's own line, and keeps the others.
-    pub fn name(&self, host: &str) -> io::Result<()> {
-        let (mut file, mut old) = (&self.0, Vec::new());
-        file.rewind()?;
-        file.read_to_end(&mut old)?;
-        let new = renamed(&String::from_utf8_lossy(&old), host);
-        file.write_all_at(new.as_bytes(), 0)?;
-        if new.len() < old.len() {
-            file.set_len(new.len() as u64)?;
-        }
-        Ok(())
+    /// Makes the guest a new machine called `host`. The kernel's generator must be fresh.
+    pub fn set(&self, host: &str) {
+        warn(rustix::system::sethostname(host.as_bytes()).step("set the host name"));
+        warn(edit(&self.hosts, |old| renamed(old, host)).step("write /etc/hosts"));
+        warn(edit(&self.hostname, |_| format!("{host}\n")).step("write /etc/hostname"));
+        let boot_id = |_: &str| read_text("proc/sys/kernel/random/uuid");
+        warn(edit(&self.boot_id, boot_id).step("write the boot ID"));
     }
 }
 
-fn renamed(text: &str, host: &str) -> String {
-    let others = text.lines().filter(|line| !line.ends_with(MARK)).flat_map(|line| [line, "\n"]);
-    others.chain(["127.0.1.1 ", host, MARK, "\n"]).collect()
+fn cover(path: &str, mode: u32, text: &str) -> Result<File> {
+    let mount = || {
+        if !fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file()) {
+            let _ = fs::remove_file(path);
+            File::create(path)?;
+        }
+        // A relative path, and so in the initramfs.
+        let source = Path::new(path).file_name().unwrap_or_default();
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(mode).open(source)?;
+        file.write_all_at(text.as_bytes(), 0)?;
+        rustix::mount::mount_bind(source, path)?;
+        io::Result::Ok(file)
+    };
+    mount().step(format_args!("mount {path}"))
+}
+
+fn edit(file: &Option<File>, change: impl FnOnce(&str) -> String) -> io::Result<()> {
+    let (Some(mut file), mut old) = (file.as_ref(), Vec::new()) else { return Ok(()) };
+    file.rewind()?;
+    file.take(MAX_HOSTS).read_to_end(&mut old)?;
+    let new = change(&String::from_utf8_lossy(&old));
+    file.write_all_at(new.as_bytes(), 0)?;
+    if new.len() < old.len() {
+        file.set_len(new.len() as u64)?;
+    }
+    Ok(())
+}
+
+fn completed(hosts: String) -> String {
+    let is_known = |name| hosts.split_whitespace().any(|word| Some(word) == name);
+    let missing = USUAL_HOSTS.iter().filter(|(_, names)| !is_known(names.rsplit(' ').next()));
+    missing.map(|(address, names)| format!("{address}\t{names}\n")).collect::<String>() + &hosts
+}
+
+/// Replaces the sandbox's own line, and keeps the others.
+fn renamed(hosts: &str, host: &str) -> String {
+    let others = hosts.lines().filter(|line| !line.ends_with(MARK)).flat_map(|line| [line, "\n"]);
+    others.collect::<String>() + &format!("{GUEST}\t{host}{MARK}\n")
 }
 
 #[cfg(test)]
@@ -58,7 +101,14 @@ mod tests {
     #[test]
     fn a_new_name_replaces_the_old_one_and_keeps_additions() {
         let edited = renamed("127.0.0.1 localhost", "parent") + "127.0.0.9 db\n";
-        let expected = "127.0.0.1 localhost\n127.0.0.9 db\n127.0.1.1 child # this sandbox\n";
+        let expected = "127.0.0.1 localhost\n127.0.0.9 db\n169.254.0.2\tchild # this sandbox\n";
         assert_eq!(renamed(&edited, "child"), expected);
+    }
+
+    #[test]
+    fn only_the_usual_names_that_an_image_lacks_are_added() {
+        let all = completed(String::new());
+        assert_eq!((all.lines().count(), completed(all.clone())), (6, all));
+        assert!(completed("127.0.0.1 localhost\n".into()).starts_with("::1\t"));
     }
 }

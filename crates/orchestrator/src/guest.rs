@@ -23,6 +23,7 @@ use crate::manifest::{Drive, Manifest};
 
 const MAX_ANSWER: usize = 64 << 10;
 const CLOCK_LIMIT: Duration = Duration::from_secs(60);
+const PREPARE_LIMIT: Duration = Duration::from_secs(15);
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 
 /// An identity with the manifest's defaults. [`init`] fills in the clock and the randomness.
@@ -92,6 +93,14 @@ pub(crate) async fn set_clock(link: Arc<Link>) {
     for _ in 0..2 {
         let _ =
             order(&link, control::CLOCK_ROUTE, now_nanos().to_string().into(), CLOCK_LIMIT).await;
+    }
+}
+
+/// Readies a guest for a capture that may be restored more than once, so that its programs draw
+/// other numbers in each clone. A guest that does not answer is captured all the same.
+pub async fn prepare_clone(link: &Link) {
+    if let Err(error) = order(link, control::PREPARE_CLONE_ROUTE, Vec::new(), PREPARE_LIMIT).await {
+        tracing::warn!(%error, "the guest did not prepare to be cloned");
     }
 }
 

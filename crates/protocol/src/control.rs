@@ -39,7 +39,8 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 pub const TOOLKIT: &str = "/usr/lib/coppice/bin";
 /// Where bash, BusyBox and its applets are in every guest.
 pub const TOOLS: &str = "/.coppice/bin";
-/// `POST`; 204 once everything written to the guest's file systems has been sent to the disk.
+/// `POST`; 204 once everything written to the guest's file systems has been sent to the disk. A
+/// hung mount that is on none of the guest's disks delays that by a few seconds at most.
 pub const SYNC_ROUTE: &str = "/v1/sync";
 /// `POST`; like [`SYNC_ROUTE`], but 409 if the guest has any process besides envd.
 pub const REST_ROUTE: &str = "/v1/rest";
@@ -47,6 +48,9 @@ pub const REST_ROUTE: &str = "/v1/rest";
 pub const TRIM_ROUTE: &str = "/v1/trim";
 /// `POST`; like [`TRIM_ROUTE`], after its processes' coldest memory has gone to swap files.
 pub const PAGE_OUT_ROUTE: &str = "/v1/page-out";
+/// `POST`, before a capture that may be restored more than once; 204 once envd has found the
+/// OpenSSL generators of the guest's programs. Each later [`Init`] makes those take a new seed.
+pub const PREPARE_CLONE_ROUTE: &str = "/v1/prepare-clone";
 /// `POST` the wall clock, as in [`Init::now_nanos`]; 204.
 pub const CLOCK_ROUTE: &str = "/v1/clock";
 /// `GET <route>/<port>` with `Upgrade: tcp`; 101 and then a byte stream to that port on the
@@ -58,7 +62,7 @@ pub const DIAL_ROUTE: &str = "/v1/dial";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Init {
-    /// Also the host name.
+    /// Also the host name. A guest whose ID changes gets a new boot ID.
     pub sandbox_id: String,
     pub access_token: String,
     /// The wall clock, in nanoseconds since the Unix epoch.

@@ -24,12 +24,26 @@ if [ -n "${COPPICE_PAGER+set}" ]; then export PAGER="$COPPICE_PAGER"; fi
 
 pub fn complete() {
     warn(make_directory("/etc").step("make /etc"));
+    warn(make_directory("/run").step("make /run"));
     warn(make_tmp().step("make /tmp"));
     warn(link_shells().step("supply /bin/sh and /bin/bash"));
     warn(add_root().step("add the account root"));
     warn(keep_environment().step(format_args!("write {PROFILE_PATH}")));
     let resolver = format!("nameserver {GATEWAY}\n");
     warn(put("/etc/resolv.conf", &resolver).step("write /etc/resolv.conf"));
+}
+
+/// Adds the two files by which programs know a Docker container and its mounts. Like BuildKit's,
+/// the steps of a build have neither.
+pub fn add_container_files() -> io::Result<()> {
+    if !Path::new("/etc/mtab").is_symlink() {
+        let _ = fs::remove_file("/etc/mtab");
+        symlink("/proc/mounts", "/etc/mtab")?;
+    }
+    if fs::symlink_metadata("/.dockerenv").is_err() {
+        fs::write("/.dockerenv", "")?;
+    }
+    Ok(())
 }
 
 /// Whether the image has no `sh` or no `ls` of its own.
@@ -127,8 +141,8 @@ fn put(path: &str, text: &str) -> io::Result<()> {
 }
 
 fn append(path: &str, line: &str) -> io::Result<()> {
-    if !Path::new(path).exists() {
-        // It may be a dangling link.
+    if !Path::new(path).is_file() {
+        // It may be a dangling link, or a pipe whose opening would never return.
         let _ = fs::remove_file(path);
     }
     let old = read_text(path);

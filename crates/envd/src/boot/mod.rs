@@ -1,30 +1,36 @@
 //! From the initramfs to a system that can run commands.
 
 mod image;
+mod netlink;
 pub mod network;
 pub mod reserve;
 mod root;
 #[cfg(target_arch = "x86_64")]
 mod timer;
 
+use std::cell::{OnceCell, RefCell};
 use std::fs::File;
+use std::rc::Rc;
 
 pub use coppice_protocol::control::TOOLS;
 use rustix::fs::Mode;
 
-pub use self::image::add_user;
-use crate::hosts::Hosts;
+pub use self::image::{add_container_files, add_user};
+pub use self::root::restore_tools;
+use crate::accounts::Accounts;
+use crate::names::Names;
 use crate::swap::Swap;
 use crate::{Result, Step, warn};
 
 /// What the daemon needs to know of the booted system.
 pub struct Guest {
-    /// Absent if the disk was too full to hold a mount point for it.
-    pub hosts: Option<Hosts>,
+    pub names: Names,
     /// Whether the image lacks a userland, so that [`TOOLS`] belongs on `PATH`.
     pub needs_tools: bool,
-    /// No identity has been taken since the boot.
-    pub is_new: std::cell::Cell<bool>,
+    /// Of the latest identity, if one has been taken since the boot.
+    pub sandbox_id: RefCell<Option<String>>,
+    /// As they were when the first identity was taken.
+    pub first_accounts: OnceCell<Rc<Accounts>>,
     /// The `cgroup.procs` that commands join, if the kernel has the controllers.
     pub cgroup: Option<File>,
     pub swap: Option<std::sync::Arc<Swap>>,
@@ -40,14 +46,16 @@ pub fn boot() -> Result<Guest> {
     #[cfg(target_arch = "x86_64")]
     timer::stop_unused();
     Ok(Guest {
-        hosts: optional(Hosts::mount()),
-        is_new: true.into(),
+        names: Names::mount(),
+        sandbox_id: RefCell::default(),
+        first_accounts: OnceCell::new(),
         needs_tools: image::lacks_userland(),
         cgroup: optional(reserve::make_cgroup()),
         swap: optional(Swap::new(hidden).step("remove old swap files")).map(Into::into),
     })
 }
 
-fn optional<T>(result: Result<T>) -> Option<T> {
+/// Reports a failure on the console, and goes on without what failed.
+pub fn optional<T>(result: Result<T>) -> Option<T> {
     result.map_err(|error| warn(Err(error))).ok()
 }

@@ -1,74 +1,88 @@
-//! Brings up `lo` and `eth0`, over rtnetlink.
+//! The guest's network, and envd's own way to the node.
+//!
+//! ```text
+//! node --- card [ envd's namespace: its two listeners ] veth --- eth0 [ everything else ]
+//! ```
+//!
+//! The network card is in a namespace that no command is in, so the firewall, routes and devices
+//! that the guest's root controls do not lie between the node and envd. Both namespaces have the
+//! guest's address. What the node sends to envd's ports stays in envd's, and every other frame
+//! passes through unchanged in both directions, so the node sees one machine.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 
-use coppice_protocol::control::{GATEWAY, GATEWAY_MAC, GUEST, PREFIX_LEN};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use coppice_protocol::control::{self, GATEWAY};
+use coppice_protocol::envd;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
+use super::netlink::{Key, Netlink};
+use super::optional;
 use crate::{Result, Step};
 
-const INET: u8 = 2;
-const LOOPBACK: u32 = 1;
-/// `NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE`
-const FLAGS: u16 = 0x405;
-const HEADER_LEN: u16 = 16;
+const DEVICE: &str = "eth0";
 
-pub fn start() -> Result<()> {
-    let index = fs::read_to_string("/sys/class/net/eth0/ifindex")
-        .and_then(|text| text.trim().parse().map_err(io::Error::other))
-        .step("find the network device eth0")?;
-    // Router solicitations would wake an idle guest. A kernel without IPv6 lacks the file.
-    let _ = fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
-    configure(index).step("configure the network")
+/// Brings the network up, and returns what `listen` made in envd's namespace.
+///
+/// A kernel of the user's own may lack what that takes. The card then stays with the commands,
+/// and the result is `None`.
+pub fn start<T>(listen: impl FnOnce() -> io::Result<T>) -> Result<Option<T>> {
+    let netlink = Netlink::open().step("configure the network")?;
+    let card = netlink.index_of(DEVICE).step("find the network device eth0")?;
+    let listeners = isolate(&netlink, card, listen);
+    let listeners = optional(listeners.step("give envd a network namespace of its own"));
+    disable_ipv6(DEVICE);
+    configure(&netlink).step("configure the network")?;
+    Ok(listeners)
 }
 
-fn configure(eth0: u32) -> io::Result<()> {
-    let socket =
-        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-    let up = (libc::IFF_UP as u32).to_ne_bytes();
-    for index in [LOOPBACK, eth0] {
-        let ifinfomsg = [[0; 4], index.to_ne_bytes(), up, up];
-        request(&socket, libc::RTM_NEWLINK, ifinfomsg.as_flattened(), &[])?;
-    }
-    let (eth0, guest, gateway) = (eth0.to_ne_bytes(), GUEST.octets(), GATEWAY.octets());
+fn isolate<T>(
+    shared: &Netlink,
+    card: u32,
+    listen: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
+    let home = File::open("proc/thread-self/ns/net")?;
+    // SAFETY: only the network namespace is unshared, not the descriptor table.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+    disable_ipv6("default");
+    // From here on only sockets hold the namespace, so it has no name by which to enter it.
+    let made = (File::open("proc/thread-self/ns/net"), Netlink::open(), listen());
+    move_into_link_name_space(home.as_fd(), Some(LinkNameSpaceType::Network))?;
+    let (namespace, own, listeners) = (made.0?, made.1?, made.2?);
 
-    let ifaddrmsg = [[INET, PREFIX_LEN, 0, libc::RT_SCOPE_UNIVERSE], eth0];
-    request(&socket, libc::RTM_NEWADDR, ifaddrmsg.as_flattened(), &[(libc::IFA_LOCAL, &guest)])?;
-
-    let ndmsg = [&[INET, 0, 0, 0][..], &eth0, &libc::NUD_PERMANENT.to_ne_bytes(), &[0, 0]].concat();
-    let neighbour = [(libc::NDA_DST, &gateway[..]), (libc::NDA_LLADDR, &GATEWAY_MAC)];
-    request(&socket, libc::RTM_NEWNEIGH, &ndmsg, &neighbour)?;
-
-    let kind = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
-    let rtmsg = [[INET, 0, 0, 0], kind, [0; 4]];
-    let route = [(libc::RTA_GATEWAY, &gateway[..]), (libc::RTA_OIF, &eth0)];
-    request(&socket, libc::RTM_NEWROUTE, rtmsg.as_flattened(), &route)
+    shared.move_to(card, namespace.as_fd(), DEVICE)?;
+    let card = own.index_of(DEVICE)?;
+    let veth = pass_through(&own, card);
+    own.move_to(*veth.as_ref().unwrap_or(&card), home.as_fd(), DEVICE)?;
+    veth.map(|_| listeners)
 }
 
-/// Sends one message and waits for the kernel's verdict.
-fn request(
-    socket: &OwnedFd,
-    kind: u16,
-    fixed: &[u8],
-    attributes: &[(u16, &[u8])],
-) -> io::Result<()> {
-    let length = |bytes: &[u8]| u16::try_from(bytes.len()).map_err(io::Error::other);
-    let mut body = fixed.to_vec();
-    for (kind, value) in attributes {
-        body.extend([&(length(value)? + 4).to_ne_bytes(), &kind.to_ne_bytes(), *value].concat());
-        body.resize(body.len().next_multiple_of(4), 0);
-    }
-    let total = u32::from(HEADER_LEN + length(&body)?).to_ne_bytes();
-    let message = [&total[..], &kind.to_ne_bytes(), &FLAGS.to_ne_bytes(), &[0; 8], &body].concat();
-    net::send(socket, &message, SendFlags::empty())?;
+/// Joins the card to a veth pair, and returns the end that is to be the guest's `eth0`.
+fn pass_through(netlink: &Netlink, card: u32) -> io::Result<u32> {
+    netlink.add_veth("outer", "inner")?;
+    let outer = netlink.index_of("outer")?;
+    let for_envd = [control::PORT, envd::PORT].map(|port| {
+        let is_tcp = Key { offset: 8, mask: 0xff << 16, value: 6 << 16 };
+        let is_from_node = Key { offset: 12, mask: u32::MAX, value: GATEWAY.to_bits() };
+        // The node sends no IP options, so the TCP header is at a fixed place.
+        [is_tcp, is_from_node, Key { offset: 20, mask: 0xffff, value: port.into() }]
+    });
+    netlink.redirect(card, outer, &for_envd)?;
+    netlink.redirect(outer, card, &[])?;
+    netlink.set_up(outer)?;
+    configure(netlink)?;
+    netlink.index_of("inner")
+}
 
-    let mut answer = [0; HEADER_LEN as usize + 4];
-    net::recv(socket, &mut answer, RecvFlags::empty())?;
-    let [.., a, b, c, d] = answer;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(-code)),
-    }
+fn configure(netlink: &Netlink) -> io::Result<()> {
+    let device = netlink.index_of(DEVICE)?;
+    netlink.set_up(netlink.index_of("lo")?)?;
+    netlink.set_up(device)?;
+    netlink.add_address_and_route(device)
+}
+
+/// Router solicitations would wake an idle guest. A kernel without IPv6 lacks the file.
+fn disable_ipv6(device: &str) {
+    let _ = fs::write(format!("proc/sys/net/ipv6/conf/{device}/disable_ipv6"), "1");
 }

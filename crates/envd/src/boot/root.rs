@@ -3,11 +3,12 @@
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::fs::{CWD, FileType, Mode, makedev};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use super::TOOLS;
@@ -21,17 +22,15 @@ const NO_PROGRAMS: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
 /// Returns the folder of the root disk that the guest tools are mounted over, and so hide.
 pub fn enter() -> Result<File> {
     load_modules();
+    let _ = fs::remove_dir_all("/modules");
     mount_disk()?;
-    let tools = open_tools().step("open the guest tools")?;
-    for directory in ["/modules", "/tools"] {
-        let _ = fs::remove_dir_all(directory);
-    }
     switch_root().step("switch to the root disk")?;
     // From here on the image's links resolve within the image.
     mount_kernel_file_systems()?;
-    warn(mount_run());
+    fill_dev().step("fill /dev")?;
+    mount_own()?;
     let hidden = make_directory("/.coppice").and_then(|()| File::open("/.coppice"));
-    install_tools(tools)?;
+    install_tools().step("install the guest tools")?;
     hidden.step("open /.coppice")
 }
 
@@ -55,28 +54,19 @@ fn mount_disk() -> Result<()> {
         std::thread::sleep(Duration::from_millis(5));
     }
     make_directory(STAGE).step("make a mount point for the root disk")?;
-    mount::mount(DISK, STAGE, "ext4", MountFlags::NOATIME, c"noinit_itable")
+    // With `discard`, each journal commit gives the blocks that it frees back to the host.
+    mount::mount(DISK, STAGE, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")
         .step(format_args!("mount the root disk {DISK} as ext4"))?;
     mount::unmount("/dev", UnmountFlags::DETACH).step("unmount the first /dev")
 }
 
-/// Each with the path that it is to have.
-fn open_tools() -> io::Result<Vec<(PathBuf, File)>> {
-    let entries = ["/tools/bin", "/tools/modules"].into_iter().flat_map(fs::read_dir).flatten();
-    let open = |path: PathBuf| {
-        Ok((
-            Path::new("/.coppice").join(path.iter().skip(2).collect::<PathBuf>()),
-            File::open(path)?,
-        ))
-    };
-    entries.map(|entry| open(entry?.path())).collect()
-}
-
+/// Makes the disk the root, and leaves the working directory in the initramfs.
 fn switch_root() -> io::Result<()> {
+    let initramfs = File::open("/")?;
     std::env::set_current_dir(STAGE)?;
     mount::mount_move(".", "/")?;
     rustix::process::chroot(".")?;
-    std::env::set_current_dir("/")
+    Ok(rustix::process::fchdir(initramfs)?)
 }
 
 fn mount_kernel_file_systems() -> Result<()> {
@@ -88,62 +78,85 @@ fn mount_kernel_file_systems() -> Result<()> {
     // Without `favordynmods` each command would wait out an RCU grace period to join its cgroup.
     let cgroups = |options| mount_at("/sys/fs/cgroup", "cgroup2", NO_PROGRAMS, options);
     warn(cgroups(c"favordynmods").or_else(|_| cgroups(c"")));
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).step("fill /dev")?;
-    }
-    for device in ["/dev/fuse", "/dev/net/tun"] {
-        let _ = fs::set_permissions(device, Permissions::from_mode(0o666));
-    }
+    warn(mount_at("/dev/mqueue", "mqueue", NO_PROGRAMS, c""));
     Ok(())
 }
 
-/// Packages make their directories in `/run` when they are installed, and count on a service
-/// manager to make them again. There is none here, so the image's are carried over.
-fn mount_run() -> Result<()> {
-    let mut directories = Vec::new();
-    find_directories(Path::new("/run"), 3, &mut directories);
-    mount_at("/run", "tmpfs", NO_DEVICES, c"mode=755")?;
-    let copy = |(path, metadata): &(PathBuf, fs::Metadata)| {
-        fs::create_dir(path)?;
-        chown(path, Some(metadata.uid()), Some(metadata.gid()))?;
-        fs::set_permissions(path, metadata.permissions())
-    };
-    directories.iter().try_for_each(copy).step("fill /run")
-}
-
-fn find_directories(parent: &Path, depth: u8, found: &mut Vec<(PathBuf, fs::Metadata)>) {
-    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        if let Some(metadata) = entry.metadata().ok().filter(fs::Metadata::is_dir) {
-            found.push((entry.path(), metadata));
-            if depth > 1 {
-                find_directories(&entry.path(), depth - 1, found);
-            }
-        }
+fn fill_dev() -> io::Result<()> {
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
+    symlink("/proc/kcore", "/dev/core")?;
+    // The kernel makes these nodes when their modules load, and loads those when a node is opened.
+    for (name, minor, mode) in [
+        ("fuse", 229, 0o666),
+        ("net/tun", 200, 0o666),
+        ("loop-control", 237, 0o660),
+        ("btrfs-control", 234, 0o660),
+        ("mapper/control", 236, 0o600),
+    ] {
+        make_device(&format!("/dev/{name}"), FileType::CharacterDevice, (10, minor), mode)?;
+    }
+    (0..8).try_for_each(|n| {
+        make_device(&format!("/dev/loop{n}"), FileType::BlockDevice, (7, n), 0o660)
+    })
 }
 
-fn install_tools(tools: Vec<(PathBuf, File)>) -> Result<()> {
-    mount_at("/.coppice", "tmpfs", NO_DEVICES, c"mode=755")?;
-    let install = || {
-        let directory = Path::new(TOOLS);
-        fs::create_dir(directory)?;
-        fs::create_dir("/.coppice/modules")?;
-        // A kernel without modules has no such setting.
-        let _ = fs::write("/proc/sys/kernel/modprobe", "/.coppice/modules/load");
-        for (path, mut source) in tools {
-            let mut copy = File::create(path)?;
-            io::copy(&mut source, &mut copy)?;
-            copy.set_permissions(Permissions::from_mode(0o755))?;
-        }
-        let applets = Command::new(directory.join("busybox")).arg("--list").output()?;
-        for applet in String::from_utf8_lossy(&applets.stdout).lines() {
-            if !matches!(applet, "bash" | "busybox") {
-                symlink("busybox", directory.join(applet))?;
-            }
-        }
-        io::Result::Ok(mount::mount_remount("/.coppice", NO_DEVICES | MountFlags::RDONLY, "")?)
+/// Gives envd, under its working directory, what it needs of `/proc`, `/sys` and `/dev`.
+///
+/// The kernel lets a user namespace mount `proc` only while some mount of it has nothing bound
+/// over its files. The boot ID is bound over the one at `/proc`, so rootless containers and the
+/// sandboxes of browsers depend on this one too.
+fn mount_own() -> Result<()> {
+    mount_at("proc", "proc", NO_PROGRAMS, c"")?;
+    mount_at("sys", "sysfs", NO_PROGRAMS, c"")?;
+    let bind = |path: &str| {
+        let bound =
+            make_directory(path).and_then(|()| Ok(mount::mount_bind(format!("/{path}"), path)?));
+        bound.step(format_args!("bind /{path} for envd"))
     };
-    install().step("install the guest tools")
+    warn(bind("sys/fs/cgroup"));
+    bind("dev/pts")?;
+    let make = |path, minor| make_device(path, FileType::CharacterDevice, (1, minor), 0o666);
+    make("dev/null", 3).and_then(|()| make("dev/urandom", 9)).step("make envd's devices")
+}
+
+fn make_device(
+    path: &str,
+    kind: FileType,
+    (major, minor): (u32, u32),
+    mode: u32,
+) -> io::Result<()> {
+    let path = Path::new(path);
+    if !path.exists() {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        rustix::fs::mknodat(CWD, path, kind, Mode::empty(), makedev(major, minor))?;
+    }
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+fn install_tools() -> io::Result<()> {
+    mount_tools()?;
+    // A kernel without modules has no such setting.
+    let _ = fs::write("proc/sys/kernel/modprobe", "/.coppice/modules/load");
+    let applets = Command::new(Path::new(TOOLS).join("busybox")).arg("--list").output()?;
+    let applets = String::from_utf8_lossy(&applets.stdout);
+    let mut links = applets.lines().filter(|applet| !matches!(*applet, "bash" | "busybox"));
+    links.try_for_each(|applet| symlink("busybox", format!("tools/bin/{applet}")))
+}
+
+fn mount_tools() -> io::Result<()> {
+    make_directory("/.coppice")?;
+    mount::mount_bind("tools", "/.coppice")?;
+    let flags = NO_DEVICES | MountFlags::BIND | MountFlags::RDONLY;
+    Ok(mount::mount_remount("/.coppice", flags, "")?)
+}
+
+/// Mounts the guest tools again if root has unmounted them, since `/bin/bash` may be a link to them.
+pub fn restore_tools() {
+    if !Path::new(TOOLS).is_dir() {
+        warn(mount_tools().step("mount the guest tools again"));
+    }
 }
 
 fn mount_at(path: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {

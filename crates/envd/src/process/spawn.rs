@@ -15,7 +15,7 @@ use std::path::Path;
 use std::ptr;
 
 use coppice_protocol::envd::process::{Config, Size};
-use rustix::fs::{Gid, OFlags, Uid};
+use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
@@ -48,7 +48,7 @@ impl Streams {
         };
         let (stdin, input) = match with_stdin {
             true => pipe(false).map(|(ours, theirs)| (Some(ours), theirs))?,
-            false => (None, File::open("/dev/null")?.into()),
+            false => (None, File::open("dev/null")?.into()),
         };
         let ((stdout, output), (stderr, errors)) = (pipe(true)?, pipe(true)?);
         Ok(Self { ours: Ends::Pipes { stdin, stdout, stderr }, theirs: [input, output, errors] })
@@ -56,12 +56,13 @@ impl Streams {
 
     pub fn terminal(user: &User, size: Size) -> io::Result<Self> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = pty::openpt(flags)?;
+        let master = rustix::fs::open("dev/pts/ptmx", flags.into(), Mode::empty())?;
         pty::unlockpt(&master)?;
         resize(&master, size)?;
         rustix::fs::fcntl_setfl(&master, OFlags::NONBLOCK)?;
         let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
-        std::os::unix::fs::fchown(&slave, Some(user.uid), None)?;
+        // This fails if root has made `/dev/pts` read-only, and the terminal works all the same.
+        let _ = std::os::unix::fs::fchown(&slave, Some(user.uid), None);
         let theirs = [slave.try_clone()?, slave.try_clone()?, slave];
         Ok(Self { ours: Ends::Terminal(master), theirs })
     }
@@ -102,6 +103,7 @@ pub fn spawn(
     streams: Streams,
     cgroup: Option<BorrowedFd<'_>>,
 ) -> io::Result<Spawned> {
+    crate::boot::restore_tools();
     let args = c_strings([&config.cmd].into_iter().chain(&config.args).cloned())?;
     let variables = c_strings(env.iter().map(|(name, value)| [name, "=", value].concat()))?;
     let candidates = match env.get("PATH").filter(|_| !config.cmd.contains('/')) {

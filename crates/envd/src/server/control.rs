@@ -5,10 +5,11 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
+use std::time::Duration;
 
 use coppice_protocol::control::{
-    CLOCK_ROUTE, DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, PAGE_OUT_ROUTE, REST_ROUTE,
-    SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
+    CLOCK_ROUTE, DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, PAGE_OUT_ROUTE, PREPARE_CLONE_ROUTE,
+    REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
 };
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
@@ -18,15 +19,19 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::Daemon;
 use super::http::{self, Failure, Request, Response};
 use super::link::{Link, Socket};
 use crate::files::{blocking, volume};
 use crate::identity::{Identity, set_clock};
-use crate::reclaim;
+use crate::openssl::Generators;
+use crate::{reclaim, sync};
 
 const TUNNEL_BUFFER: usize = 32 << 10;
+/// A process that is stuck in the kernel may keep others from its memory.
+const EXPIRY_LIMIT: Duration = Duration::from_secs(5);
 
 struct Connection {
     daemon: Rc<Daemon>,
@@ -72,7 +77,11 @@ impl Connection {
             (Method::GET, EVENTS_ROUTE, _) => Ok(http::streamed(200, self.daemon.journal.follow())),
             (Method::POST, REST_ROUTE, _) if reclaim::has_processes() => Ok(http::empty(409)),
             (Method::POST, SYNC_ROUTE | REST_ROUTE, _) => {
-                blocking(rustix::fs::sync).await?;
+                let drives = (0..).map_while(|index| self.daemon.drives.path(index));
+                done(sync::sync(drives.chain(["/".into()]).collect()).await)
+            }
+            (Method::POST, PREPARE_CLONE_ROUTE, _) => {
+                self.daemon.generators.replace(blocking(Generators::find).await?);
                 Ok(http::empty(204))
             }
             (Method::POST, TRIM_ROUTE, _) => done(reclaim::trim().await),
@@ -95,6 +104,11 @@ impl Connection {
         let failed = |status| move |error| Failure::new(status, error_chain(&error));
         self.daemon.drives.mount(&init.mounts).await.map_err(failed(400))?;
         let identity = Identity::take(init, &self.daemon.guest).map_err(failed(500))?;
+        // After the kernel's generator has been reseeded, since theirs will draw from it.
+        let generators = self.daemon.generators.borrow().clone();
+        if !generators.is_empty() {
+            let _ = timeout(EXPIRY_LIMIT, blocking(move || generators.expire())).await;
+        }
         self.daemon.identity.replace(Some(Rc::new(identity)));
         Ok(http::streamed(200, self.daemon.journal.follow()))
     }

@@ -1,4 +1,4 @@
-//! The two listeners and their connections.
+//! The listeners and their connections.
 
 mod control;
 pub mod http;
@@ -9,16 +9,18 @@ pub mod rpc;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use coppice_protocol::control::{GATEWAY, PORT as CONTROL_PORT};
 use coppice_protocol::envd::PORT;
 use hyper::server::conn::http1;
 use rustix::net::{SocketFlags, sockopt};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{AbortHandle, spawn_local};
 
 use self::link::{Link, Socket};
@@ -27,6 +29,7 @@ use crate::drives::Drives;
 use crate::files::watch::Watchers;
 use crate::identity::Identity;
 use crate::journal::Journal;
+use crate::openssl::Generators;
 use crate::process::Commands;
 use crate::{Result, Step};
 
@@ -38,13 +41,23 @@ struct Daemon {
     watchers: Watchers,
     journal: Rc<Journal>,
     drives: Drives,
-    public: TcpListener,
+    /// As found before the latest capture for clones.
+    generators: RefCell<Generators>,
+    /// For programs in the guest, and for the node unless its connections arrive there too.
+    public: Vec<TcpListener>,
     connections: RefCell<BTreeMap<u64, (Rc<Link>, AbortHandle)>>,
     accepted: Cell<u64>,
 }
 
 pub async fn serve(mut guest: Guest) -> Result<Infallible> {
-    let control = listen(CONTROL_PORT).step("listen for the node")?;
+    let mut public = vec![listen(PORT).step("listen for clients")?];
+    let control = match network::start(|| Ok([listen(CONTROL_PORT)?, listen(PORT)?]))? {
+        Some([control, from_node]) => {
+            public.push(from_node);
+            control
+        }
+        None => listen(CONTROL_PORT).step("listen for the node")?,
+    };
     let journal = Journal::new();
     let daemon = Rc::new(Daemon {
         commands: Commands::new(guest.cgroup.take(), journal.clone())
@@ -54,17 +67,16 @@ pub async fn serve(mut guest: Guest) -> Result<Infallible> {
         watchers: Watchers::default(),
         journal,
         drives: Drives::default(),
-        public: listen(PORT).step("listen for clients")?,
+        generators: RefCell::default(),
+        public,
         connections: RefCell::default(),
         accepted: Cell::default(),
     });
-    // Last, so that a guest which can be reached is ready.
-    network::start()?;
     loop {
         let (accepted, is_control) = tokio::select! {
             biased;
             accepted = control.accept() => (accepted, true),
-            accepted = daemon.public.accept() => (accepted, false),
+            accepted = daemon.accept_client() => (accepted, false),
         };
         match accepted {
             Ok((stream, _)) if !is_control => daemon.adopt(Socket::new(stream), public::serve),
@@ -93,6 +105,15 @@ fn http1() -> http1::Builder {
 }
 
 impl Daemon {
+    async fn accept_client(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        poll_fn(|context| {
+            // The node's listener is last, and comes first so that no program can starve it.
+            let mut polls = self.public.iter().rev().map(|listener| listener.poll_accept(context));
+            polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        })
+        .await
+    }
+
     fn adopt<F>(self: &Rc<Self>, socket: Socket, serve: fn(Rc<Self>, Socket) -> F)
     where
         F: Future<Output = ()> + 'static,
@@ -118,8 +139,10 @@ impl Daemon {
         while others.iter().any(|(_, (_, task))| !task.is_finished()) {
             tokio::task::yield_now().await;
         }
-        while let Ok(socket) = rustix::net::accept_with(&self.public, SocketFlags::CLOEXEC) {
-            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+        for listener in &self.public {
+            while let Ok(socket) = rustix::net::accept_with(listener, SocketFlags::CLOEXEC) {
+                let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+            }
         }
     }
 }
