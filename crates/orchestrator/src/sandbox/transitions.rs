@@ -282,6 +282,9 @@ impl Sandbox {
         keep: Keep,
         flush: Flush,
     ) -> Result<(Arc<Record>, Arc<Snapshot>)> {
+        if let (State::Running(instance), Keep::Everything) = (&self.state, keep) {
+            guest::prepare_clone(&instance.link).await;
+        }
         let snapshot = self.capture(keep, flush).await?;
         self.node.history.mark(&self.record, Event::Captured);
         Ok((self.record.clone(), snapshot))
