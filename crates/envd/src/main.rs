@@ -11,6 +11,7 @@
 
 mod accounts;
 mod boot;
+mod copy_tool;
 mod drives;
 mod files;
 mod identity;
@@ -65,6 +66,9 @@ fn main() -> ExitCode {
         if args.next().is_some_and(|name| std::path::Path::new(&name).ends_with("sudo")) {
             let Err(error) = sudo::run(args);
             eprintln!("sudo: {error}");
+        } else if args.next().is_some_and(|word| word == "copy") {
+            let Err(error) = copy_tool::run(args) else { return ExitCode::SUCCESS };
+            eprintln!("{error}");
         } else {
             eprintln!("envd: this is the init of a guest, and runs only as PID 1");
         }
