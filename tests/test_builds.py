@@ -28,27 +28,47 @@ def build(template, name, **options):
 def test_every_kind_of_step(node, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("served")
+    for name in ("src/a/m.py", "src/b/m.py", "one.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
     (tmp_path / "tool").write_text("#!/bin/sh\necho tool")
     template = (
         Template(file_context_path=tmp_path)
         .from_template("base")
-        .set_envs({"PATH": "/opt/bin:$PATH", "KEPT": "$(no) 'as is'"})
+        .set_envs({"PATH": "/opt/bin:$PATH", "TOKEN": "$(no) 'as is'"})
         .copy("tool", "/opt/bin/", user="root", mode=0o755)
         .set_workdir("/app")
         .copy("site", "www")
-        .run_cmd(f"curl -sS http://{outside.NAME}/ >fetched; sleep 600 & tool")
+        .copy("src/**/*.py", "/tree")
+        .copy("*.txt", "/data")
+        .run_cmd(f'curl -sS http://{outside.NAME}/ >fetched; echo "$TOKEN" >step; sleep 600 & tool')
         .run_cmd("id -un >/who", user="root")
-        .set_start_cmd("/.coppice/bin/httpd -f -p 8080 -h www", wait_for_port(8080))
+        .set_user("bob")
+        .set_start_cmd(
+            'echo "$TOKEN" >~/start; /.coppice/bin/httpd -f -p 8080 -h www', wait_for_port(8080)
+        )
     )
-    assert "tool" in build(template, "steps:v1", tags=["also"])
+    log = build(template, "steps:v1", tags=["also"])
+    assert "tool" in log
+    assert "Set for the build only, and not for a sandbox's commands: TOKEN" in log
     sandbox = create("steps:also")
     assert proxied(node, sandbox.sandbox_id, "/").text == "served"
     facts = """
-        echo $(id -un) $PWD $(tool) "$KEPT" $(cat /who fetched)
-        stat -c %U . www/* /opt/bin/tool; pgrep -c sleep || :
+        echo $(id -un) $PWD $(tool) "[$TOKEN]" $(cat step ~/start /who fetched)
+        stat -c %U . www/* /opt/bin/tool /tree/a /tree/b/m.py /data/one.txt ~; pgrep -c sleep || :
     """
-    expected = f"user /app tool $(no) 'as is' root {node.host.address} user user root 0"
+    expected = f"""
+        bob /app tool [] $(no) 'as is' $(no) 'as is' root {node.host.address}
+        user user root user user user bob 0
+    """
     assert sh(sandbox, facts).split() == expected.split()
+    assert "as is" not in repr(
+        [log, sandbox.commands.list(), node.api("GET", "/v2/templates/steps:v1")]
+    )
+
+    # It boots with the same start command, in another size.
+    Template.build(Template().from_template("steps:v1"), "derived", cpu_count=1, memory_mb=320)
+    assert sh(create("derived"), 'echo "[$TOKEN]"; cat ~/start') == "[]\n$(no) 'as is'"
 
 
 @pytest.mark.boots
@@ -77,7 +97,8 @@ def test_only_changed_steps_run_and_unused_ones_expire(node):
 def test_a_busybox_image_gets_the_tools_and_keeps_its_own(host):
     own = images.busybox_layer({"usr/local/bin/pgrep": b"#!/bin/sh\necho own"})
     image = images.publish(host, "bare", own, Env=["FROM_IMAGE=yes", "PATH=/usr/local/bin:/bin"])
-    build(Template().from_image(image).run_cmd("sudo touch /made"), "bare", min_free_disk_mb=30_000)
+    template = Template().from_image(image).set_envs({"FROM_IMAGE": "hidden"})
+    build(template.run_cmd("sudo touch /made"), "bare", min_free_disk_mb=30_000)
     script = f"""
         git init -q repo
         git -C repo -c user.name=a -c user.email=a@a.test commit -q --allow-empty -m one

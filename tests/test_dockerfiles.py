@@ -1,8 +1,13 @@
 """`coppice build`, and the code interpreter's template."""
 
 import base64
+import bz2
 import hashlib
+import io
 import json
+import lzma
+import struct
+import tarfile
 
 import pytest
 from e2b import TimeoutException
@@ -11,7 +16,7 @@ from e2b_code_interpreter import Sandbox as Interpreter
 from lab import images, outside
 from lab.guest import create, proxied, sh
 from lab.host import OUTSIDE
-from lab.util import PATIENCE, REPO, call
+from lab.util import PATIENCE, REPO, call, program
 
 pytestmark = pytest.mark.usefixtures("building")
 SMALL = "--cpus 1 --memory 256"
@@ -35,7 +40,7 @@ COPY absent /
 FROM --platform=linux/$TARGETARCH $BASE AS parent
 ARG INHERITED=1000
 FROM parent
-RUN echo app:x:$INHERITED:0::/:/bin/sh >>/etc/passwd && mkdir /run/app
+RUN echo app:x:$INHERITED:0::/:/bin/sh >>/etc/passwd && mkdir /run/app && touch /run/app/pid
 ENV A="one two" PATH=/tools:$PATH
 SHELL ["/bin/bash", "-c"]
 WORKDIR /app
@@ -94,7 +99,7 @@ def test_a_real_dockerfile_as_any_editor_saves_it(node, host, tmp_path):
     assert proxied(node, sandbox.sandbox_id, "/a.txt").text == "src/a.txt"
     facts = {
         "echo $(id -un) $PWD $WORD; hello": "user /app one two /tools/hello",
-        "cat /tmp/ready; id -u app; ls /run; ls /globbed/.h*": "root 1000 app /globbed/.hidden",
+        "cat /tmp/ready; id -u app; ls /run/*; ls /globbed/.h*": "root 1000 pid /globbed/.hidden",
         "find . -type f | sort": "./keep.log ./pack.tar.gz ./src/a.txt",
         "cat /followed": "given 400:8 8 src/a.txt",
         "cat /from/first /from/second /script": "given $WORD script",
@@ -116,9 +121,84 @@ def test_a_real_dockerfile_as_any_editor_saves_it(node, host, tmp_path):
     assert build("\ufeff" + text.replace("\n", "\r\n")) == 15
 
 
+AS_BUILDKIT = """FROM scratch AS files
+ADD --chown=7:8 able /
+COPY hosts /etc/hosts
+COPY --chmod=u+x,o-r a/b/c /bin/own
+FROM BASE AS parent
+ONBUILD RUN echo ${V/1/x} >>/log
+FROM parent
+ARG V=2.2
+RUN --network=host echo $V $BY_SHELL >>/log
+COPY --from=files / /
+COPY --from=BASE /bin/ /bin/
+COPY --from=files / /all/
+COPY --from=BASE / /image/
+COPY --parents --chown=5 a/./b/c /${V//./-}/
+COPY --from=files --parents /*/./own /pivot/
+ADD second text.xz /added/
+ADD --unpack=true URL /fetched
+FROM scratch
+COPY --from=2 / /
+"""
+
+
+@pytest.mark.boots
+@pytest.mark.usefixtures("registry")
+def test_a_build_agrees_with_buildkit(node, host, tmp_path):
+    # cap_dac_override and cap_fowner, whose bits make a newline.
+    capabilities = struct.pack("<5I", 0x02000001, 0x0A, 0, 0, 0).decode()
+    able = io.BytesIO()
+    with tarfile.open(fileobj=able, mode="w") as tar:
+        busybox = program("busybox")
+        entry = tar.gettarinfo(busybox.resolve(), "able/cat")
+        entry.pax_headers = {"SCHILY.xattr.security.capability": capabilities}
+        entry.mtime = 1_600_000_000
+        tar.addfile(entry, io.BytesIO(busybox.read_bytes()))
+    (tmp_path / "a/b").mkdir(parents=True)
+    for name, content in {
+        "able": able.getvalue(),
+        "second": bz2.compress(images.layer({"bz": b""})),
+        "text.xz": lzma.compress(b"no tar"),
+        "hosts": b"10.1.2.3 copied\n",
+        "a/b/c": b"",
+    }.items():
+        (tmp_path / name).write_bytes(content)
+        (tmp_path / name).chmod(0o644)
+    outside.files["/packed"] = lzma.compress(images.layer({"xz": b""}))
+    # /bin is a link, as in Debian.
+    applets = ["sh", "cat", "ls", "stat", "grep", "env", "readlink"]
+    links = {"bin": "usr/bin"} | {f"usr/bin/{name}": "busybox" for name in applets}
+    files = {"usr/bin/busybox": busybox.read_bytes(), "etc/passwd": b"root:x:0:0:own:/:/bin/sh\n"}
+    base = images.publish(
+        host,
+        "inherits",
+        images.layer(files, links),
+        Env=["V=1.1"],
+        Shell=["/bin/env", "BY_SHELL=yes", "sh", "-c"],
+        OnBuild=["RUN echo first >/log"],
+    )
+    text = AS_BUILDKIT.replace("BASE", base).replace("URL", f"http://{OUTSIDE}/packed")
+    (tmp_path / "Dockerfile").write_text(text)
+    node.cli(f"build {tmp_path} --name agrees {SMALL}")
+    facts = {
+        "cat /log; readlink /bin; readlink /bin/sh": "first x.1 2.2 yes usr/bin busybox",
+        "grep -o own /etc/passwd; grep copied /etc/hosts": "own 10.1.2.3 copied",
+        "cd /all; ls -A . bin etc": ".: able bin etc bin: own etc: hosts",
+        "cd /image; ls -A . etc; ls bin/*sh": ".: bin etc usr etc: passwd bin/sh",
+        "stat -c %u:%g:%Y /able/cat; stat -c %a /bin/own": "7:8:1600000000 740",
+        "/able/cat /proc/self/status | grep CapEff": "CapEff: 000000000000000a",
+        "stat -c %u /2-2/b /2-2/b/c; ls /pivot": "5 5 own",
+        "ls /added /fetched": "/added: bz text.xz /fetched: xz",
+    }
+    sandbox = create("agrees")
+    found = {command: " ".join(sh(sandbox, command).split()) for command in facts}
+    assert found == facts
+
+
 def test_errors_name_their_line(node, tmp_path):
     for text, cause in (
-        ("FROM base\n\nONBUILD RUN true", "line 3: the instruction ONBUILD is not supported"),
+        ("FROM base\n\nONBUILD FROM base", "line 3: FROM cannot follow ONBUILD"),
         ("FROM base\nCOPY absent /", "line 2: absent is not in the build context"),
         (f"FROM base\nADD http://{outside.PRIVATE[0]}/file /", "private address"),
     ):

@@ -15,13 +15,13 @@ pub fn run(input: &[u8]) -> bool {
     let picks = [".", "l", "*/*"].map(select).concat();
     for pick in &picks {
         pick.digest().expect("content within the upload");
-        pick.as_tar();
+        let _ = pick.packing(&std::env::temp_dir());
     }
 
     let mut copied = tempfile::tempfile().expect("a temporary file");
-    let placement = Placement { rename: None, owner: None };
+    let placement = Placement::default();
     // Some names cannot be written, such as an empty link.
-    if Pick::write(&picks, &Copy::default(), &placement, &copied).is_err() {
+    if Pick::write(&picks, &Copy::default(), &placement, &copied, std::io::sink()).is_err() {
         return false;
     }
     copied.rewind().expect("a seek");

@@ -136,6 +136,19 @@ struct Process {
     working_dir: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
+    // The rest are Docker's additions to OCI's format.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shell: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    on_build: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    healthcheck: Option<Healthcheck>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Healthcheck {
+    test: Option<Vec<String>>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -182,14 +195,18 @@ impl Image {
             workdir: process.working_dir.filter(|workdir| !workdir.is_empty()),
             entrypoint: process.entrypoint.unwrap_or_default(),
             cmd: process.cmd.unwrap_or_default(),
-            ..Config::default()
+            shell: process.shell.unwrap_or_default(),
+            on_build: process.on_build.unwrap_or_default(),
+            healthcheck: process.healthcheck.and_then(|check| check.test).unwrap_or_default(),
         };
         Ok(Self { config, diff_ids })
     }
 
     /// The configuration document of this image, for this machine.
     pub fn encode(self) -> Vec<u8> {
-        let Config { env, user, workdir, entrypoint, cmd, .. } = self.config;
+        let Config { env, user, workdir, entrypoint, cmd, shell, on_build, healthcheck } =
+            self.config;
+        let given = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
         let document = ConfigDocument {
             platform: Platform {
                 os: OS.into(),
@@ -202,6 +219,9 @@ impl Image {
                 working_dir: workdir,
                 entrypoint: Some(entrypoint),
                 cmd: Some(cmd),
+                shell: given(shell),
+                on_build: given(on_build),
+                healthcheck: given(healthcheck).map(|test| Healthcheck { test: Some(test) }),
             }),
             rootfs: RootFs { kind: "layers".into(), diff_ids: Some(self.diff_ids) },
         };

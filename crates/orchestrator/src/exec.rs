@@ -1,6 +1,7 @@
 //! Runs the node's own commands in a guest, through envd's public protocol.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -44,6 +45,26 @@ impl Command {
             (argv.map(str::to_owned).collect(), [("PATH".into(), TOOLS.into())].into());
         Self { argv, env, user: "0".into(), cwd: Some("/".into()), input: None }
     }
+
+    /// Passes the variables on its input instead. envd shows those of a running command to whoever
+    /// lists the sandbox's commands.
+    pub(crate) fn with_unlisted_env(mut self) -> io::Result<Self> {
+        if !self.env.is_empty() {
+            let pairs = std::mem::take(&mut self.env).into_iter();
+            let pairs: String = pairs.map(|(name, value)| format!("{name}={value}\0")).collect();
+            self.input = Some(in_memory(pairs.as_bytes())?);
+            let script =
+                format!(r#"mapfile -d '' all; exec {TOOLS}/env -- "${{all[@]}}" "$@" </dev/null"#);
+            self.argv.splice(..0, Self::script(&script, &[]).argv);
+        }
+        Ok(self)
+    }
+}
+
+/// A file that holds `bytes`, and is on no disk.
+pub(crate) fn in_memory(bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::from(rustix::fs::memfd_create("text", rustix::fs::MemfdFlags::CLOEXEC)?);
+    file.write_all(bytes).and_then(|()| file.rewind()).map(|()| file)
 }
 
 #[derive(Clone)]

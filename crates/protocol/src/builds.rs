@@ -102,6 +102,9 @@ pub struct Dockerfile {
     pub args: StringMap,
     /// Leave out `CMD`, `ENTRYPOINT` and `HEALTHCHECK`.
     pub no_start: bool,
+    /// Leave out the account `user`, unless `USER` names it. Commands run as `USER`, or as root.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_user: bool,
     /// In base64, by ID.
     pub secrets: StringMap,
     /// By image, as the Dockerfile names it.
@@ -136,6 +139,22 @@ pub struct BuildStatus {
     pub log_entries: Vec<BuildLog>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
+    /// Coppice's own, once the build is ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config: Option<BuiltConfig>,
+}
+
+/// What a build's Dockerfile, or else its image, says about running it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BuiltConfig {
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    /// A program and its arguments, or empty.
+    pub entrypoint: Vec<String>,
+    pub healthcheck: Vec<String>,
+    /// A start command has run in the template.
+    pub is_started: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

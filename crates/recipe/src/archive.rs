@@ -1,11 +1,12 @@
-//! Picks files from a tar, and writes the tar that puts them where a `COPY` wants them.
+//! The index of a tar that a build copies from.
 //!
 //! Nothing is unpacked on the host.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
@@ -14,10 +15,9 @@ use std::sync::Arc;
 use coppice_protocol::paths::normalise;
 use flate2::read::MultiGzDecoder;
 use globset::{GlobBuilder, GlobMatcher};
-use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 
-use crate::Copy;
+use crate::Pick;
 
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_UNPACKED: u64 = 64 << 30;
@@ -25,41 +25,27 @@ const MAX_UNPACKED: u64 = 64 << 30;
 const MAX_HEADERS: usize = 1 << 20;
 /// As in Linux.
 const MAX_PATH: usize = 4095;
-/// For all paths and link targets, which the index keeps in memory.
+/// For all paths, link targets and extended attributes, which the index keeps in memory.
 const MAX_NAMES: usize = 256 << 20;
 const GZIP: &[u8] = b"\x1f\x8b";
 
 pub struct Archive {
-    file: File,
-    entries: BTreeMap<PathBuf, Entry>,
+    pub(crate) file: File,
+    pub(crate) entries: BTreeMap<PathBuf, Entry>,
 }
 
 #[derive(Clone, Default)]
-struct Entry {
+pub(crate) struct Entry {
     /// The type flag of its header.
-    kind: u8,
-    mode: u32,
-    owner: (u64, u64),
-    time: u64,
-    link: PathBuf,
-    offset: u64,
-    size: u64,
-}
-
-/// A file of an archive, or a folder with all that is in it.
-#[derive(Clone)]
-pub struct Pick {
-    archive: Arc<Archive>,
-    root: PathBuf,
-    /// What it was asked for as, which differs from `root` behind a link.
-    path: PathBuf,
-}
-
-/// What only the guest knows about a copy.
-pub struct Placement {
-    /// The new name of the one file, unless the files go into a folder.
-    pub rename: Option<PathBuf>,
-    pub owner: Option<(u64, u64)>,
+    pub(crate) kind: u8,
+    pub(crate) mode: u32,
+    pub(crate) owner: (u64, u64),
+    pub(crate) time: u64,
+    pub(crate) link: PathBuf,
+    pub(crate) device: (u32, u32),
+    pub(crate) xattrs: Vec<(OsString, Vec<u8>)>,
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
 }
 
 pub(crate) fn glob(pattern: &str) -> io::Result<GlobMatcher> {
@@ -71,7 +57,8 @@ pub(crate) fn glob(pattern: &str) -> io::Result<GlobMatcher> {
     Ok(glob.compile_matcher())
 }
 
-struct Part<'a>(&'a File, u64, u64);
+/// The bytes of a file from one offset to another.
+pub(crate) struct Part<'a>(pub(crate) &'a File, pub(crate) u64, pub(crate) u64);
 
 impl Read for Part<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -103,23 +90,54 @@ impl Seek for Headers<'_> {
     }
 }
 
+/// The extended attributes in the PAX headers that precede an entry. `tar` cuts PAX records at
+/// newlines, and so loses binary values that hold one, as some capabilities do.
+fn xattrs(mut headers: Part) -> io::Result<Vec<(OsString, Vec<u8>)>> {
+    const LINUX: [&[u8]; 4] = [b"user.", b"trusted.", b"security.capability", b"system.posix_acl"];
+    fn next_record<'a>(records: &mut &'a [u8]) -> Option<&'a [u8]> {
+        let digits = records.iter().position(|&byte| byte == b' ')?;
+        let length = str::from_utf8(&records[..digits]).ok()?.parse().ok()?;
+        records.split_off(..length)?.get(digits + 1..)?.strip_suffix(b"\n")
+    }
+    let (mut found, mut header) = (Vec::new(), Header::new_old());
+    while headers.1 < headers.2 {
+        headers.read_exact(header.as_mut_bytes())?;
+        let (size, mut body) = (header.entry_size()?, Vec::new());
+        (&mut headers).take(size.min(MAX_HEADERS as u64)).read_to_end(&mut body)?;
+        headers.1 = headers.1.next_multiple_of(512);
+        let mut records = if header.entry_type().is_pax_local_extensions() { &*body } else { &[] };
+        while let Some(record) = next_record(&mut records) {
+            if let Some(pair) = record.strip_prefix(b"SCHILY.xattr.")
+                && LINUX.iter().any(|start| pair.starts_with(start))
+                && let Some(at) = pair.iter().position(|&byte| byte == b'=')
+            {
+                found.push((OsStr::from_bytes(&pair[..at]).into(), pair[at + 1..].into()));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// Copies all of `from` to a nameless file in `scratch`.
+pub(crate) fn spool(from: impl Read, scratch: &Path) -> io::Result<File> {
+    let mut file = tempfile::tempfile_in(scratch)?;
+    if io::copy(&mut from.take(MAX_UNPACKED), &mut file)? == MAX_UNPACKED {
+        return Err(io::Error::other("it unpacks to more than 64 GiB"));
+    }
+    file.rewind().map(|()| file)
+}
+
 impl Archive {
     /// Reads a tar's index. A gzipped one is first unpacked to a nameless file in `scratch`.
     pub fn open(mut file: File, scratch: &Path) -> io::Result<Arc<Self>> {
         let mut magic = [0; 2];
         file.rewind()?;
         if file.read_exact_at(&mut magic, 0).is_ok() && magic == GZIP {
-            let packed = std::mem::replace(&mut file, tempfile::tempfile_in(scratch)?);
-            if io::copy(&mut MultiGzDecoder::new(packed).take(MAX_UNPACKED), &mut file)?
-                == MAX_UNPACKED
-            {
-                return Err(io::Error::other("it unpacks to more than 64 GiB"));
-            }
-            file.rewind()?;
+            file = spool(MultiGzDecoder::new(file), scratch)?;
         }
         let (mut entries, length) = (BTreeMap::<PathBuf, Entry>::new(), file.metadata()?.len());
         let budget = Cell::new(MAX_HEADERS);
-        let mut names = 0;
+        let (mut names, mut end) = (0, 0);
         let mut tar = tar::Archive::new(Headers(&file, &budget));
         for entry in tar.entries_with_seek()? {
             let entry = entry?;
@@ -134,6 +152,8 @@ impl Archive {
             } else if entries.len() == MAX_ENTRIES {
                 return Err(bad("is one file too many"));
             }
+            let extensions = Part(&file, end, entry.raw_header_position());
+            end = (offset + size).next_multiple_of(512);
             let link = entry.link_name()?.unwrap_or_default().into_owned();
             // The guest's `tar` would end a name at a NUL, and so see another than was checked.
             let is_possible = |name: &Path| {
@@ -146,20 +166,36 @@ impl Archive {
                 EntryType::Link => {
                     entries.get(&normalise(&link)).ok_or_else(|| bad("links to nothing"))?.clone()
                 }
-                kind @ (EntryType::Regular | EntryType::Directory | EntryType::Symlink) => Entry {
+                kind @ (EntryType::Regular
+                | EntryType::Directory
+                | EntryType::Symlink
+                | EntryType::Char
+                | EntryType::Block
+                | EntryType::Fifo) => Entry {
                     kind: kind.as_byte(),
                     mode: header.mode()? & 0o7777,
                     owner: (header.uid().unwrap_or(0), header.gid().unwrap_or(0)),
                     time: header.mtime().unwrap_or(0),
                     size: if kind.is_file() { size } else { 0 },
+                    device: header
+                        .device_major()
+                        .ok()
+                        .flatten()
+                        .zip(header.device_minor().ok().flatten())
+                        .unwrap_or_default(),
+                    xattrs: xattrs(extensions)?,
                     link,
                     offset,
                 },
                 EntryType::GNUSparse => return Err(bad("is stored as a sparse file")),
-                // Devices and pipes are not copied.
                 _ => continue,
             };
             names += path.as_os_str().len() + found.link.as_os_str().len();
+            names += found
+                .xattrs
+                .iter()
+                .map(|(name, value)| 128 + name.len() + value.len())
+                .sum::<usize>();
             if names > MAX_NAMES {
                 return Err(bad("takes the archive's names past 256 MiB"));
             }
@@ -185,7 +221,32 @@ impl Archive {
         Ok(roots.into_iter().map(|root| pick(root.clone(), root)).collect())
     }
 
-    fn below<'a>(&'a self, root: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Entry)> {
+    /// The file or folder at `path`. A link there is not followed.
+    pub fn at(self: &Arc<Self>, path: &Path) -> Option<Pick> {
+        let path = normalise(path);
+        self.has(&path).then(|| Pick { archive: self.clone(), root: path.clone(), path })
+    }
+
+    /// What an SDK's upload holds for `pattern`. The SDK has done the matching, and as at E2B the
+    /// files keep their places below the last folder that comes before any wildcard.
+    pub fn select_uploaded(self: &Arc<Self>, pattern: &str) -> io::Result<Vec<Pick>> {
+        let path = normalise(pattern.as_ref());
+        let is_plain = |part: &&OsStr| {
+            let bytes = part.as_bytes();
+            let is_escaped = |at: usize| bytes[..at].ends_with(b"\\");
+            (0..bytes.len()).all(|at| !b"*?[{".contains(&bytes[at]) || is_escaped(at))
+        };
+        let folder: PathBuf = path.iter().take_while(is_plain).collect();
+        if folder == path || self.has(&path) {
+            return self.select(pattern);
+        }
+        self.select(&folder.to_string_lossy())
+    }
+
+    pub(crate) fn below<'a>(
+        &'a self,
+        root: &'a Path,
+    ) -> impl Iterator<Item = (&'a Path, &'a Entry)> {
         let rest = self.entries.range(root.to_owned()..);
         rest.map_while(move |(path, entry)| Some((path.strip_prefix(root).ok()?, entry)))
     }
@@ -201,99 +262,6 @@ impl Archive {
             Some(normalise(&path.parent()?.join(&link.link))).filter(|target| self.has(target))
         };
         std::iter::successors(Some(path.to_owned()), step).take(16).last().unwrap_or_default()
-    }
-}
-
-impl Pick {
-    /// The whole of `file`, under a name.
-    pub fn file(name: &str, mode: u32, file: File) -> io::Result<Self> {
-        let entry = Entry { kind: b'0', mode, size: file.metadata()?.len(), ..Entry::default() };
-        let archive = Arc::new(Archive { file, entries: [(name.into(), entry)].into() });
-        Ok(Self { archive, root: name.into(), path: name.into() })
-    }
-
-    pub fn called(self, path: &str) -> Self {
-        Self { path: normalise(path.as_ref()), ..self }
-    }
-
-    pub fn is_folder(&self) -> bool {
-        self.archive.entries.get(&self.root).is_none_or(|entry| entry.kind == b'5')
-    }
-
-    fn content(&self, entry: &Entry) -> Part<'_> {
-        Part(&self.archive.file, entry.offset, entry.offset + entry.size)
-    }
-
-    /// If it is a tar, the option with which `tar` reads it, and its bytes.
-    pub fn as_tar(&self) -> Option<(&'static str, impl Read)> {
-        let entry = self.archive.entries.get(&self.root)?;
-        let is_tar = |from: &mut dyn Read| {
-            let mut block = [0; 262];
-            from.read_exact(&mut block).is_ok() && block.ends_with(b"ustar")
-        };
-        let is_named =
-            |ends: &[&str]| ends.iter().any(|end| self.path.to_string_lossy().ends_with(end));
-        let kinds = [
-            ("-x", is_tar(&mut self.content(entry))),
-            ("-xz", is_tar(&mut MultiGzDecoder::new(self.content(entry)))),
-            ("-xj", is_named(&[".tar.bz2", ".tbz2", ".tbz"])),
-            ("-xJ", is_named(&[".tar.xz", ".txz"])),
-        ];
-        kinds.into_iter().find(|(_, is)| *is).map(|(option, _)| (option, self.content(entry)))
-    }
-
-    /// Covers names, types, modes and content, but not times.
-    pub fn digest(&self) -> io::Result<String> {
-        let mut hash = Sha256::new();
-        for (name, entry @ Entry { kind, mode, link, size, .. }) in self.archive.below(&self.root) {
-            write!(hash, "{:?}", (&self.path, name, kind, mode, link, size))?;
-            io::copy(&mut self.content(entry), &mut hash)?;
-        }
-        Ok(hex::encode(hash.finalize()))
-    }
-
-    /// Writes a tar to be unpacked in the folder that the files go to.
-    pub fn write(picks: &[Self], copy: &Copy, placement: &Placement, to: &File) -> io::Result<()> {
-        let excludes =
-            copy.excludes.iter().map(|pattern| glob(pattern)).collect::<io::Result<Vec<_>>>()?;
-        let mode = copy.mode.as_ref().and_then(|mode| u32::from_str_radix(mode, 8).ok());
-        let mut tar = tar::Builder::new(io::BufWriter::with_capacity(1 << 20, to));
-        for pick in picks {
-            let start = match &placement.rename {
-                Some(name) => name,
-                None if copy.keeps_parents => &pick.path,
-                None if pick.is_folder() => Path::new(""),
-                None => pick.path.file_name().unwrap_or_default().as_ref(),
-            };
-            let mut written = HashMap::<u64, PathBuf>::new();
-            for (name, entry) in pick.archive.below(&pick.root) {
-                let path = normalise(&start.join(name));
-                let is_excluded =
-                    |glob: &GlobMatcher| path.ancestors().any(|path| glob.is_match(path));
-                if path == Path::new("") || excludes.iter().any(is_excluded) {
-                    continue;
-                }
-                let (mut header, (uid, gid)) =
-                    (Header::new_gnu(), placement.owner.unwrap_or(entry.owner));
-                header.set_entry_type(EntryType::new(entry.kind));
-                header.set_mode(mode.unwrap_or(entry.mode));
-                header.set_uid(uid);
-                header.set_gid(gid);
-                header.set_mtime(entry.time);
-                header.set_size(0);
-                if entry.kind == b'2' {
-                    tar.append_link(&mut header, path, &entry.link)?;
-                } else if let Some(first) = written.get(&entry.offset) {
-                    header.set_entry_type(EntryType::Link);
-                    tar.append_link(&mut header, path, first)?;
-                } else {
-                    header.set_size(entry.size);
-                    tar.append_data(&mut header, &path, pick.content(entry))?;
-                    written.insert(entry.offset, path);
-                }
-            }
-        }
-        tar.into_inner()?.flush()
     }
 }
 

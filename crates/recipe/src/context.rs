@@ -81,6 +81,7 @@ fn walk(
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
     use std::io::Seek;
 
     use super::*;
@@ -97,12 +98,12 @@ mod tests {
         let (context, mut result) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
         pack_context(folder.path(), dockerignore, &context).unwrap();
         let picks = Archive::open(context, folder.path()).unwrap().select(pattern).unwrap();
-        Pick::write(&picks, &Copy::default(), &Placement { rename: None, owner: None }, &result)
-            .unwrap();
+        Pick::write(&picks, &Copy::default(), &Placement::default(), &result, io::sink()).unwrap();
         result.rewind().unwrap();
         let name =
             |entry: io::Result<tar::Entry<_>>| entry.unwrap().path().unwrap().display().to_string();
-        tar::Archive::new(result).entries().unwrap().map(name).collect()
+        let names: BTreeSet<_> = tar::Archive::new(result).entries().unwrap().map(name).collect();
+        names.into_iter().collect()
     }
 
     #[test]

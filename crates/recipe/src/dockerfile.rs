@@ -11,15 +11,15 @@ use crate::{
 };
 
 const MAX_TEXT: usize = 2 << 20;
-const SCRIPT: &str = "/run/coppice-script";
+const SCRIPT: &str = "/dev/.coppice-script";
 
-struct Reader {
-    recipe: Recipe,
+struct Reader<'a> {
+    recipe: &'a mut Recipe,
     escape: char,
-    /// The stage that is being read, which is not yet in the recipe, and its name.
-    current: Option<(Stage, String)>,
-    /// Of each stage that a `FROM` began: its name and its index.
-    names: Vec<(String, usize)>,
+    /// The stage that is being read, which is not yet in the recipe.
+    current: Option<Stage>,
+    /// How many of the recipe's stages come before the one that is being read.
+    earlier: usize,
 }
 
 impl Recipe {
@@ -33,13 +33,15 @@ impl Recipe {
         if written.len() > MAX_STEPS {
             return refuse(format!("a build may have {MAX_STEPS} steps, not {}", written.len()));
         }
-        let recipe = Self {
+        let mut recipe = Self {
             stages: Vec::new(),
+            target: 0,
+            starts_nothing: false,
             dialect: Dialect::Docker { escape },
             args,
             globals: platform(),
         };
-        let mut reader = Reader { recipe, escape, current: None, names: Vec::new() };
+        let mut reader = Reader { recipe: &mut recipe, escape, current: None, earlier: 0 };
         for instruction in &written {
             let at_line = |Error(why)| Error(format!("line {}: {why}", instruction.line));
             reader.read(instruction).map_err(at_line)?;
@@ -51,11 +53,57 @@ impl Recipe {
             }
             None => reader.recipe.stages.len().checked_sub(1).ok_or("there is no FROM".into()),
         };
-        reader.recipe.stages.truncate(last.map_err(Error)? + 1);
-        if reader.recipe.stages.len() > MAX_STAGES {
-            return refuse(format!("a build may have {MAX_STAGES} stages"));
+        recipe.target = last.map_err(Error)?;
+        recipe.stages.truncate(recipe.target + 1);
+        recipe.check_stages().map(|()| recipe)
+    }
+
+    /// The steps that the `ONBUILD` instructions of its base add at the start of a stage. The
+    /// images that they take files from become stages.
+    pub fn triggered(&mut self, index: usize, triggers: &[String]) -> Result<Vec<Step>> {
+        let (Dialect::Docker { escape }, Stage { name: name @ Some(_), line, base, .. }) =
+            (self.dialect, &self.stages[index])
+        else {
+            return Ok(Vec::new());
+        };
+        if triggers.len() > MAX_STEPS || triggers.iter().map(String::len).sum::<usize>() > MAX_TEXT
+        {
+            return refuse(format!("line {line}: the image has too many ONBUILD instructions"));
         }
-        Ok(reader.recipe)
+        let line = *line;
+        let stage = Stage { name: name.clone(), line, base: base.clone(), steps: Vec::new() };
+        let mut reader = Reader { recipe: self, escape, current: Some(stage), earlier: index };
+        for trigger in triggers {
+            let mut read = || match &lines::cut(trigger, '\\')?[..] {
+                [only] if only.trigger.is_none() => {
+                    check_trigger(only).and_then(|()| reader.read(only))
+                }
+                _ => refuse("it must be one instruction"),
+            };
+            read().map_err(|why| Error(format!("line {line}: ONBUILD {trigger:.60}: {why}")))?;
+        }
+        let steps = reader.current.into_iter().flat_map(|stage| stage.steps);
+        let named =
+            |step: Step| Step { text: format!("ONBUILD {}", step.text), number: line, ..step };
+        let steps = steps.map(named).collect();
+        self.check_stages().map(|()| steps)
+    }
+
+    fn check_stages(&self) -> Result<()> {
+        match self.stages.len() {
+            ..=MAX_STAGES => Ok(()),
+            _ => refuse(format!("a build may have {MAX_STAGES} stages")),
+        }
+    }
+}
+
+fn check_trigger(written: &Written) -> Result<()> {
+    match &*written.keyword {
+        "" => refuse("ONBUILD needs an instruction"),
+        word @ ("FROM" | "MAINTAINER" | "ONBUILD") => {
+            refuse(format!("{word} cannot follow ONBUILD"))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -71,17 +119,21 @@ fn line_of(text: &str) -> Line {
     serde_json::from_str(text).map_or_else(|_| Line::Shell(text.to_owned()), Line::Exec)
 }
 
-impl Reader {
+impl Reader<'_> {
     fn end_stage(&mut self) {
-        if let Some((stage, name)) = self.current.take() {
-            self.names.push((name, self.recipe.stages.len()));
-            self.recipe.stages.push(stage);
-        }
+        self.recipe.stages.extend(self.current.take());
+        self.earlier = self.recipe.stages.len();
+    }
+
+    /// The index and name of each earlier stage that a `FROM` began.
+    fn names(&self) -> impl DoubleEndedIterator<Item = (usize, &String)> {
+        let earlier = self.recipe.stages[..self.earlier].iter().enumerate();
+        earlier.filter_map(|(index, stage)| Some((index, stage.name.as_ref()?)))
     }
 
     fn stage_named(&self, name: &str) -> Option<usize> {
-        let found = self.names.iter().rfind(|(known, _)| known.eq_ignore_ascii_case(name));
-        found.filter(|_| !name.is_empty()).map(|&(_, index)| index)
+        let found = self.names().rfind(|(_, known)| known.eq_ignore_ascii_case(name));
+        found.filter(|_| !name.is_empty()).map(|(index, _)| index)
     }
 
     fn expand_global(&self, word: &str) -> Result<String> {
@@ -93,13 +145,15 @@ impl Reader {
     fn source_stage(&mut self, from: &str) -> Result<usize> {
         let from = self.expand_global(from)?;
         if let Ok(number) = from.parse::<usize>() {
-            let stage = self.names.get(number).map(|&(_, index)| index);
+            let stage = self.names().nth(number).map(|(index, _)| index);
             return stage.ok_or_else(|| Error(format!("there is no earlier stage {number}")));
         }
-        if self.current.as_ref().is_some_and(|(_, own)| own.eq_ignore_ascii_case(&from)) {
+        let own = self.current.as_ref().and_then(|stage| stage.name.as_ref());
+        if own.is_some_and(|own| own.eq_ignore_ascii_case(&from)) {
             return refuse(format!("the stage `{from}` cannot copy from itself"));
         }
-        let image = Stage { base: Base::Named(from.clone()), steps: Vec::new() };
+        let image =
+            Stage { name: None, line: 0, base: Base::Named(from.clone()), steps: Vec::new() };
         let known = self.stage_named(&from).or(self.recipe.stages.iter().position(|s| *s == image));
         Ok(known.unwrap_or_else(|| {
             self.recipe.stages.push(image);
@@ -111,6 +165,9 @@ impl Reader {
         let Written { keyword, rest, .. } = written;
         let words = split(rest, self.escape);
         let instruction = match &**keyword {
+            _ if let Some(text) = &written.trigger => {
+                check_trigger(written).map(|()| Instruction::OnBuild(text.clone()))?
+            }
             "EXPOSE" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" | "VOLUME" => Instruction::Note,
             "ADD" | "ARG" | "CMD" | "COPY" | "ENTRYPOINT" | "ENV" | "FROM" | "HEALTHCHECK"
             | "RUN" | "SHELL" | "USER" | "WORKDIR"
@@ -145,8 +202,9 @@ impl Reader {
             _ => return refuse(format!("the instruction {keyword:.40} is not supported")),
         };
         match (&mut self.current, instruction) {
-            (Some((stage, _)), instruction) => {
-                let text = format!("{keyword} {rest:.200}");
+            (Some(stage), instruction) => {
+                let prefix = if written.trigger.is_some() { "ONBUILD " } else { "" };
+                let text = format!("{prefix}{keyword} {rest:.200}");
                 stage.steps.push(Step { text, number: written.line, force: false, instruction });
             }
             (None, Instruction::Arg(declared)) => {
@@ -185,7 +243,8 @@ impl Reader {
             None if image == "scratch" => Base::Scratch,
             None => Base::Named(image),
         };
-        self.current = Some((Stage { base, steps: Vec::new() }, name.to_owned()));
+        let (name, line) = (Some(name.to_owned()), written.line);
+        self.current = Some(Stage { name, line, base, steps: Vec::new() });
         Ok(())
     }
 
@@ -194,7 +253,8 @@ impl Reader {
         for (flag, value) in &written.flags {
             match (&**flag, &**value) {
                 ("mount", options) => mounts.push(self.mount(options)?),
-                ("network", "default") | ("security", _) => {}
+                // The VM is the step's host, so both modes give it the same network.
+                ("network", "default" | "host") | ("security", _) => {}
                 _ => return refuse(format!("RUN --{flag}={value} is not supported")),
             }
         }
@@ -268,17 +328,17 @@ impl Reader {
 
     fn copy(&mut self, written: &Written, words: Vec<String>) -> Result<Copy> {
         let (keyword, is_add) = (&written.keyword, written.keyword == "ADD");
-        let mut copy = Copy { unpacks: is_add, ..Copy::default() };
+        let mut copy = Copy { is_add, ..Copy::default() };
         let mut checksum = None;
         for (flag, value) in &written.flags {
             match &**flag {
                 "from" if !is_add => copy.stage = Some(self.source_stage(value)?),
                 "chown" => copy.owner = Some(value.clone()),
                 "chmod" => copy.mode = Some(value.clone()),
-                "parents" => copy.keeps_parents = value == "true",
+                "parents" => copy.keeps_parents = switch(flag, value)?,
                 "exclude" => copy.excludes.push(value.clone()),
                 "checksum" if is_add => checksum = Some(value.clone()),
-                "unpack" if is_add && value == "false" => copy.unpacks = false,
+                "unpack" if is_add => copy.unpacks = Some(switch(flag, value)?),
                 // It only changes how Docker caches.
                 "link" => {}
                 _ => return refuse(format!("{keyword} --{flag} is not supported")),
@@ -311,6 +371,11 @@ impl Reader {
         }
         Ok(copy)
     }
+}
+
+fn switch(flag: &str, value: &str) -> Result<bool> {
+    let bad = |_| Error(format!("--{flag} is true or false, not `{value:.40}`"));
+    value.to_ascii_lowercase().parse().map_err(bad)
 }
 
 fn variables(rest: &str, words: &[String]) -> Result<Vec<(String, String)>> {
@@ -347,7 +412,7 @@ mod tests {
         let bases: Vec<_> = recipe.stages.iter().map(|stage| stage.base.clone()).collect();
         let named = |name: &str| Base::Named(name.into());
         assert_eq!(bases, [named("a:1"), named("unused"), named("b"), Base::Stage(0)]);
-        assert_eq!(recipe.needed(), [true, false, true, true]);
+        assert_eq!(recipe.stages[recipe.target].needs().collect::<Vec<_>>(), [0, 2]);
         assert_eq!(recipe.stages[0].steps[0].text, "RUN x   y");
         let line = Line::Shell("cat <<-A >f && cat << 'B'\nRUN no\nA\nb\nB".into());
         let run = Instruction::Run { line, user: None, mounts: Vec::new() };
@@ -363,9 +428,31 @@ mod tests {
     }
 
     #[test]
+    fn triggers_become_steps_that_may_copy_from_earlier_stages_and_images() {
+        let mut recipe = read("FROM a AS one\nONBUILD RUN <<E\nx\nE\nFROM one").unwrap();
+        assert_eq!(
+            recipe.stages[0].steps[0].instruction,
+            Instruction::OnBuild("RUN <<E\nx\nE".into())
+        );
+        let triggers = ["RUN --network=host <<E\nx\nE", "COPY --from=one a b", "COPY --from=c a b"];
+        let steps = recipe.triggered(1, &triggers.map(String::from)).unwrap();
+        assert_eq!(steps.iter().flat_map(Step::sources).collect::<Vec<_>>(), [0, 2]);
+        assert_eq!((&*steps[0].text, steps[0].number), ("ONBUILD RUN <<E", 5));
+        // An image that is only copied from is not built on, so its own do not run.
+        assert_eq!(recipe.triggered(2, &triggers.map(String::from)).unwrap(), []);
+        for bad in ["FROM b", "ONBUILD RUN x", "RUN x\nRUN y", ""] {
+            assert!(
+                recipe.triggered(1, &[bad.into()]).unwrap_err().0.starts_with("line 5: ONBUILD")
+            );
+        }
+    }
+
+    #[test]
     fn errors_name_their_line() {
         for last in [
-            "ONBUILD RUN x",
+            "ONBUILD FROM x",
+            "ONBUILD",
+            "ADD --unpack=yes a b",
             "FORM a",
             "RUN",
             "RUN []",

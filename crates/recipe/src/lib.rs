@@ -8,13 +8,16 @@ mod archive;
 mod context;
 mod dockerfile;
 mod lines;
+mod mode;
+mod pick;
 mod sdk;
 mod state;
 mod words;
 
-pub use archive::{Archive, Pick, Placement};
+pub use archive::Archive;
 pub use context::pack_context;
-pub use state::{Config, Copy, Mount, Mounted, Run, Source, Startup, State, Work};
+pub use pick::{Packing, Pick, Placement, Written, is_tar};
+pub use state::{Config, Copy, Directives, Mount, Mounted, Run, Source, Startup, State, Work};
 
 use coppice_protocol::api::StringMap;
 
@@ -43,10 +46,14 @@ enum Dialect {
     Docker { escape: char },
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Recipe {
-    /// Each refers only to earlier ones, and the last is the result.
+    /// Each refers only to earlier ones, or to images that it takes files from.
     pub stages: Vec<Stage>,
+    /// The stage that is the result.
+    pub target: usize,
+    /// `CMD`, `ENTRYPOINT` and `HEALTHCHECK` are recorded, and not run.
+    pub starts_nothing: bool,
     dialect: Dialect,
     /// What was given for `ARG`s.
     args: StringMap,
@@ -54,8 +61,12 @@ pub struct Recipe {
     globals: StringMap,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Stage {
+    /// What follows `AS`, or empty. Absent for an image that only a `--from` names.
+    name: Option<String>,
+    /// The line of its `FROM`.
+    line: usize,
     pub base: Base,
     pub steps: Vec<Step>,
 }
@@ -70,7 +81,7 @@ pub enum Base {
     Scratch,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     /// For logs and errors, which call it by `number` too.
     pub text: String,
@@ -88,7 +99,7 @@ enum Line {
 }
 
 /// The words in these are not yet expanded.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum Instruction {
     Arg(Vec<(String, Option<String>)>),
     Env(Vec<(String, String)>),
@@ -104,13 +115,15 @@ enum Instruction {
     Cmd(Line),
     Entrypoint(Line),
     Ready(Option<Line>),
+    /// An instruction for builds that start from this stage, with its here-documents.
+    OnBuild(String),
     /// It describes the image, and means nothing to a sandbox.
     Note,
 }
 
 impl Step {
     /// The stages that it takes files from.
-    fn sources(&self) -> Vec<usize> {
+    pub fn sources(&self) -> Vec<usize> {
         match &self.instruction {
             Instruction::Copy(copy) => copy.stage.into_iter().collect(),
             Instruction::Run { mounts, .. } => {
@@ -126,31 +139,13 @@ impl Recipe {
     pub fn is_sdk(&self) -> bool {
         self.dialect == Dialect::Sdk
     }
+}
 
-    /// Drops the instructions that would start something in the template.
-    pub fn start_nothing(&mut self) {
-        for stage in &mut self.stages {
-            stage.steps.retain(|step| {
-                !matches!(
-                    step.instruction,
-                    Instruction::Cmd(_) | Instruction::Entrypoint(_) | Instruction::Ready(_)
-                )
-            });
-        }
-    }
-
-    /// Which stages the result depends on.
-    pub fn needed(&self) -> Vec<bool> {
-        let mut needed: Vec<_> = (1..=self.stages.len()).map(|n| n == self.stages.len()).collect();
-        for (index, stage) in self.stages.iter().enumerate().rev() {
-            if needed[index] {
-                stage.steps.iter().flat_map(Step::sources).for_each(|from| needed[from] = true);
-                if let Base::Stage(from) = stage.base {
-                    needed[from] = true;
-                }
-            }
-        }
-        needed
+impl Stage {
+    /// The stages that must be built before it.
+    pub fn needs(&self) -> impl Iterator<Item = usize> {
+        let base = if let Base::Stage(index) = self.base { Some(index) } else { None };
+        base.into_iter().chain(self.steps.iter().flat_map(Step::sources))
     }
 }
 

@@ -14,6 +14,8 @@ pub(crate) struct Written {
     pub(crate) flags: Vec<(String, String)>,
     pub(crate) rest: String,
     pub(crate) documents: Vec<Document>,
+    /// If it follows `ONBUILD`: all of it as text, with its here-documents.
+    pub(crate) trigger: Option<String>,
 }
 
 pub(crate) struct Document {
@@ -50,7 +52,10 @@ pub(crate) fn cut(text: &str, escape: char) -> Result<Vec<Written>> {
             part = lines.find(is_code).map_or("", |(part, _)| part);
         }
         whole += part;
-        let (keyword, mut rest) = first_word(whole.trim());
+        let (first, after) = first_word(whole.trim());
+        let mut trigger = first.eq_ignore_ascii_case("ONBUILD").then(|| after.to_owned());
+        let (keyword, mut rest) =
+            if trigger.is_some() { first_word(after) } else { (first, after) };
         let (keyword, mut flags) = (keyword.to_ascii_uppercase(), Vec::new());
         let has_files = ["RUN", "COPY", "ADD"].contains(&&*keyword);
         while (has_files || keyword == "FROM" || keyword == "HEALTHCHECK")
@@ -78,8 +83,9 @@ pub(crate) fn cut(text: &str, escape: char) -> Result<Vec<Written>> {
                 is_closed = *line == name;
                 !is_closed
             });
-            let content = body.flat_map(|line| [line, "\n"]).collect();
+            let content: String = body.flat_map(|line| [line, "\n"]).collect();
             if is_closed && !name.is_empty() {
+                trigger.iter_mut().for_each(|text| text.extend(["\n", &content, &name]));
                 documents.push(Document { expands: name == quoted, name, content });
                 lines = ahead;
             // With a space it may be a shift, as in `$((1 << 4))`.
@@ -89,7 +95,7 @@ pub(crate) fn cut(text: &str, escape: char) -> Result<Vec<Written>> {
                 return Err(Error(format!("line {line}: the here-document {name} never ends")));
             }
         }
-        all.push(Written { line, keyword, flags, rest: rest.to_owned(), documents });
+        all.push(Written { line, keyword, flags, rest: rest.to_owned(), documents, trigger });
     }
     Ok(all)
 }

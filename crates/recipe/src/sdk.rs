@@ -26,7 +26,10 @@ impl Recipe {
         for (step, number) in listed.iter().zip(1..) {
             let instruction =
                 read(step).map_err(|Error(why)| Error(format!("step {number}: {why}")))?;
-            let text = format!("{} {:.200}", step.kind, step.args.join(" ").trim_end());
+            // The values of variables are often secrets, so the log has only their names.
+            let stride = if matches!(instruction, Instruction::Env(_)) { 2 } else { 1 };
+            let shown: Vec<_> = step.args.iter().step_by(stride).map(String::as_str).collect();
+            let text = format!("{} {:.200}", step.kind, shown.join(" ").trim_end());
             steps.push(Step { text, number, force: step.force == Some(true), instruction });
         }
         let start = given(&request.start_cmd).map(|text| Instruction::Cmd(Line::Shell(text)));
@@ -35,7 +38,8 @@ impl Recipe {
         let last = |instruction| Step { text: String::new(), number: 0, force: false, instruction };
         steps.extend(start.into_iter().chain(ready).map(last));
         let (args, globals) = (StringMap::new(), StringMap::new());
-        Ok(Self { stages: vec![Stage { base, steps }], dialect: Dialect::Sdk, args, globals })
+        let stages = vec![Stage { name: None, line: 0, base, steps }];
+        Ok(Self { stages, target: 0, starts_nothing: false, dialect: Dialect::Sdk, args, globals })
     }
 }
 

@@ -7,6 +7,7 @@ use coppice_protocol::control::DEFAULT_PATH;
 use coppice_protocol::paths::normalise;
 use serde::{Deserialize, Serialize};
 
+use crate::mode;
 use crate::words::Expander;
 use crate::{Dialect, Instruction, Line, Recipe, Result, Step, check_size, refuse};
 
@@ -19,8 +20,19 @@ pub struct Config {
     pub env: StringMap,
     pub user: Option<String>,
     pub workdir: Option<String>,
+    pub directives: Directives,
+}
+
+/// The part of an image's configuration that a sandbox does not use, and a build inherits.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Directives {
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
+    pub shell: Vec<String>,
+    pub on_build: Vec<String>,
+    /// A program and its arguments, or empty.
+    pub healthcheck: Vec<String>,
 }
 
 /// What runs in a template before it is saved. It is stored with the template.
@@ -32,6 +44,21 @@ pub struct Startup {
     /// Docker's defaults, root and `/`, in place of a sandbox's.
     pub user: Option<String>,
     pub cwd: Option<String>,
+    /// The variables of an SDK's steps, which these two commands get and a sandbox's do not.
+    #[serde(default)]
+    pub env: StringMap,
+    /// The boot leaves out the account `user`.
+    #[serde(default)]
+    pub adds_no_user: bool,
+    /// For builds that start from the template.
+    #[serde(default)]
+    pub directives: Directives,
+}
+
+impl Startup {
+    pub fn runs_nothing(&self) -> bool {
+        self.start.is_empty() && self.ready.is_empty()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -39,8 +66,9 @@ pub struct State {
     pub config: Config,
     pub is_sdk: bool,
     pub startup: Startup,
+    /// Variables that only the build has: a Dockerfile's `ARG`s, or those of an SDK's steps. They
+    /// hide the image's variables of the same name.
     args: StringMap,
-    shell: Vec<String>,
     /// The recipe itself has set a command. An `ENTRYPOINT` drops only an inherited one.
     has_own_cmd: bool,
 }
@@ -50,7 +78,12 @@ pub struct State {
 pub enum Work {
     Run(Run),
     Copy(Copy),
-    Folder { path: String, owner: String },
+    Folder {
+        path: String,
+        owner: String,
+    },
+    /// Makes an account of this name, unless there is one.
+    Account(String),
 }
 
 #[derive(Debug, Serialize)]
@@ -102,12 +135,14 @@ pub struct Copy {
     pub to: String,
     /// Without one, files of a stage keep theirs, and others are root's.
     pub owner: Option<String>,
-    /// Octal.
+    /// Octal or symbolic, as for `chmod`.
     pub mode: Option<String>,
     pub excludes: Vec<String>,
     pub keeps_parents: bool,
-    /// It is an `ADD`, which unpacks archives and takes URLs.
-    pub unpacks: bool,
+    /// An `ADD` takes URLs, and unpacks archives that come from no URL.
+    pub is_add: bool,
+    /// Whether archives are unpacked, if the instruction says.
+    pub unpacks: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -127,23 +162,30 @@ pub enum Source {
 
 impl State {
     pub fn new(recipe: &Recipe, config: Config, startup: Startup) -> Self {
-        let shell: &[&str] =
-            if recipe.is_sdk() { &["/bin/bash", "-l", "-c"] } else { &["/bin/sh", "-c"] };
-        let shell = shell.iter().map(ToString::to_string).collect();
         let mut args = recipe.args.clone();
         args.retain(|name, _| PROXIES.contains(&&*name.to_ascii_lowercase()));
-        Self { config, is_sdk: recipe.is_sdk(), startup, args, shell, has_own_cmd: false }
+        Self { config, is_sdk: recipe.is_sdk(), startup, args, has_own_cmd: false }
     }
 
     pub fn for_next_stage(&self) -> Self {
         Self { has_own_cmd: false, ..self.clone() }
     }
 
+    /// The names of an SDK's variables, which sandboxes will not have.
+    pub fn dropped(&self) -> Vec<&str> {
+        self.args.keys().filter(|_| self.is_sdk).map(String::as_str).collect()
+    }
+
     pub fn finish(mut self) -> (Config, Startup) {
-        if !self.is_sdk && self.startup != Startup::default() {
+        if self.startup.runs_nothing() {
+            self.startup.env.clear();
+        } else if self.is_sdk {
+            self.startup.env.extend(self.args);
+        } else {
             self.startup.user = self.config.user.is_none().then(|| "root".into());
             self.startup.cwd = self.config.workdir.is_none().then(|| "/".into());
         }
+        self.startup.directives = self.config.directives.clone();
         (self.config, self.startup)
     }
 
@@ -176,7 +218,16 @@ impl State {
                     pair => Ok(pair),
                 };
                 let pairs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
-                self.config.env.extend(pairs);
+                for (name, value) in pairs {
+                    // Without its `PATH`, a sandbox would not find what the steps installed.
+                    if recipe.is_sdk() && name != "PATH" {
+                        self.args.insert(name, value);
+                    } else {
+                        self.args.remove(&name);
+                        self.config.env.insert(name, value);
+                    }
+                }
+                check_size(&self.args)?;
                 check_size(&self.config.env)?;
             }
             Instruction::Workdir(path) => {
@@ -184,31 +235,43 @@ impl State {
                 self.config.workdir = Some(path.clone());
                 return Ok(Some(Work::Folder { path, owner }));
             }
-            Instruction::User(name) => self.config.user = Some(scope.word(name)?),
-            Instruction::Shell(shell) => self.shell.clone_from(shell),
+            Instruction::User(word) => {
+                let user = scope.word(word)?;
+                let account = if recipe.is_sdk() { account_for(&user)? } else { None };
+                self.config.user = Some(user);
+                return Ok(account);
+            }
+            Instruction::Shell(shell) => self.config.directives.shell.clone_from(shell),
+            Instruction::OnBuild(text) => self.config.directives.on_build.push(text.clone()),
             Instruction::Run { line, user, mounts } => {
                 let mounts =
                     mounts.iter().map(|mount| scope.mount(mount)).collect::<Result<_>>()?;
                 let (user, cwd) = (user.clone().unwrap_or_else(|| scope.user()), scope.cwd());
-                let env = self.args.clone().into_iter().chain(self.config.env.clone()).collect();
+                let env = self.config.env.clone().into_iter().chain(self.args.clone()).collect();
                 return Ok(Some(Work::Run(Run { argv: self.argv(line), env, user, cwd, mounts })));
             }
             Instruction::Copy(copy) => return scope.copy(copy).map(|copy| Some(Work::Copy(copy))),
-            Instruction::Cmd(line) if recipe.is_sdk() => self.startup.start = self.argv(line),
+            Instruction::Cmd(line) if recipe.is_sdk() => self.start(self.argv(line)),
             Instruction::Cmd(line) => {
-                (self.config.cmd, self.has_own_cmd) = (self.argv(line), true);
-                self.startup.start = [&*self.config.entrypoint, &self.config.cmd].concat();
+                (self.config.directives.cmd, self.has_own_cmd) = (self.argv(line), true);
+                self.start_image(recipe);
             }
             Instruction::Entrypoint(line) => {
-                self.config.entrypoint = self.argv(line);
-                self.config.cmd.retain(|_| self.has_own_cmd);
-                self.startup.start = [&*self.config.entrypoint, &self.config.cmd].concat();
+                self.config.directives.entrypoint = self.argv(line);
+                self.config.directives.cmd.retain(|_| self.has_own_cmd);
+                self.start_image(recipe);
             }
             Instruction::Ready(line) => {
-                self.startup.ready = line.iter().flat_map(|line| self.argv(line)).collect();
-                // It checks the image's own service, if the Dockerfile names no other.
-                if !recipe.is_sdk() && line.is_some() && self.startup.start.is_empty() {
-                    self.startup.start = [&*self.config.entrypoint, &self.config.cmd].concat();
+                let argv: Vec<_> = line.iter().flat_map(|line| self.argv(line)).collect();
+                if !recipe.starts_nothing {
+                    self.startup.ready.clone_from(&argv);
+                }
+                if !recipe.is_sdk() {
+                    self.config.directives.healthcheck = argv;
+                    // It checks the image's own service, if the Dockerfile names no other.
+                    if line.is_some() && self.startup.start.is_empty() {
+                        self.start_image(recipe);
+                    }
                 }
             }
             Instruction::Note => {}
@@ -216,12 +279,43 @@ impl State {
         Ok(None)
     }
 
-    fn argv(&self, line: &Line) -> Vec<String> {
-        match line {
-            Line::Exec(argv) => argv.clone(),
-            Line::Shell(text) => [&self.shell, std::slice::from_ref(text)].concat(),
+    /// Replaces the start command. The variables that an earlier build gave to its own go with it.
+    fn start(&mut self, argv: Vec<String>) {
+        (self.startup.start, self.startup.env) = (argv, StringMap::new());
+    }
+
+    fn start_image(&mut self, recipe: &Recipe) {
+        let Directives { entrypoint, cmd, .. } = &self.config.directives;
+        if !recipe.starts_nothing {
+            self.start([&entrypoint[..], cmd].concat());
         }
     }
+
+    fn argv(&self, line: &Line) -> Vec<String> {
+        let shell = match &self.config.directives.shell[..] {
+            _ if self.is_sdk => vec!["/bin/bash", "-l", "-c"],
+            [] => vec!["/bin/sh", "-c"],
+            own => own.iter().map(String::as_str).collect(),
+        };
+        match line {
+            Line::Exec(argv) => argv.clone(),
+            Line::Shell(text) => shell.into_iter().chain([&**text]).map(str::to_owned).collect(),
+        }
+    }
+}
+
+/// The work that gives an SDK's `USER` an account. A number needs none, and every build has `root`
+/// and `user`.
+fn account_for(user: &str) -> Result<Option<Work>> {
+    let name = user.split(':').next().unwrap_or_default();
+    if ["root", "user"].contains(&name) || name.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Ok(None);
+    }
+    let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-.@$".contains(c));
+    if !is_plain || name.starts_with(['-', '.']) {
+        return refuse(format!("`{name:.60}` cannot be the name of an account"));
+    }
+    Ok(Some(Work::Account(name.into())))
 }
 
 /// Expands the words of one instruction.
@@ -254,7 +348,7 @@ impl Scope<'_> {
 
     fn expand(&self, text: &str, quotes: bool) -> Result<String> {
         let variable = |name: &str| {
-            let known = self.state.config.env.get(name).or(self.state.args.get(name)).cloned();
+            let known = self.state.args.get(name).or(self.state.config.env.get(name)).cloned();
             known.or_else(|| match name {
                 "PATH" => Some(DEFAULT_PATH.into()),
                 "HOME" if self.is_sdk() => Some(self.home()),
@@ -304,7 +398,7 @@ impl Scope<'_> {
                 // The SDK has matched it as it is.
                 Source::Path(_) if self.is_sdk() => source.clone(),
                 Source::Path(word) => match self.word(word)? {
-                    url if copy.unpacks && url.contains("://") => {
+                    url if copy.is_add && url.contains("://") => {
                         Source::Url { url, checksum: None }
                     }
                     path => Source::Path(path),
@@ -322,10 +416,8 @@ impl Scope<'_> {
         };
         let is_folder = matches!(self.word(&copy.to)?.rsplit('/').next(), Some("" | "." | ".."));
         let mode = optional(&copy.mode)?;
-        if let Some(mode) =
-            mode.as_ref().filter(|m| !u16::from_str_radix(m, 8).is_ok_and(|m| m <= 0o7777))
-        {
-            return refuse(format!("the mode `{mode}` is not octal, such as 755"));
+        if let Some(text) = mode.as_ref().filter(|text| mode::apply(text, 0, false).is_none()) {
+            return refuse(format!("the mode `{text:.60}` is neither like 755 nor like u+x"));
         }
         Ok(Copy {
             sources: copy.sources.iter().map(source).collect::<Result<_>>()?,
@@ -356,5 +448,55 @@ mod tests {
         assert_eq!((run.cwd.as_deref(), &*run.user), (Some("/g"), "root"));
         assert_eq!(state.config.env.keys().collect::<Vec<_>>(), ["A", "C", "D", "PATH"]);
         assert_eq!(state.startup.start, ["a", "b"]);
+    }
+
+    /// Returns the last command, and what is stored with the template.
+    fn build(recipe: &Recipe, config: Config, startup: Startup) -> (Run, Config, Startup) {
+        let mut state = State::new(recipe, config, startup);
+        let steps = recipe.stages[0].steps.iter();
+        let work = steps.filter_map(|step| state.apply(recipe, step).unwrap()).last();
+        let Some(Work::Run(run)) = work else { panic!("{work:?}") };
+        let (config, startup) = state.finish();
+        (run, config, startup)
+    }
+
+    fn map<const N: usize>(pairs: [(&str, &str); N]) -> StringMap {
+        pairs.map(|(name, value)| (name.into(), value.into())).into()
+    }
+
+    #[test]
+    fn the_later_of_arg_and_env_wins_in_steps_and_the_shell_is_inherited() {
+        let text = "FROM a\nENV B=env\nARG A=arg B=arg C\nENV D=$A\nRUN x\nENTRYPOINT y";
+        let mut recipe = Recipe::from_dockerfile(text, StringMap::new(), None).unwrap();
+        recipe.starts_nothing = true;
+        let mut config = Config { env: map([("A", "image"), ("C", "image")]), ..Config::default() };
+        config.directives.shell = vec!["/own".into()];
+        let (run, config, startup) = build(&recipe, config, Startup::default());
+        assert_eq!(run.env, map([("A", "arg"), ("B", "arg"), ("C", "image"), ("D", "arg")]));
+        assert_eq!(config.env, map([("A", "image"), ("B", "env"), ("C", "image"), ("D", "arg")]));
+        assert_eq!(run.argv, ["/own", "x"]);
+        assert_eq!(startup.directives.entrypoint, ["/own", "y"]);
+        assert!(startup.runs_nothing());
+    }
+
+    #[test]
+    fn the_variables_of_an_sdk_reach_steps_and_its_own_start_command() {
+        let recipe = |pairs: &[&str], start: &str| {
+            let steps =
+                serde_json::json!([{"type": "ENV", "args": pairs}, {"type": "RUN", "args": ["x"]}]);
+            let request = serde_json::json!({"steps": steps, "startCmd": start});
+            Recipe::from_sdk(&serde_json::from_value(request).unwrap()).unwrap()
+        };
+        let image = Config { env: map([("A", "image"), ("PATH", "/p")]), ..Config::default() };
+        let first = recipe(&["A", "step", "PATH", "/q:$PATH"], "serve");
+        let (run, config, startup) = build(&first, image.clone(), Startup::default());
+        assert_eq!(run.env, map([("A", "step"), ("PATH", "/q:/p")]));
+        assert_eq!(config.env, map([("A", "image"), ("PATH", "/q:/p")]));
+        assert_eq!(startup.env, map([("A", "step")]));
+        assert_eq!(build(&recipe(&["A", "step"], ""), image, Startup::default()).2.env, map([]));
+
+        let (run, _, kept) = build(&recipe(&["B", "b"], ""), config.clone(), startup.clone());
+        assert_eq!((&*run.env["A"], kept.env), ("image", map([("A", "step"), ("B", "b")])));
+        assert_eq!(build(&recipe(&["B", "b"], "other"), config, startup).2.env, map([("B", "b")]));
     }
 }

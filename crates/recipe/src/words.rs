@@ -3,6 +3,8 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+use regex_automata::meta::Regex;
+
 use crate::{Error, Result, refuse};
 
 const MAX_NESTING: u8 = 16;
@@ -50,6 +52,10 @@ impl Expander<'_> {
         while let Some(c) = input.next() {
             match c {
                 _ if Some(c) == end => return Ok(out),
+                // In a pattern, the escape stays for `replace` to read.
+                _ if c == self.escape && end == Some('/') => {
+                    out.extend(['\\', input.next().unwrap_or(c)])
+                }
                 _ if c == self.escape => {
                     let is_special =
                         |&next: &char| next == '$' || self.quotes && (next == '"' || next == c);
@@ -86,7 +92,9 @@ impl Expander<'_> {
         }
         let has_colon = input.next_if_eq(&':').is_some();
         let operator = input.next().unwrap_or('}');
-        let is_doubled = "#%".contains(operator) && input.next_if_eq(&operator).is_some();
+        let is_doubled = "#%/".contains(operator) && input.next_if_eq(&operator).is_some();
+        let pattern = (operator == '/').then(|| self.until(input, Some('/'), depth + 1));
+        let pattern = pattern.transpose()?.unwrap_or_default();
         let word = self.until(input, Some('}'), depth + 1)?;
         let value = value.filter(|value| !has_colon || !value.is_empty());
         match operator {
@@ -94,6 +102,7 @@ impl Expander<'_> {
             '+' => Ok(value.map(|_| word).unwrap_or_default()),
             '?' => value.ok_or_else(|| Error(format!("{name} is not set: {word}"))),
             '#' | '%' => trim(&value.unwrap_or_default(), &word, operator == '#', is_doubled),
+            '/' => replace(&value.unwrap_or_default(), &pattern, &word, is_doubled),
             _ => refuse(format!("`{operator}` is not supported in ${{{name}...}}")),
         }
     }
@@ -111,6 +120,29 @@ fn trim(value: &str, pattern: &str, at_start: bool, longest: bool) -> Result<Str
     let rests = cuts.filter(|(cut, _)| glob.is_match(cut)).map(|(_, rest)| rest);
     let rest = if longest { rests.min_by_key(|r| r.len()) } else { rests.max_by_key(|r| r.len()) };
     Ok(rest.unwrap_or(value).to_owned())
+}
+
+/// Replaces the first match of a pattern, or all. Only `*` and `?` are special in it.
+fn replace(value: &str, pattern: &str, with: &str, all: bool) -> Result<String> {
+    if [value, pattern, with].iter().any(|text| text.len() > MAX_TRIMMED) {
+        return refuse(format!("`/` takes words of at most {MAX_TRIMMED} bytes"));
+    }
+    let (mut regex, mut chars) = (String::new(), pattern.chars());
+    let literal = |c: char| format!(r"\x{{{:x}}}", u32::from(c));
+    while let Some(c) = chars.next() {
+        regex += &match c {
+            '*' => ".*".into(),
+            '?' => ".".into(),
+            '\\' => literal(chars.next().unwrap_or(c)),
+            _ => literal(c),
+        };
+    }
+    let regex = Regex::new(&regex).map_err(|error| Error(error.to_string()))?;
+    Ok(regex
+        .splitn(value, if all { usize::MAX } else { 2 })
+        .map(|span| &value[span])
+        .collect::<Vec<_>>()
+        .join(with))
 }
 
 #[cfg(test)]
@@ -132,6 +164,8 @@ mod tests {
             (r#"a"$V b"'$V'\$V\ c"#, "a3.12.1 b$V$V c"),
             ("${E:-x}${E-y}${U-${V}}${V:+z}${U+w}", "x3.12.1z"),
             ("${V%.*} ${V%%.*} ${V#*.} ${V##*.}", "3.12 3 12.1 1"),
+            ("${V/./-} ${V//./} ${V/1*/x} ${V//?./$V}", "3-12.1 3121 3.x 3.12.113.12.11"),
+            (r"${V/\*/x} ${V/[3]/x} ${V/./\/} ${U/a/b}", "3.12.1 3.12.1 3/12.1 "),
             (r#""a\nb\"" $ $(x) $1"#, r#"a\nb" $ $(x) $1"#),
         ] {
             assert_eq!(expand(word, true).unwrap(), expected);
@@ -141,7 +175,7 @@ mod tests {
 
     #[test]
     fn mistakes_are_errors() {
-        for word in ["\"a", "'a", "${V", "${U:?needed}", "${V/a/b}", &"${U-".repeat(100_000)] {
+        for word in ["\"a", "'a", "${V", "${U:?needed}", "${V/a}", &"${U-".repeat(100_000)] {
             expand(word, true).unwrap_err();
         }
     }

@@ -1,48 +1,30 @@
-//! Finds the files that a step names, and puts them into the build's VM.
+//! Finds the files that a step names.
 
+use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use coppice_recipe::{Archive, Copy, Pick, Placement, Source};
+use coppice_protocol::paths::normalise;
+use coppice_recipe::{Archive, Copy, Pick, Source};
 use sha2::{Digest, Sha256};
 
 use super::run::Build;
-use crate::blocking;
 use crate::error::{Context, Error, Result};
-use crate::exec::{Command, Shell};
+use crate::exec::{Command, in_memory};
 use crate::node::Node;
+use crate::{blocking, record};
 
 const MAX_FETCHED: u64 = 64 << 30;
-/// Defines `own NAME`, which prints `uid:gid`, and `make PATH UID:GID`.
-const HELPERS: &str = r#"
-    own() {
-        case $1 in *:*) ;; *[!0-9]*) set -- "$1:" ;; *) set -- "$1:$1" ;; esac
-        touch /run/coppice-owner
-        chown "$1" /run/coppice-owner
-        stat -c %u:%g /run/coppice-owner
-    }
-    make() { [ -d "$1" ] || { make "$(dirname "$1")" "$2"; mkdir "$1"; chown "$2" "$1"; }; }
-"#;
-/// Lists what `$1` matches: `d` or `f`, the path, and a NUL.
-const MATCH: &str = r#"
-    IFS=
-    shopt -s dotglob
-    for path in $1; do
-        if [ -d "$path" ]; then printf 'd%s\0' "$path"; elif [ -e "$path" ]; then printf 'f%s\0' "$path"; fi
-    done"#;
-/// Writes the folder or file `$1`, without what is mounted on it.
-const EXPORT: &str = r#"
-    mkdir -p /run/coppice-root
-    mountpoint -q /run/coppice-root || mount --bind / /run/coppice-root
-    path=/run/coppice-root$(realpath "$1")
-    if [ -d "$path" ]; then tar -c -C "$path" .; else tar -c -C "${path%/*}" "./${path##*/}"; fi"#;
+/// Runs envd as a tool, with the script's arguments.
+pub(super) const TOOL: &str = r#"/proc/1/exe copy "$@""#;
 
 pub(super) struct Files {
-    copy: Copy,
+    pub(super) copy: Copy,
     /// Each with whether an `ADD` may unpack it. A stage's are absent until they are fetched.
-    picks: Vec<(Pick, bool)>,
+    pub(super) picks: Vec<(Pick, bool)>,
     /// Changes when the files do.
     pub(super) digest: serde_json::Value,
 }
@@ -54,17 +36,20 @@ impl Files {
     }
 }
 
-pub(super) fn in_memory(bytes: &[u8]) -> io::Result<File> {
-    let mut file = File::from(rustix::fs::memfd_create("text", rustix::fs::MemfdFlags::CLOEXEC)?);
-    file.write_all(bytes).and_then(|()| file.rewind()).map(|()| file)
-}
-
 fn missing(pattern: &str, place: &str) -> Result<()> {
     // As in Docker, only a wildcard may match nothing.
     match pattern.contains(['*', '?', '[']) {
         true => Ok(()),
         false => Err(Error::NotFound(format!("{pattern} is not in {place}"))),
     }
+}
+
+fn named(pick: Pick, copy: &Copy, pattern: &str) -> Pick {
+    if copy.keeps_parents { pick.after_pivot(pattern) } else { pick }
+}
+
+fn now() -> u64 {
+    record::now().as_second().unsigned_abs()
 }
 
 impl Build<'_> {
@@ -74,23 +59,31 @@ impl Build<'_> {
             match source {
                 Source::Text { name, content, .. } => {
                     let pick = in_memory(content.as_bytes())
-                        .and_then(|file| Pick::file(name, 0o644, file));
+                        .and_then(|file| Pick::file(name, 0o644, now(), file));
                     picks.push((pick.step("hold a here-document")?, false));
                 }
                 Source::Url { url, checksum } => {
-                    picks.push((self.download(url, checksum.as_deref()).await?, false))
+                    let pick = self.download(url, checksum.as_deref()).await?;
+                    picks.push((pick, copy.unpacks == Some(true)));
                 }
                 Source::Path(_) if copy.stage.is_some() => {}
                 Source::Path(pattern) => {
                     let (archive, owned) =
                         (self.archive(copy.upload.as_ref()).await?, pattern.clone());
-                    let found =
-                        blocking(move || archive.select(&owned).step(format!("match {owned}")))
-                            .await?;
+                    let select = if copy.upload.is_some() {
+                        Archive::select_uploaded
+                    } else {
+                        Archive::select
+                    };
+                    let found = move || select(&archive, &owned).step(format!("match {owned}"));
+                    let found = blocking(found).await?;
                     if found.is_empty() {
                         missing(pattern, "the build context, or .dockerignore hides it")?;
                     }
-                    picks.extend(found.into_iter().map(|pick| (pick, copy.unpacks)));
+                    let unpacks = copy.unpacks.unwrap_or(copy.is_add);
+                    picks.extend(
+                        found.into_iter().map(|pick| (named(pick, copy, pattern), unpacks)),
+                    );
                 }
             }
         }
@@ -117,6 +110,10 @@ impl Build<'_> {
         let step = || format!("download {url}");
         let mut response =
             coppice_image::download(url, self.node.store.access(&self.job.owner, None)).await?;
+        let modified = response.headers().get(hyper::header::LAST_MODIFIED).and_then(|date| {
+            let parser = jiff::fmt::rfc2822::DateTimeParser::new();
+            u64::try_from(parser.parse_timestamp(date.as_bytes()).ok()?.as_second()).ok()
+        });
         let (mut file, mut hash) = (Spool::new(self.node).step(step())?, Sha256::new());
         while let Some(chunk) = response.chunk().await.step(step())? {
             hash.update(&chunk);
@@ -128,7 +125,8 @@ impl Build<'_> {
         }
         let name =
             url.split(['?', '#']).next().and_then(|path| Path::new(path).file_name()?.to_str());
-        Pick::file(name.unwrap_or("download"), 0o600, file.0).step(step())
+        Pick::file(name.unwrap_or("download"), 0o600, modified.unwrap_or_default(), file.0)
+            .step(step())
     }
 
     /// Takes the files that are in another stage out of its VM.
@@ -138,27 +136,30 @@ impl Build<'_> {
             return Ok(());
         };
         let shell = stage.shell(node).await?;
+        let (Files { copy, picks, .. }, root) = (files, stage.files());
         let export = async {
-            for source in &files.copy.sources {
-                let Source::Path(pattern) = source else { continue };
-                let step = || format!("take {pattern} from its stage");
-                let listed = shell.output(Command::script(MATCH, &[pattern])).await.step(step())?;
+            for source in &copy.sources {
+                let Source::Path(written) = source else { continue };
+                let step = || format!("take {written} from its stage");
+                let mut pattern = format!("/{}", normalise(written.as_ref()).display());
+                // Only `--parents` gives `**` a meaning of its own.
+                while !copy.keeps_parents && pattern.contains("**") {
+                    pattern = pattern.replace("**", "*");
+                }
+                let list = Command::script(TOOL, &["list", root, &pattern]);
+                let listed = shell.output(list).await.step(step())?;
                 if listed.is_empty() {
-                    missing(pattern, "that stage")?;
+                    missing(written, "that stage")?;
+                    continue;
                 }
-                for line in String::from_utf8_lossy(&listed).split_terminator('\0') {
-                    let (is_folder, path) =
-                        (line.starts_with('d'), line.get(1..).unwrap_or_default());
-                    let mut tar = Spool::new(node).step(step())?;
-                    shell
-                        .pipe(Command::script(EXPORT, &[path]), |bytes| tar.add(bytes))
-                        .await
-                        .step(step())?;
-                    let found = open(node, tar.0).await?.select(if is_folder { "." } else { "*" });
-                    files.picks.extend(
-                        found.step(step())?.into_iter().map(|pick| (pick.called(path), false)),
-                    );
-                }
+                let links = if copy.keeps_parents { "keep" } else { "follow" };
+                let pack = Command::script(TOOL, &["pack", root, &pattern, links]);
+                let mut tar = Spool::new(node).step(step())?;
+                shell.pipe(pack, |bytes| tar.add(bytes)).await.step(step())?;
+                let archive = open(node, tar.0).await?;
+                let paths = listed.split(|&byte| byte == 0).filter(|path| !path.is_empty());
+                let found = paths.filter_map(|path| archive.at(OsStr::from_bytes(path).as_ref()));
+                picks.extend(found.map(|pick| (named(pick, copy, written), false)));
             }
             Ok(())
         };
@@ -167,14 +168,14 @@ impl Build<'_> {
 }
 
 /// A nameless file of bounded size.
-struct Spool(File, u64);
+pub(super) struct Spool(pub(super) File, u64);
 
 impl Spool {
-    fn new(node: &Node) -> io::Result<Self> {
+    pub(super) fn new(node: &Node) -> io::Result<Self> {
         Ok(Self(tempfile::tempfile_in(node.uploads())?, 0))
     }
 
-    fn add(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn add(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.1 += bytes.len() as u64;
         if self.1 > MAX_FETCHED {
             return Err(io::Error::other("it has more than 64 GiB"));
@@ -183,66 +184,7 @@ impl Spool {
     }
 }
 
-async fn open(node: &Node, tar: File) -> Result<Arc<Archive>> {
+pub(super) async fn open(node: &Node, tar: File) -> Result<Arc<Archive>> {
     let scratch = node.uploads();
     blocking(move || Archive::open(tar, &scratch).step("read the archive")).await
-}
-
-pub(super) async fn make_folder(shell: &Shell, path: &str, owner: &str) -> Result<()> {
-    let script = format!(r#"{HELPERS} [ -d "$1" ] || {{ ids=$(own "$2"); make "$1" $ids; }}"#);
-    shell
-        .output(Command::script(&script, &[path, owner]))
-        .await
-        .step(format!("make {path}"))
-        .map(drop)
-}
-
-pub(super) async fn place(
-    node: &Node,
-    shell: &Shell,
-    Files { copy, picks, .. }: Files,
-) -> Result<()> {
-    let step = || format!("copy to {}", copy.to);
-    let ask = format!(r#"{HELPERS} own "$2"; [ ! -d "$1" ] || echo folder"#);
-    let answer = shell
-        .output(Command::script(&ask, &[&copy.to, copy.owner.as_deref().unwrap_or("0")]))
-        .await;
-    let answer = String::from_utf8_lossy(&answer.step(step())?).into_owned();
-    let ids = answer.lines().next().unwrap_or_default();
-    let owner = ids.split_once(':').and_then(|(uid, gid)| uid.parse().ok().zip(gid.parse().ok()));
-    let owner = owner.filter(|_| copy.owner.is_some() || copy.stage.is_none());
-
-    let unpack = format!(r#"{HELPERS} make "$1" "$2"; tar "$3" --numeric-owner -C "$1""#);
-    let send = async |folder: &Path, option: &str, mut tar: File| {
-        tar.rewind().step(step())?;
-        let command = Command::script(&unpack, &[&folder.to_string_lossy(), ids, option]);
-        shell.output(Command { input: Some(tar), ..command }).await.step(step()).map(drop)
-    };
-    let (to, count) = (Path::new(&copy.to), picks.len());
-    let (archives, plain): (Vec<_>, Vec<_>) =
-        picks.into_iter().partition(|(pick, may)| *may && pick.as_tar().is_some());
-    for (pick, _) in archives {
-        let mut tar = Spool::new(node).step(step())?.0;
-        let spool = move || {
-            let (option, mut bytes) = pick.as_tar().ok_or(io::ErrorKind::InvalidData)?;
-            io::copy(&mut bytes, &mut tar).map(|_| (option, tar))
-        };
-        let (option, tar) = blocking(move || spool().step("read the archive")).await?;
-        send(to, option, tar).await?;
-    }
-    let plain: Vec<_> = plain.into_iter().map(|(pick, _)| pick).collect();
-    let Some(first) = plain.first() else { return Ok(()) };
-    let is_folder = count > 1
-        || first.is_folder()
-        || copy.keeps_parents
-        || copy.to.ends_with('/')
-        || answer.contains("folder");
-    let (folder, rename) = match to.parent().zip(to.file_name()).filter(|_| !is_folder) {
-        Some((parent, name)) => (parent, Some(name.into())),
-        None => (to, None),
-    };
-    let (tar, options) = (Spool::new(node).step(step())?.0, copy.clone());
-    let write =
-        move || Pick::write(&plain, &options, &Placement { rename, owner }, &tar).map(|()| tar);
-    send(folder, "-x", blocking(move || write().step("pack the files")).await?).await
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use coppice_protocol::builds::{BuildInfo, BuildLog, BuildState, BuildStatus, Reason};
+use coppice_protocol::builds::{BuildInfo, BuildLog, BuildState, BuildStatus, BuiltConfig, Reason};
 use coppice_protocol::error_chain;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -40,6 +40,7 @@ struct Progress {
     is_started: bool,
     /// With why it failed, if it did.
     ended: Option<(Timestamp, Option<Reason>)>,
+    config: Option<BuiltConfig>,
     step: String,
     logs: Vec<BuildLog>,
     output: usize,
@@ -122,6 +123,10 @@ impl Job {
         self.progress.lock().log("info", message);
     }
 
+    pub(super) fn describe(&self, config: BuiltConfig) {
+        self.progress.lock().config = Some(config);
+    }
+
     pub(super) fn output(&self, bytes: &[u8]) {
         let mut progress = self.progress.lock();
         for &byte in bytes {
@@ -166,6 +171,7 @@ impl Job {
             logs: log_entries.iter().map(|entry| entry.message.clone()).collect(),
             log_entries,
             reason: progress.ended.as_ref().and_then(|(_, reason)| reason.clone()),
+            config: progress.config.clone(),
         }
     }
 

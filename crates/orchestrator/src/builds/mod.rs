@@ -5,6 +5,7 @@
 
 mod copy;
 mod job;
+mod place;
 mod run;
 mod stage;
 mod uploads;
@@ -17,16 +18,17 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_image::Credentials;
 use coppice_protocol::builds::{
-    BuildInfo, BuildState, BuildStatus, NewBuild, RegistryLogin, Reserved, StartBuild,
+    BuildInfo, BuildState, BuildStatus, BuiltConfig, NewBuild, RegistryLogin, Reserved, StartBuild,
 };
 use coppice_protocol::templates;
 use coppice_protocol::watching::RecentBuild;
-use coppice_recipe::{Base, Recipe};
+use coppice_recipe::{Base, Directives, Recipe, Startup};
 use parking_lot::Mutex;
 
 use crate::create::Wanted;
 use crate::error::{Error, Result};
 use crate::ids;
+use crate::manifest::Defaults;
 use crate::node::Node;
 use crate::templates::Reference;
 
@@ -50,6 +52,7 @@ impl Jobs {
 struct Order {
     recipe: Recipe,
     force: bool,
+    adds_no_user: bool,
     /// The upload that a Dockerfile copies from.
     context: Option<String>,
     secrets: BTreeMap<String, Vec<u8>>,
@@ -84,7 +87,14 @@ impl Order {
                 None
             };
             let logins = image.zip(credentials).into_iter().collect();
-            return Ok(Self { recipe, force, context: None, secrets: BTreeMap::new(), logins });
+            return Ok(Self {
+                recipe,
+                force,
+                adds_no_user: false,
+                context: None,
+                secrets: BTreeMap::new(),
+                logins,
+            });
         };
         let others =
             [&request.from_image, &request.from_template, &request.start_cmd, &request.ready_cmd];
@@ -99,17 +109,23 @@ impl Order {
             Err(_) => Err(Error::Invalid(format!("the secret `{id:.64}` is not in base64"))),
         };
         let mut recipe = Recipe::from_dockerfile(&file.text, file.args, file.target.as_deref())?;
-        if file.no_start {
-            recipe.start_nothing();
-        }
+        recipe.starts_nothing = file.no_start;
         Ok(Self {
             recipe,
             force,
+            adds_no_user: file.no_user,
             context: file.context,
             secrets: file.secrets.into_iter().map(decode).collect::<Result<_>>()?,
             logins: file.logins.into_iter().map(|(image, given)| (image, login(given))).collect(),
         })
     }
+}
+
+/// How a container of a template's image would run.
+fn describe(defaults: &Defaults, startup: &Startup) -> BuiltConfig {
+    let (user, workdir) = (defaults.user.clone(), defaults.workdir.clone());
+    let Directives { entrypoint, healthcheck, .. } = startup.directives.clone();
+    BuiltConfig { user, workdir, entrypoint, healthcheck, is_started: !startup.start.is_empty() }
 }
 
 impl Node {
@@ -205,6 +221,8 @@ impl Node {
         let (template, _) =
             self.template(owner, &format!("{template}:{id}")).await.map_err(|_| unknown)?;
         let (logs, log_entries, reason) = Default::default();
+        let defaults = &template.record.manifest.defaults;
+        let config = template.record.image.map(|image| describe(defaults, &image.startup));
         Ok(BuildStatus {
             template_id: template.key.id,
             build_id: id.to_owned(),
@@ -212,6 +230,7 @@ impl Node {
             logs,
             log_entries,
             reason,
+            config,
         })
     }
 

@@ -7,23 +7,27 @@ use std::time::Duration;
 
 use coppice_protocol::envd::process::Output;
 use coppice_protocol::templates::BASE;
-use coppice_recipe::{Archive, Base, Config, Copy, Mount, Mounted, Run, Startup, State, Work};
+use coppice_recipe::{
+    Archive, Base, Config, Copy, Directives, Mount, Mounted, Run, Startup, State, Step, Work,
+};
 use coppice_vmm::Machine;
 use serde_json::json;
 
-use super::copy::{self, Files};
+use super::copy::Files;
 use super::stage::Stage;
-use super::{Job, Order};
+use super::{Job, Order, describe, place};
 use crate::cache;
 use crate::error::{Context, Error, Result};
-use crate::exec::{Command, Shell};
+use crate::exec::{Command, Shell, in_memory};
 use crate::manifest::{Defaults, Manifest};
 use crate::node::Node;
+use crate::store::Snapshot;
 use crate::templates::{Image, Origin, Progress, Reference, Size, Source};
 
 const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
 const PROVISION: &str = include_str!("scripts/provision.sh");
 const LACKS_TOOLS: &str = include_str!("scripts/lacks.sh");
+const ACCOUNT: &str = include_str!("scripts/account.sh");
 const MOUNT: &str = include_str!("scripts/mount.sh");
 const TIDY: &str = include_str!("scripts/tidy.sh");
 
@@ -48,6 +52,22 @@ pub(super) async fn build(node: &Arc<Node>, job: &Arc<Job>, order: &Order) -> Re
     tokio::time::timeout(TIME_LIMIT, Box::pin(build.run())).await.map_err(late)?
 }
 
+/// What a build inherits from an image.
+pub(crate) fn inherited(image: coppice_image::Config) -> Config {
+    let coppice_image::Config { env, user, workdir, entrypoint, cmd, shell, on_build, healthcheck } =
+        image;
+    let healthcheck = match healthcheck.split_first() {
+        Some((kind, argv)) if kind == "CMD" => argv.to_vec(),
+        Some((kind, text)) if kind == "CMD-SHELL" => {
+            let usual = ["/bin/sh".into(), "-c".into()];
+            [if shell.is_empty() { &usual[..] } else { &shell }, text].concat()
+        }
+        _ => Vec::new(),
+    };
+    let directives = Directives { entrypoint, cmd, shell, on_build, healthcheck };
+    Config { env, user, workdir, directives }
+}
+
 impl Build<'_> {
     fn size(&self) -> Size {
         let (wanted, default) = (self.job.wanted, self.node.config.size);
@@ -61,38 +81,60 @@ impl Build<'_> {
     }
 
     async fn run(mut self) -> Result<()> {
-        let recipe = &self.order.recipe;
-        for (index, _) in
-            recipe.needed().into_iter().enumerate().filter(|&(_, is_needed)| is_needed)
-        {
-            let mut stage = self.begin(&recipe.stages[index].base).await?;
-            if recipe.is_sdk() {
-                self.provision(&mut stage).await?;
+        // `ONBUILD` instructions can add stages, and make the result depend on others.
+        let mut recipe = self.order.recipe.clone();
+        let (mut wanted, mut begun) = (vec![recipe.target], HashMap::new());
+        while let Some(&index) = wanted.last() {
+            let is_missing = |index: &usize| !self.stages.contains_key(index);
+            if let Some(needed) = recipe.stages[index].needs().find(is_missing) {
+                wanted.push(needed);
+                continue;
             }
-            for step in &recipe.stages[index].steps {
-                let place = if recipe.is_sdk() { "step" } else { "line" };
-                if step.number > 0 {
-                    self.job.enter(step.number, format!("[{place} {}] {}", step.number, step.text));
-                }
-                stage.is_forced |= step.force;
-                let done = async {
-                    let Some(work) = stage.state.apply(recipe, step)? else { return Ok(()) };
-                    self.step(&mut stage, work).await
-                };
-                done.await.step(format!("build {place} {}", step.number))?;
+            let Some(mut stage) = begun.remove(&index) else {
+                let mut stage = self.begin(&recipe.stages[index].base).await?;
+                let triggers = std::mem::take(&mut stage.state.config.directives.on_build);
+                let first = recipe.triggered(index, &triggers)?;
+                recipe.stages[index].steps.splice(..0, first);
+                begun.insert(index, stage);
+                continue;
+            };
+            // Keeping more VMs would save boots for a later `COPY --from`, and cost their memory.
+            if wanted.len() > 1 {
+                self.stop_all().await;
             }
-            // Keeping it would save a boot for a later `COPY --from`, and cost its memory till then.
-            if recipe.stages.len() - index > 2 {
-                stage.stop(self.node).await;
-            }
+            self.run_steps(&mut stage, &recipe.stages[index].steps).await?;
             self.stages.insert(index, stage);
+            wanted.pop();
         }
-        let last = self.stages.remove(&(recipe.stages.len() - 1));
-        let mut last = last.ok_or("it has no stage").step("finish the build")?;
-        for stage in self.stages.values_mut().chain([&mut last]) {
+        self.stop_all().await;
+        let last = self.stages.remove(&recipe.target);
+        self.finish(last.ok_or("it has no stage").step("finish the build")?).await
+    }
+
+    async fn stop_all(&mut self) {
+        for stage in self.stages.values_mut() {
             stage.stop(self.node).await;
         }
-        self.finish(last).await
+    }
+
+    async fn run_steps(&mut self, stage: &mut Stage, steps: &[Step]) -> Result<()> {
+        let recipe = &self.order.recipe;
+        if recipe.is_sdk() {
+            self.provision(stage).await?;
+        }
+        for step in steps {
+            let place = if recipe.is_sdk() { "step" } else { "line" };
+            if step.number > 0 {
+                self.job.enter(step.number, format!("[{place} {}] {}", step.number, step.text));
+            }
+            stage.is_forced |= step.force;
+            let done = async {
+                let Some(work) = stage.state.apply(recipe, step)? else { return Ok(()) };
+                self.step(stage, work).await
+            };
+            done.await.step(format!("build {place} {}", step.number))?;
+        }
+        Ok(())
     }
 
     async fn begin(&self, base: &Base) -> Result<Stage> {
@@ -119,6 +161,7 @@ impl Build<'_> {
                     disk_mib: *disk_mib,
                     is_forced: *is_forced,
                     vm: None,
+                    has_run: false,
                 });
             }
         };
@@ -148,7 +191,7 @@ impl Build<'_> {
             };
             (
                 node.cached(owner, key, make).await?,
-                Config { env, user, workdir, ..Config::default() },
+                Config { env, user, workdir, directives: startup.directives.clone() },
             )
         } else {
             let source = match base {
@@ -170,12 +213,19 @@ impl Build<'_> {
             let (key, this) = (cache::key(json!(["grow", image.layers, disk_mib])), node.clone());
             let make =
                 async move { (this.grow(image.layers, size, Defaults::default()).await, pins).0 };
-            let coppice_image::Config { env, user, workdir, entrypoint, cmd, .. } = image.config;
-            (node.cached(owner, key, make).await?, Config { env, user, workdir, entrypoint, cmd })
+            (node.cached(owner, key, make).await?, inherited(image.config))
         };
         let disk = node.sized(&disk, Machine::new(size.cpus, size.memory_mib));
         let state = State::new(recipe, config, startup);
-        Ok(Stage { disk, state, label, disk_mib, is_forced: self.order.force, vm: None })
+        Ok(Stage {
+            disk,
+            state,
+            label,
+            disk_mib,
+            is_forced: self.order.force,
+            vm: None,
+            has_run: false,
+        })
     }
 
     async fn provision(&self, stage: &mut Stage) -> Result<()> {
@@ -209,7 +259,7 @@ impl Build<'_> {
         let copies: Vec<&Copy> = match &work {
             Work::Copy(copy) => vec![copy],
             Work::Run(run) => run.mounts.iter().filter_map(|mount| mount.what.files()).collect(),
-            Work::Folder { .. } => Vec::new(),
+            Work::Folder { .. } | Work::Account(_) => Vec::new(),
         };
         let mut files = Vec::new();
         for copy in copies {
@@ -227,8 +277,12 @@ impl Build<'_> {
         let shell = stage.shell(node).await?;
         let done = async {
             match work {
-                Work::Folder { path, owner } => copy::make_folder(&shell, &path, &owner).await,
-                Work::Copy(_) => copy::place(node, &shell, files.remove(0)).await,
+                Work::Folder { path, owner } => place::make_folder(&shell, &path, &owner).await,
+                Work::Account(name) => {
+                    let make = shell.output(Command::script(ACCOUNT, &[&name]));
+                    make.await.step(format!("make the account {name}")).map(drop)
+                }
+                Work::Copy(_) => place::place(node, &shell, files.remove(0)).await,
                 Work::Run(run) => self.run_command(&shell, run, files).await,
             }
         };
@@ -242,9 +296,9 @@ impl Build<'_> {
             let mut source = format!("/.coppice-mounts/{index}");
             match what {
                 Mounted::Scratch => {}
-                Mounted::Memory => source = format!("/run/coppice-secret-{index}"),
+                Mounted::Memory => source = format!("/dev/.coppice/memory-{index}"),
                 Mounted::Files(_) => {
-                    copy::place(self.node, shell, files.remove(0).to(&source)).await?
+                    place::place(self.node, shell, files.remove(0).to(&source)).await?
                 }
                 Mounted::Secret { id, variable, is_required, access: [mode, uid, gid] } => {
                     let Some(secret) = self.order.secrets.get(id) else {
@@ -257,8 +311,8 @@ impl Build<'_> {
                         variable.clone().map(|name| (name, String::from_utf8_lossy(secret).into())),
                     );
                     // That is in memory, and only the disk is kept.
-                    source = format!("/run/coppice-secret-{index}");
-                    let input = Some(copy::in_memory(secret).step("pass a secret")?);
+                    source = format!("/dev/.coppice/memory-{index}");
+                    let input = Some(in_memory(secret).step("pass a secret")?);
                     let write = Command {
                         input,
                         ..Command::script(
@@ -299,14 +353,42 @@ impl Build<'_> {
         shell.output(Command::script(TIDY, &[])).await.step("tidy up after the command").map(drop)
     }
 
+    /// The template that this build replaces, if booting `disk` would give the same again.
+    async fn unchanged(&self, disk: &Snapshot, startup: &Startup) -> Option<Arc<Snapshot>> {
+        let name = format!("{}:{}", self.job.name, self.job.tags.first()?);
+        let (template, booted) = self.node.template(&self.job.owner, &name).await.ok()?;
+        let (image, old, new) = (template.record.image?, &booted.manifest, &disk.manifest);
+        let is_same = template.key.owner == self.job.owner
+            && startup.runs_nothing()
+            && image.startup == *startup
+            && old.disk.layers.get(..image.layers) == Some(&new.disk.layers)
+            && old.machine == new.machine
+            && json!(old.defaults) == json!(new.defaults)
+            && self.node.host.is_current(&old.memory.as_ref()?.runtime);
+        (is_same && !self.order.force).then_some(booted)
+    }
+
     async fn finish(&self, stage: Stage) -> Result<()> {
         let (node, job) = (self.node, self.job);
         job.enter("finalize", "Booting the template".into());
-        let (Config { env, user, workdir, .. }, startup) = stage.state.finish();
+        if let names @ [_, ..] = &stage.state.dropped()[..] {
+            let names = names.join(", ");
+            job.say(format!("Set for the build only, and not for a sandbox's commands: {names}"));
+        }
+        let (Config { env, mut user, workdir, .. }, mut startup) = stage.state.finish();
+        if self.order.adds_no_user {
+            user.get_or_insert_with(|| "root".into());
+        }
+        let is_default = |user: &String| user.split(':').next() == Some("user");
+        startup.adds_no_user = self.order.adds_no_user && !user.as_ref().is_some_and(is_default);
         let manifest =
             Manifest { defaults: Defaults { env, user, workdir }, ..stage.disk.manifest.clone() };
         let disk = node.store.snapshot(manifest, Arc::default());
-        let booted = node.boot(&disk, &startup, &|bytes| job.output(bytes)).await?;
+        let booted = match self.unchanged(&disk, &startup).await {
+            Some(booted) => booted,
+            None => node.boot(&disk, &startup, &|bytes| job.output(bytes)).await?,
+        };
+        job.describe(describe(&disk.manifest.defaults, &startup));
         let image =
             Image::new(stage.label, Size { disk_mib: stage.disk_mib, ..self.size() }, &disk);
         let image = Image {

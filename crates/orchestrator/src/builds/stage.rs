@@ -8,14 +8,22 @@ use serde_json::json;
 
 use crate::capture::Flush;
 use crate::error::{Context, Result};
-use crate::exec::Shell;
+use crate::exec::{Command, Shell};
 use crate::instance::Instance;
 use crate::manifest::Manifest;
 use crate::merge::Merged;
 use crate::node::Node;
 use crate::parts::Mode;
 use crate::store::Snapshot;
-use crate::{cache, ids};
+use crate::{cache, guest, ids};
+
+const PREPARE: &str = include_str!("scripts/prepare.sh");
+/// Where a VM shows its root disk, without what is mounted on it.
+const ROOT: &str = "/dev/.coppice/root";
+/// Where it has that disk as it was before the boot, as a read-only drive.
+const UNBOOTED: &str = "/dev/.coppice/unbooted";
+/// Changes when a step comes to give another result, so that earlier results are not used.
+const STEP_FORMAT: u32 = 2;
 
 pub(super) struct Stage {
     /// Without memory. So a step's result serves builds of any size, and holds no secret.
@@ -27,12 +35,14 @@ pub(super) struct Stage {
     /// No step comes from the cache any more.
     pub(super) is_forced: bool,
     pub(super) vm: Option<(Instance, Shell)>,
+    /// Steps have run since the VM booted.
+    pub(super) has_run: bool,
 }
 
 impl Stage {
     /// A step's key holds the layers that it starts from, so redoing one outdates all later ones.
     pub(super) fn key(&self, work: serde_json::Value) -> String {
-        cache::key(json!(["step", self.disk.manifest.disk.layers, work]))
+        cache::key(json!(["step", STEP_FORMAT, self.disk.manifest.disk.layers, work]))
     }
 
     /// Goes on from the result of an earlier build, if there is one.
@@ -59,10 +69,23 @@ impl Stage {
             ..Init::default()
         };
         let network = node.namespace(Default::default());
-        let instance = Instance::start(node, &self.disk, Mode::Boot, identity, network).await?;
+        let mut drive = self.disk.manifest.as_drive(UNBOOTED.into(), true);
+        // It is thrown away, so none of its layers is worth merging.
+        drive.chain.base = drive.chain.layers.len();
+        let manifest = Manifest { drives: vec![drive], ..self.disk.manifest.clone() };
+        let identity = Init { mounts: guest::identity("", "", &manifest).mounts, ..identity };
+        let disk = node.store.snapshot(manifest, Arc::default());
+        let instance = Instance::start(node, &disk, Mode::Boot, identity, network).await?;
         let shell = Shell { link: instance.link.clone(), token };
-        self.vm = Some((instance, shell.clone()));
+        (self.vm, self.has_run) = (Some((instance, shell.clone())), false);
+        let prepare = shell.output(Command::script(PREPARE, &[ROOT, UNBOOTED]));
+        self.watch(async { prepare.await.step("prepare the build's VM") }).await?;
         Ok(shell)
+    }
+
+    /// Where its VM has the stage's files.
+    pub(super) fn files(&self) -> &'static str {
+        if self.has_run { ROOT } else { UNBOOTED }
     }
 
     /// Does `work` in the VM, unless that ends first.
@@ -86,9 +109,8 @@ impl Stage {
                 merged.apply(&mut manifest);
                 instance.restack(node, &manifest).await?;
             }
-            self.disk = node
-                .store
-                .snapshot(Manifest { memory: None, ..instance.manifest.clone() }, Arc::default());
+            let disk = Manifest { memory: None, drives: Vec::new(), ..instance.manifest.clone() };
+            (self.disk, self.has_run) = (node.store.snapshot(disk, Arc::default()), true);
         }
         node.remember(owner, key, &self.disk).await
     }

@@ -111,9 +111,10 @@ impl Node {
         log: Log<'_>,
     ) -> Result<Arc<Snapshot>> {
         let (token, _room) = (ids::token(), self.room_to_build().await?);
-        let identity = guest::identity("template", &token, &disk.manifest);
+        let mut identity = guest::identity("template", &token, &disk.manifest);
+        identity.adds_no_user = startup.adds_no_user;
         let network = async {
-            match self.network.is_some() && *startup != Startup::default() {
+            match self.network.is_some() && !startup.runs_nothing() {
                 true => self.namespace(Policy::default()).await,
                 false => Ok(Attached::isolated().await?),
             }
@@ -148,13 +149,14 @@ impl Node {
 /// Returns when the start command is ready. It may have ended, if it did so with status 0.
 async fn start_up(
     shell: &Shell,
-    Startup { start, ready, user, cwd }: &Startup,
+    Startup { start, ready, user, cwd, env, .. }: &Startup,
     log: Log<'_>,
 ) -> Result<()> {
     let command = |argv: &[String]| Command {
         argv: argv.into(),
         user: user.clone().unwrap_or_default(),
         cwd: cwd.clone(),
+        env: env.clone(),
         ..Command::default()
     };
     let started = async {
@@ -163,7 +165,8 @@ async fn start_up(
                 log(&bytes);
                 Ok(())
             };
-            let end = shell.run(command(start), show).await.step("run the start command")?;
+            let unlisted = command(start).with_unlisted_env().step("pass the variables")?;
+            let end = shell.run(unlisted, show).await.step("run the start command")?;
             if end.exit_code != 0 {
                 return Err(Error::Invalid(format!(
                     "the start command failed: {:.100}",

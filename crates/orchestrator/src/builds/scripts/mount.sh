@@ -1,5 +1,5 @@
 # Binds $1 over $2, and notes how to undo that.
-undo() { { cat; cat /run/coppice-undo 2>/dev/null || :; } >/run/coppice-next; mv /run/coppice-next /run/coppice-undo; }
+undo() { { cat; cat /dev/.coppice/undo 2>/dev/null || :; } >/dev/.coppice/next; mv /dev/.coppice/next /dev/.coppice/undo; }
 make() {
     [ ! -e "$1" ] || return 0
     make "$(dirname "$1")" folder
