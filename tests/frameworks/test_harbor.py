@@ -1,5 +1,6 @@
 """The Harbor environment in integrations/harbor. test_examples.py has its plainest run."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -63,6 +64,46 @@ def test_a_task_is_set_up_once_and_each_trial_has_its_own_copy(node, host, task)
     harbor(task)
     (trial,) = trials(task.parent)
     assert "absent" in trial["exception_info"]["exception_message"]
+    assert not node.states()
+
+
+ENTRYPOINT = b"""#!/bin/sh
+sleep 1
+echo "$(id -u) $PWD $GIVEN $*" >/tmp/prepared
+cat /proc/sys/kernel/random/uuid >/logs/agent/drawn
+(sleep 2; touch /tmp/healthy) &
+exec "$@"
+"""
+
+
+@pytest.mark.boots
+def test_a_trial_finds_what_it_would_under_docker(node, host, task):
+    files = {"start.sh": ENTRYPOINT, "etc/profile.d/login.sh": b"export LOGIN=yes"}
+    check = {"Test": ["CMD-SHELL", "test -e /tmp/healthy"]}
+    layers = images.debian_layer(), images.layer(files)
+    config = {"Entrypoint": ["/start.sh"], "Cmd": ["unused"], "Healthcheck": check}
+    image = images.publish(host, "debian", *layers, WorkingDir="/app", **config)
+    os.utime(task / "environment/numbers.txt", (1_600_000_000,) * 2)
+    with (task / "task.toml").open("a") as file:
+        file.write('env = { GIVEN = "given", ANSWER = "/app/answer" }\n')
+    require(task, """[ "$(cat /tmp/prepared)" = '0 /app given sh -c sleep infinity' ]""")
+    require(task, '[ "$(stat -c %Y numbers.txt)$LOGIN" = 1600000000 ] && [ -e /tmp/healthy ]')
+    require(task, "useradd --uid 1000 user")
+    harbor(task, "--n-attempts=2")
+    assert rewards(task.parent) == [("task", 1)] * 2
+    assert len({path.read_text() for path in task.parent.glob("jobs/*/*/agent/drawn")}) == 2
+
+    (task / "environment/Dockerfile").unlink()
+    with (task / "task.toml").open("a") as file:
+        file.write(f'docker_image = "{image}"\n')
+    harbor(task)
+    assert rewards(task.parent) == [("task", 1)]
+
+    text = f'FROM {image}\nENTRYPOINT ["sh", "-c", "echo no luck; exit 3"]'
+    (task / "environment/Dockerfile").write_text(text)
+    harbor(task, "--force-build")
+    (trial,) = trials(task.parent)
+    assert "exited with 3: no luck" in trial["exception_info"]["exception_message"]
     assert not node.states()
 
 

@@ -13,6 +13,8 @@ from harbor.environments.docker import self_bind_mount
 from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
 from harbor.environments.e2b import E2BEnvironment
 
+from .entrypoint import COMMAND
+
 if TYPE_CHECKING:
     from .environment import Coppice
 
@@ -48,7 +50,7 @@ class Compose(DinDComposeOps):
 
     async def up(self, sandbox: AsyncSandbox) -> None:
         task = self._env
-        main: dict[str, object] = {"command": ["sh", "-c", "sleep infinity"]}
+        main: dict[str, object] = {"command": COMMAND}
         if task.task_env_config.docker_image:
             main["image"] = task.task_env_config.docker_image
         elif (task.environment_dir / DOCKERFILE_NAME).exists():
@@ -63,7 +65,7 @@ class Compose(DinDComposeOps):
             await self._stage_file_to_host(file, path)
         await self._stage_dir_to_host(task.environment_dir, CONTEXT)
         folders = task._ensure_dirs_command([FOLDER, *task._mount_targets()])
-        for command in (folders, START_DOCKER, self._command(["up", "--build", "--detach"])):
+        for command in (folders, START_DOCKER, self._command(["up", "--build", "--wait"])):
             done = await self._host_exec(command)
             if done.return_code:
                 raise SandboxBuildFailedError(f"Compose did not start: {done.stdout}{done.stderr}")
@@ -99,13 +101,13 @@ class Compose(DinDComposeOps):
         return await task._wait_reattaching(handle, timeout_sec)
 
     async def _stage_file_to_host(self, source_path: Path | str, host_path: str) -> None:
-        await E2BEnvironment.upload_file(self._env, source_path, host_path)
+        await self._env._put_file(source_path, host_path)
 
     async def _stage_dir_to_host(self, source_dir: Path | str, host_dir: str) -> None:
         await E2BEnvironment.upload_dir(self._env, source_dir, host_dir)
 
     async def _fetch_file_from_host(self, host_path: str, target_path: Path | str) -> None:
-        await E2BEnvironment.download_file(self._env, host_path, target_path)
+        await self._env._get_file(host_path, target_path)
 
     async def _fetch_dir_from_host(self, host_dir: str, target_dir: Path | str) -> None:
         await E2BEnvironment.download_dir(self._env, host_dir, target_dir)

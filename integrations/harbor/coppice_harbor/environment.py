@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
+import shlex
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from e2b import AsyncSandbox
-from harbor.environments.base import ExecResult, SandboxBuildFailedError
+from e2b import AsyncCommandHandle, AsyncSandbox
+from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
 from harbor.environments.capabilities import EnvironmentCapabilities
 from harbor.environments.compose_service_ops import ComposeServiceOpsMixin
 from harbor.environments.definition import (
@@ -19,10 +21,13 @@ from harbor.environments.docker import self_bind_mount
 from harbor.environments.e2b import E2BEnvironment, E2BOptions
 from pydantic import Field
 
-from . import sources
+from . import entrypoint, sources
 from .builds import Recipe, Template, build
 from .compose import DOCKERFILE, Compose
 
+# As `docker exec` runs a command. A login shell would read the image's profiles first.
+SHELL = ["/bin/bash", "-c"]
+TRANSFER_STEP_SECONDS = 60
 ALLOW_OVERCOMMIT = "echo 1 >/proc/sys/vm/overcommit_memory"
 
 
@@ -88,6 +93,13 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         self.logger.debug("The trial runs in sandbox %s", self._sandbox.sandbox_id)
         if self._renew_interval_sec > 0:
             self._renew_task = asyncio.create_task(self._renew_loop())
+        # After the fork, so that trials share nothing that it draws or starts.
+        if self._has_entrypoint(template):
+            await entrypoint.start(self._sandbox, template)
+
+    def _has_entrypoint(self, template: Template) -> bool:
+        # Under Compose, the template is only what Docker runs on.
+        return bool(template.entrypoint) and not self._compose
 
     def _take_defaults(self, template: Template) -> None:
         self._captured_user, self._workdir = template.user, template.workdir
@@ -104,7 +116,9 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         return Recipe((folder / DOCKERFILE_NAME).read_text("utf-8-sig"), folder, *size)
 
     async def _prepare(self, force_build: bool) -> sources.Source:
-        template = await build(self._recipe(force_build), force_build, self.logger)
+        recipe = self._recipe(force_build)
+        content_id = self.environment_id if recipe.context else ""
+        template = await build(recipe, content_id, force_build, self.logger)
         self._take_defaults(template)
         labels = {"environment_name": self.environment_name, "harbor.job_id": str(self.job_id)}
         # If this fails, Harbor's `stop` ends the sandbox.
@@ -115,15 +129,18 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
             envs={} if self._compose else self._startup_env(),
         )
         if self._allow_memory_overcommit:
-            await sandbox.commands.run(ALLOW_OVERCOMMIT, user="root", cwd="/")
+            await sandbox.commands.run(ALLOW_OVERCOMMIT, user="root", cwd="/", shell=SHELL)
         # Images are pulled and built before the task's network policy holds, as under Docker.
         if self._compose:
             await self._compose.up(sandbox)
         await self._apply_network_policy(self.network_policy)
         if not self._compose:
-            await self.ensure_dirs(self._mount_targets(writable_only=True))
+            # The upload may make the task's working directory, which the next command needs.
             await self._upload_environment_dir_after_start()
-        await self.run_healthcheck()
+            await self.ensure_dirs(self._mount_targets(writable_only=True))
+        # Harbor runs it in each trial too, and it may wait for what the entrypoint starts there.
+        if not self._has_entrypoint(template):
+            await self.run_healthcheck()
         if self.options.setup:
             done = await self.exec(self.options.setup, user="root")
             if done.return_code:
@@ -145,6 +162,48 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         cwd, user = cwd or self.task_env_config.workdir, self._resolve_user(user)
         return await self._compose.exec(command, cwd, self._merge_env(env), timeout_sec, user)
 
+    async def _dispatch_command(  # type: ignore[override]
+        self,
+        command: str,
+        *,
+        cwd: str | None,
+        env: dict[str, str] | None,
+        timeout_sec: int | None,
+        user: str,
+    ) -> AsyncCommandHandle:
+        if not self._sandbox:
+            raise RuntimeError("The environment has not been started.")
+        limit = timeout_sec or 0
+        return await self._sandbox.commands.run(
+            command, shell=SHELL, background=True, cwd=cwd, envs=env, timeout=limit, user=user
+        )
+
+    async def _run_as_root(self, command: str, timeout_sec: int) -> ExecResult:
+        """For transfers. Like `docker cp`, they work in an image that has no `tar` or `gzip`."""
+        command = f'PATH="$PATH:{entrypoint.TOOLS}"; {command}'
+        handle = await self._dispatch_command(
+            command, cwd="/", env=None, timeout_sec=timeout_sec, user="root"
+        )
+        return await self._wait_reattaching(handle, timeout_sec)
+
+    async def _transfer_step(self, *argv: str) -> str:
+        done = await self._run_as_root(shlex.join(argv), TRANSFER_STEP_SECONDS)
+        if done.return_code:
+            raise RuntimeError(f"`{shlex.join(argv)}` failed: {done.stderr}")
+        return done.stdout or ""
+
+    async def _put_file(self, source: Path | str, target: str) -> None:
+        """Uploads to the sandbox itself, with the file's mode and date."""
+        await super().upload_file(source, target)
+        await self._transfer_step("touch", "-d", f"@{int(os.stat(source).st_mtime)}", target)
+
+    async def _get_file(self, source: str, target: Path | str) -> None:
+        """Downloads from the sandbox itself, with the file's mode and date."""
+        await super().download_file(source, target)
+        mode, date = (await self._transfer_step("stat", "-Lc", "%a %Y", source)).split()
+        os.chmod(target, int(mode, 8) & 0o777 | 0o600)
+        os.utime(target, (int(date), int(date)))
+
     @property
     def _files(self) -> Any:
         """Where the task's files are: in its main container, or else in the sandbox."""
@@ -152,19 +211,29 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
 
     # Harbor's own are wrapped in retries, which gives them another type.
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:  # type: ignore[override]
-        await self._files.upload_file(source_path, target_path)
+        if self._compose:
+            return await self._compose.upload_file(source_path, target_path)
+        is_folder = await self._run_as_root(
+            shlex.join(["test", "-d", target_path]), TRANSFER_STEP_SECONDS
+        )
+        if target_path.endswith("/") or not is_folder.return_code:
+            target_path = f"{target_path.rstrip('/')}/{Path(source_path).name}"
+        await self._put_file(source_path, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:  # type: ignore[override]
         await self._files.upload_dir(source_dir, target_dir)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:  # type: ignore[override]
-        await self._files.download_file(source_path, target_path)
+        if self._compose:
+            return await self._compose.download_file(source_path, target_path)
+        await self._get_file(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:  # type: ignore[override]
         await self._files.download_dir(source_dir, target_dir)
 
+    # The E2B provider's do not follow links.
     async def is_dir(self, path: str, user: str | int | None = None) -> bool:
-        return bool(await self._files.is_dir(path, user))
+        return await BaseEnvironment.is_dir(self, path, user)
 
     async def is_file(self, path: str, user: str | int | None = None) -> bool:
-        return bool(await self._files.is_file(path, user))
+        return await BaseEnvironment.is_file(self, path, user)
