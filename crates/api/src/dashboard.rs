@@ -81,6 +81,7 @@ fn glance(record: &Record) -> Glance {
         state: match record {
             _ if record.is_paused() => Activity::Paused,
             _ if record.is_hibernated() => Activity::Hibernated,
+            _ if record.unresponsive_since().is_some() => Activity::Unresponsive,
             _ => Activity::Running,
         },
         started_at: record.started_at,
