@@ -21,7 +21,6 @@ mod records;
 mod routes;
 mod sandboxes;
 mod server;
-mod socket;
 mod stall;
 mod sweep;
 mod target;

@@ -10,7 +10,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
-use http_body_util::BodyExt;
+use coppice_cluster::Socket;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -20,12 +20,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
-use crate::socket::{Broken, Socket};
 use crate::traffic::Traffic;
 use crate::{Api, Tls, proxy, routes, target};
 
 /// Longer than the SDKs keep an idle connection, so that they are the ones to close it.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
+/// A client whose host answers nothing for this long has gone. One that only reads nothing has not.
+const SILENCE: Duration = Duration::from_secs(120);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// How long answers in progress get when the server stops. Streams of commands never end.
 const GRACE: Duration = Duration::from_secs(2);
@@ -132,11 +133,11 @@ async fn accept(
                 continue;
             }
         };
-        let (stream, broken) = Socket::new(stream);
+        let stream = Socket::new(stream, SILENCE);
         let (answers, stop, tls) = (answers.clone(), stop.clone(), tls.clone());
         connections.spawn(async move {
             let Some(Tls { acceptor, .. }) = tls else {
-                return connection(stream, Protocol::Plain, broken, answers, stop).await;
+                return connection(stream, Protocol::Plain, answers, stop).await;
             };
             if let Ok(Ok(stream)) =
                 tokio::time::timeout(HANDSHAKE_LIMIT, Box::pin(acceptor.accept(stream))).await
@@ -146,7 +147,7 @@ async fn accept(
                 } else {
                     Protocol::Tls
                 };
-                Box::pin(connection(stream, protocol, broken, answers, stop)).await;
+                Box::pin(connection(stream, protocol, answers, stop)).await;
             }
         });
     }
@@ -155,7 +156,6 @@ async fn accept(
 async fn connection(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     protocol: Protocol,
-    broken: Broken,
     answers: Arc<(impl Answers, Arc<Traffic>)>,
     stop: CancellationToken,
 ) {
@@ -168,17 +168,10 @@ async fn connection(
         if protocol == Protocol::Http2 {
             as_http1(&mut request);
         }
-        // HTTP/2 resets the one stream.
-        let broken = (protocol != Protocol::Http2).then(|| broken.clone());
         async move {
             let (server, traffic) = &*answers;
             let response = traffic.watch(server, request).await;
-            Ok::<_, Infallible>(response.map(|body| {
-                body.map_err(move |error| {
-                    broken.iter().for_each(Broken::set);
-                    error
-                })
-            }))
+            Ok::<_, Infallible>(response)
         }
     });
     // Errors here are clients that went away.
@@ -193,10 +186,7 @@ async fn connection(
     }
     if protocol == Protocol::Http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .keep_alive_interval(IDLE_LIMIT)
-            .max_concurrent_streams(MAX_STREAMS);
+        builder.max_concurrent_streams(MAX_STREAMS);
         builder
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
