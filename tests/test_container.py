@@ -28,11 +28,13 @@ ff02::2 ip6-allrouters
 }
 CAPABILITIES = """CHOWN DAC_OVERRIDE FSETID FOWNER MKNOD NET_RAW SETGID SETUID SETFCAP SETPCAP
     NET_BIND_SERVICE SYS_CHROOT KILL AUDIT_WRITE"""
+NAMESPACES = ["mount", "network", "uts", "pid", "ipc", "cgroup"]
 MOUNTS = [
     ("/proc", "proc", "nosuid noexec nodev"),
     ("/dev", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
     ("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
     ("/sys", "sysfs", "nosuid noexec nodev ro"),
+    ("/sys/fs/cgroup", "cgroup", "nosuid noexec nodev ro"),
     ("/dev/mqueue", "mqueue", "nosuid noexec nodev"),
     ("/dev/shm", "tmpfs", "nosuid noexec nodev mode=1777 size=65536k"),
 ]
@@ -52,7 +54,10 @@ socket.socket(socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP)
 """
 # Each has its command, and the answer that both must give.
 SAME = {
-    "host name": ('can test "$(</etc/hostname) $(printenv HOSTNAME)" = "$(uname -n) $(uname -n)"', "yes"),
+    "host name": (
+        'can test "$(</etc/hostname) $(printenv HOSTNAME)" = "$(uname -n) $(uname -n)"',
+        "yes",
+    ),
     "own address": ("hostname -i | grep -vc ^127", "1"),
     "usual hosts": ("getent hosts localhost ip6-loopback ip6-allnodes ip6-localnet | wc -l", "4"),
     "name server": ("grep -c ^nameserver /etc/resolv.conf", "1"),
@@ -64,7 +69,11 @@ SAME = {
     "machine ID": ("can test -e /etc/machine-id", "no"),
     "on the root": ("stat -c %m /run /var/run/ /tmp /var/tmp", "/ / / /"),
     "scratch modes": ("stat -c %a /tmp /run/lock /dev/shm /dev/mqueue", "1777 1777 1777 1777"),
-    "mounts": ("stat -fc %T /proc /sys /dev/{.,pts,shm,mqueue}", "proc sysfs tmpfs devpts tmpfs mqueue"),
+    "mounts": (
+        "stat -fc %T /proc /sys /dev/{.,pts,shm,mqueue}",
+        "proc sysfs tmpfs devpts tmpfs mqueue",
+    ),
+    "cgroup version": ("stat -fc %T /sys/fs/cgroup", "cgroup2fs"),
     "devices": (
         "stat -Lc %t:%T:%a /dev/{null,zero,full,random,urandom,tty,ptmx}",
         "1:3:666 1:5:666 1:7:666 1:8:666 1:9:666 5:0:666 5:2:666",
@@ -79,7 +88,10 @@ SAME = {
         "cat /proc/sys/net/{ipv4/{ip_local_port_range,ping_group_range},core/somaxconn}",
         "32768 60999 0 2147483647 4096",
     ),
-    "limits": ("ulimit -u; ulimit -Hn; ulimit -Hc; ulimit -f", "unlimited 1048576 unlimited unlimited"),
+    "limits": (
+        "ulimit -u; ulimit -Hn; ulimit -Hc; ulimit -f",
+        "unlimited 1048576 unlimited unlimited",
+    ),
     "umask and priority": ("umask; nice", "0022 0"),
     "signals": ("grep SigBlk /proc/self/status", "SigBlk: 0000000000000000"),
     "descriptors": ("ls /proc/self/fd", "0 1 2 3"),
@@ -87,19 +99,26 @@ SAME = {
     "shared memory": ("can fallocate -l 63M /dev/shm/room; rm /dev/shm/room", "yes"),
     "inodes": ("can test $(stat -fc %d /) -gt 500000", "yes"),
     "set-user-ID": ("as_user sudo id -u", "0"),
-}  # fmt: skip
+}
 # Each has its command, the container's answer and the sandbox's. docs/guest.md lists them too.
 DIFFERENT = {
     # The VM is the boundary, so root may do all that it may under `docker run --privileged`.
     "mounting": ("can unshare --mount true", "no", "yes"),
-    "writable kernel settings": ("can has /sys rw; can test -w /proc/sys/vm/swappiness", "no no", "yes yes"),
+    "writable kernel settings": (
+        "can has /sys rw; can test -w /proc/sys/vm/swappiness",
+        "no no",
+        "yes yes",
+    ),
     "more devices": ("can ls /dev/{fuse,net/tun,loop0,kmsg}", "no", "yes"),
+    "masked files": ("can test -s /proc/kcore", "no", "yes"),
     # Docker forbids these two, and no task can depend on that.
     "programs in /dev/shm": ("can has /dev/shm noexec", "yes", "no"),
     "replacing resolv.conf": ("can sed -i s/x/x/ /etc/resolv.conf", "no", "yes"),
     # A guest has its own kernel, whose first process reaps orphans as `docker run --init` does.
     "first process": ("cat /proc/1/comm", "bash", "init"),
     "kernel threads": ("can pgrep kthreadd", "no", "yes"),
+    # Commands see the whole tree, in which a Docker daemon or systemd can make cgroups.
+    "cgroup": ("cat /proc/self/cgroup", "0::/", "0::/commands"),
     # Programs that close every possible descriptor would take a million system calls to start.
     "soft limit on files": ("ulimit -Sn", "1048576", "65536"),
     # Most of Docker's hosts hand core dumps to a service, so none appears beside a task's files.
@@ -107,7 +126,7 @@ DIFFERENT = {
     # The E2B SDKs' users expect them.
     "account variables": ("echo ${USER-none} ${LOGNAME-none}", "none none", "root root"),
     "guest tools": ("can test -d /.coppice/bin", "no", "yes"),
-}  # fmt: skip
+}
 
 
 def script():
@@ -125,8 +144,10 @@ def container():
     """What the probes print under crun."""
     machine = create()
     borrowed.install(machine, ["crun"], [])
-    mounts = [{"destination": to, "type": kind, "source": kind, "options": options.split()}
-              for to, kind, options in MOUNTS]  # fmt: skip
+    mounts = [
+        {"destination": to, "type": kind, "source": kind, "options": options.split()}
+        for to, kind, options in MOUNTS
+    ]
     for name, text in FILES.items():
         source = f"/opt/{name}"
         machine.files.write(source, text, user="root")
@@ -146,7 +167,8 @@ def container():
             "rlimits": [{"type": f"RLIMIT_{k}", "soft": v, "hard": v} for k, v in LIMITS.items()],
         },
         "linux": {
-            "namespaces": [{"type": kind} for kind in ("mount", "network", "uts", "pid", "ipc")],
+            "namespaces": [{"type": kind} for kind in NAMESPACES],
+            "maskedPaths": ["/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware"],
             "readonlyPaths": ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys"],
             "sysctl": {
                 "net.ipv4.ip_unprivileged_port_start": "0",

@@ -76,7 +76,7 @@ def test_nothing_that_root_does_to_its_machine_stops_envd(node, machine):
     assert proxied(node, machine.sandbox_id, "/name").text == machine.sandbox_id
     for damage in [
         "run iptables-legacy -P INPUT DROP; run iptables-legacy -P OUTPUT DROP",
-        "run nft 'table inet t { chain c { type filter hook prerouting priority 0; policy drop; }; }'",
+        "run nft 'table inet t { chain c { type filter hook input priority 0; policy drop; }; }'",
         "ip route flush table all; ip address flush eth0; ip link set lo down; ip link del eth0",
         "rm /etc/passwd /etc/group; umount /etc/hosts; rm /etc/hosts",
         "umount -l /sys/fs/cgroup /sys /dev/pts /.coppice; mount -o remount,ro /",
@@ -105,7 +105,7 @@ def test_a_wrecked_guest_with_a_stuck_mount_leaves_a_disk_that_boots():
         echo work >/run/web.pid && chown user /run/web.pid
         rm /etc/passwd /etc/resolv.conf
         # FS_IOC_SETFLAGS with FS_IMMUTABLE_FL, as `chattr +i` does.
-        python3 -Sc 'import fcntl, os; fcntl.ioctl(os.open("/etc", 0), 0x40086602, b"\\x10\\0\\x08\\0")'
+        python3 -Sc 'import fcntl; fcntl.ioctl(3, 0x40086602, bytes([16, 0, 8, 0]))' 3</etc
     """
     root(sandbox, script)
     clone = create(sandbox.create_snapshot(mode="filesystem").snapshot_id)
