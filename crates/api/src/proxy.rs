@@ -72,6 +72,11 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
             return Err(ApiError::new(StatusCode::FORBIDDEN, refusal.to_owned()));
         }
     }
+    if port == envd::PORT
+        && let Some(why) = node.envd_failure(&status).await
+    {
+        return Err(bad_gateway(&why));
+    }
     let link = match node.reach(&status).await {
         Ok(Some(link)) => link,
         Ok(None) | Err(Error::NotFound(_)) => return Err(bad_gateway(NOT_FOUND)),
