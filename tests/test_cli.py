@@ -1,12 +1,15 @@
 """The client commands."""
 
+import os
 import random
+import subprocess
+import time
 
 import pytest
 
 from lab.guest import boot_id, connect
 from lab.terminal import terminal
-from lab.util import call, until
+from lab.util import COPPICE, call, until
 
 
 def ids(entries):
@@ -37,6 +40,23 @@ def test_exec_passes_everything_through(node, sandbox):
     assert node.try_cli(f"{run} -- no-such-program").status == 127
     assert node.try_cli(f"{run} --timeout 1 -- sleep 3600").status == 124
     assert node.try_cli("exec absent -- true").status == 125
+
+
+def test_exec_waits_on_streams_that_are_set_not_to_block(node, sandbox):
+    (stdin, feed), (drain, stdout) = os.pipe(), os.pipe()
+    for end in (stdin, stdout):
+        os.set_blocking(end, False)
+    argv = [COPPICE, "exec", sandbox.sandbox_id, "--", "cat", "long", "-"]
+    sandbox.files.write("long", bytes(200_000))
+    with subprocess.Popen(argv, env=node.cli_env(), stdin=stdin, stdout=stdout) as client:
+        os.close(stdin)
+        os.close(stdout)
+        time.sleep(1)
+        os.write(feed, b"input")
+        os.close(feed)
+        with open(drain, "rb") as output:
+            assert output.read() == bytes(200_000) + b"input"
+    assert client.returncode == 0
 
 
 def test_an_env_file(node, sandbox, tmp_path):

@@ -1,13 +1,15 @@
 //! Results on standard output: tables for people, JSON for programs.
 
-use std::io::{self, IsTerminal};
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
-use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::exit::Stopped;
+use crate::pipe::Blocking;
 
 #[derive(clap::Args)]
 pub struct Format {
@@ -52,13 +54,14 @@ impl Format {
 }
 
 pub async fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
-    write(tokio::io::stdout(), bytes.as_ref()).await
+    write(io::stdout(), bytes.as_ref()).await
 }
 
 /// A reader that has gone stops the program quietly, as SIGPIPE would.
-pub async fn write(mut to: impl AsyncWrite + Unpin, bytes: &[u8]) -> Result<()> {
-    let written = async { to.write_all(bytes).await.and(to.flush().await) };
-    written.await.map_err(|error| match error.kind() {
+pub async fn write(to: impl AsFd, bytes: &[u8]) -> Result<()> {
+    let (to, bytes) = (to.as_fd().try_clone_to_owned(), bytes.to_vec());
+    let written = tokio::task::spawn_blocking(move || Blocking(File::from(to?)).write_all(&bytes));
+    written.await?.map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe => Stopped(libc::SIGPIPE).into(),
         _ => anyhow::Error::new(error).context("cannot write the output"),
     })

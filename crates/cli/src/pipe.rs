@@ -1,12 +1,51 @@
-//! Turns blocking producers of bytes into streams.
+//! Blocking I/O, and streams made from it.
 
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 
 use bytes::Bytes;
 use futures_util::Stream;
+use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::mpsc;
 
 const CHUNK: usize = 256 << 10;
+
+/// Waits even on a descriptor that is set not to block. Our standard streams are shared with the
+/// program that started us, and Node.js, for one, sets its own so.
+pub struct Blocking<T>(pub T);
+
+impl<T: AsFd> Blocking<T> {
+    fn when_ready(
+        &mut self,
+        event: PollFlags,
+        mut attempt: impl FnMut(&mut T) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match attempt(&mut self.0) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    poll(&mut [PollFd::new(&self.0, event)], None)?;
+                }
+                other => return other,
+            }
+        }
+    }
+}
+
+impl<T: AsFd + Read> Read for Blocking<T> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.when_ready(PollFlags::IN, |from| from.read(buffer))
+    }
+}
+
+impl<T: AsFd + Write> Write for Blocking<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.when_ready(PollFlags::OUT, |to| to.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
 
 /// What a producer wrote. If it fails, its error is the last item.
 pub struct Pipe(mpsc::Receiver<io::Result<Bytes>>);

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::io::stdin;
+use std::io::{stderr, stdin};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use crate::exit::{self, Stopped};
-use crate::pipe::Pipe;
+use crate::pipe::{Blocking, Pipe};
 use crate::signals::Signals;
 use crate::{output, terminal};
 
@@ -30,7 +30,7 @@ pub async fn run(envd: &Envd, command: &Command, signals: &mut Signals) -> Resul
     let raw = has_pty.then(|| terminal::Mode::set(Termios::make_raw)).transpose()?;
     let input = async {
         if has_pty || command.stdin {
-            feed(envd, pid, Pipe::from_reader(stdin()), has_pty, |_| ()).await?;
+            feed(envd, pid, Pipe::from_reader(Blocking(stdin())), has_pty, |_| ()).await?;
         }
         pending::<Result<Infallible>>().await
     };
@@ -62,7 +62,7 @@ async fn print_output(mut process: Process) -> Result<End> {
     loop {
         match process.next().await? {
             ProcessEvent::Stdout(bytes) => output::print(bytes).await?,
-            ProcessEvent::Stderr(bytes) => output::write(tokio::io::stderr(), &bytes).await?,
+            ProcessEvent::Stderr(bytes) => output::write(stderr(), &bytes).await?,
             ProcessEvent::End(end) => return Ok(end),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use coppice_assets::Progress;
 use coppice_client::{Client, Command, Envd};
 use coppice_protocol::envd::filesystem::{Entry, FileType};
-use tokio::io::AsyncWrite;
 
 use super::tools::{finish, tool};
 use super::{Action, enter};
@@ -46,7 +46,7 @@ impl Download {
         if self.local == Path::new("-") {
             ensure!(!is_folder, "a folder cannot go to standard output");
             // A bar would be drawn among the content.
-            return self.stream(envd, tokio::io::stdout(), |_| ()).await;
+            return self.stream(envd, io::stdout(), |_| ()).await;
         }
         let unwritable = || format!("cannot write {}", self.local.display());
         let bar = Bar::terminal_only();
@@ -69,7 +69,7 @@ impl Download {
             file.as_file()
                 .set_permissions(Permissions::from_mode(old.permissions().mode() & 0o777))?;
         }
-        self.stream(envd, tokio::fs::File::from(file.as_file().try_clone()?), progress).await?;
+        self.stream(envd, file.as_file(), progress).await?;
         file.persist(&local).map(drop).map_err(io::Error::from).with_context(unwritable)
     }
 
@@ -87,16 +87,11 @@ impl Download {
         if local.exists() { local.canonicalize() } else { Ok(local) }
     }
 
-    async fn stream(
-        &self,
-        envd: &Envd,
-        mut to: impl AsyncWrite + Unpin,
-        progress: impl Fn(u64),
-    ) -> Result<()> {
+    async fn stream(&self, envd: &Envd, to: impl AsFd, progress: impl Fn(u64)) -> Result<()> {
         let mut download = envd.download(&self.remote).await?;
         let mut done = 0;
         while let Some(chunk) = download.chunk().await? {
-            output::write(&mut to, &chunk).await?;
+            output::write(&to, &chunk).await?;
             done += chunk.len() as u64;
             progress(done);
         }

@@ -11,7 +11,7 @@ use coppice_protocol::envd::filesystem::FileType;
 
 use super::tools::{finish, tool};
 use super::{Action, enter};
-use crate::pipe::Pipe;
+use crate::pipe::{Blocking, Pipe};
 use crate::progress::Bar;
 use crate::session;
 
@@ -41,7 +41,8 @@ impl Upload {
     async fn copy(self, client: &Client) -> Result<()> {
         if self.local == Path::new("-") {
             let envd = enter(client, &self.id, self.user).await?;
-            return send_file(&envd, Pipe::from_reader(std::io::stdin()), 0, &self.remote).await;
+            let input = Pipe::from_reader(Blocking(std::io::stdin()));
+            return send_file(&envd, input, 0, &self.remote).await;
         }
         let file = File::open(&self.local)?;
         let metadata = file.metadata()?;
