@@ -28,6 +28,7 @@ pub use error::Error;
 pub use inode::{Attributes, Time};
 pub use layout::MAX_INODES;
 pub use path::Path;
+pub use superblock::is_editable;
 
 /// Changes whenever the same calls would produce different bytes.
 pub const VERSION: u32 = 1;

@@ -93,6 +93,11 @@ impl Superblock {
     }
 }
 
+/// Whether a disk with this first block was made by the editor, and never mounted for writing.
+pub fn is_editable(first_block: &Block) -> bool {
+    Superblock::decode(first_block).is_ok()
+}
+
 /// The first block of an empty journal. The others stay unwritten.
 pub fn journal(uuid: [u8; 16]) -> Block {
     let words = [

@@ -75,13 +75,18 @@ impl Access {
         )))
     }
 
-    /// Where to ask for an image first, and where to ask next if it is not there.
-    pub(crate) fn places(&self, reference: Reference) -> Result<(Reference, Vec<Reference>)> {
+    /// Where to ask for an image, in order, and with what. The credentials are for the registry
+    /// that the image names, so a mirror does not get them.
+    pub(crate) fn places(&self, reference: Reference) -> Result<Vec<(Reference, Self)>> {
         let reference = self.permitted(reference)?;
         let mirrors = self.mirrors.iter().filter(|mirror| mirror.of == reference.registry);
-        let places = mirrors.map(|mirror| Reference::parse(&format!("{}/{reference}", mirror.at)));
-        let mut places = places.collect::<Result<Vec<_>>>()?.into_iter();
-        Ok((places.next().unwrap_or(reference), places.collect()))
+        let places = mirrors.map(|mirror| {
+            let place = Reference::parse(&format!("{}/{reference}", mirror.at))?;
+            let credentials = self.credentials.clone().filter(|_| place.registry == mirror.of);
+            Ok((place, Self { credentials, ..self.clone() }))
+        });
+        let places = places.collect::<Result<Vec<_>>>()?;
+        Ok(if places.is_empty() { vec![(reference, self.clone())] } else { places })
     }
 
     pub(crate) fn trusts(&self, origin: &Url) -> bool {
@@ -114,10 +119,8 @@ mod tests {
             ..Access::default()
         };
         let places = |image| {
-            let (first, others) = access.places(Reference::parse(image).unwrap()).ok()?;
-            Some(
-                [first].iter().chain(&others).map(Reference::in_full).collect::<Vec<_>>().join(" "),
-            )
+            let places = access.places(Reference::parse(image).unwrap()).ok()?;
+            Some(places.iter().map(|(place, _)| place.in_full()).collect::<Vec<_>>().join(" "))
         };
         assert_eq!(places("a:1").unwrap(), "m.example/hub/library/a:1");
         assert_eq!(places("r.example/a:1").unwrap(), "m.example:5000/a:1 r.example/a:1");

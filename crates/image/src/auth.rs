@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 use crate::credentials::{Credentials, docker_credentials};
 use crate::error::Result;
 use crate::registry::Registry;
+use crate::retry::{Backoff, LONGEST_WAIT};
 
 /// The client of a push has no limit of its own.
 const TOKEN_LIMIT: Duration = Duration::from_secs(60);
@@ -52,16 +53,25 @@ impl Registry {
         let mut fields = vec![("scope", scope.as_str())];
         fields.extend(parameters.get("service").map(|service| ("service", service.as_str())));
 
-        let request = match login.credentials.as_ref().and_then(Credentials::identity_token) {
-            Some(token) => {
-                fields.extend([("grant_type", "refresh_token"), ("client_id", "coppice")]);
-                fields.push(("refresh_token", token));
-                self.client.post(realm).form(&fields)
+        let refresh_token = login.credentials.as_ref().and_then(Credentials::identity_token);
+        if let Some(token) = refresh_token {
+            fields.extend([("grant_type", "refresh_token"), ("client_id", "coppice")]);
+            fields.push(("refresh_token", token));
+        }
+        let mut backoff = Backoff::default();
+        let response = loop {
+            let request = match refresh_token {
+                Some(_) => self.client.post(realm.clone()).form(&fields),
+                None => login.sign(self.client.get(realm.clone()).query(&fields)),
+            };
+            match self.send(request.timeout(TOKEN_LIMIT)).await {
+                Err(error) => backoff.after_error(error).await?,
+                Ok(response) => match backoff.pause_after(&response) {
+                    Some(pause) if pause <= LONGEST_WAIT => tokio::time::sleep(pause).await,
+                    _ => break response,
+                },
             }
-            None => login.sign(self.client.get(realm).query(&fields)),
         };
-        let response =
-            request.timeout(TOKEN_LIMIT).send().await.map_err(|error| self.failed(error))?;
         if !response.status().is_success() {
             return Err(self.refusal(response, &login).await);
         }

@@ -127,7 +127,7 @@ pub fn empty(mode: u32, dir: &LayerDir, observer: &dyn Observer) -> Result<Conve
         }
     }
     let layers = steps.iter().map(Step::id).collect();
-    Ok(Converted { layers, config: Config::default(), remote: Vec::new() })
+    Ok(Converted { layers, config: Config::default(), remote: Vec::new(), digest: None })
 }
 
 struct Reporting<'a, R> {

@@ -1,11 +1,14 @@
 //! A stack of layers and the next one, as the disk of the file-system editor.
 
-use std::io;
+use std::io::{self, BufReader, Read};
 
 use coppice_ext4::{Disk, Editor};
 use coppice_layers::{BLOCK, LayerDir, LayerId, LayerWriter, MAX_SIZE, Stack};
 
+use crate::blob::Budget;
+use crate::digest::Digest;
 use crate::error::{Error, Result};
+use crate::unpack::unpack_plain;
 
 /// Keeps a layer within the 1,000,000 entries of one file, with room for the cuts in long runs.
 const MAX_RUNS: u32 = 900_000;
@@ -22,6 +25,32 @@ pub fn grow(dir: &LayerDir, layers: &[LayerId], free_bytes: u64, id: LayerId) ->
         Err(coppice_ext4::Error::Foreign) => disk.previous_size(),
         size => size?,
     };
+    disk.finish(size).map(|()| size)
+}
+
+/// How many of `layers`, from the bottom, were converted here and hold nothing that a guest wrote.
+/// A guest's first mount changes the superblock, and that is all that this reads. Blocks.
+pub fn count_converted(dir: &LayerDir, layers: &[LayerId]) -> Result<usize> {
+    for count in 0..layers.len() {
+        let (stack, mut block) = (dir.stack(&layers[..=count]).map_err(Error::store)?, ZEROS);
+        stack.read_at(&mut block, 0).map_err(Error::store)?;
+        if !coppice_ext4::is_editable(&block) {
+            return Ok(count);
+        }
+    }
+    Ok(layers.len())
+}
+
+/// Writes layer `id`, which adds the files in a tar to converted `layers`, or to an empty file
+/// system if there are none. Returns the size of the disk. Blocks.
+pub fn add_files(dir: &LayerDir, layers: &[LayerId], tar: impl Read, id: LayerId) -> Result<u64> {
+    let mut disk = LayerDisk::new(dir, layers, id)?;
+    let mut editor = match layers {
+        [] => Editor::format(&mut disk, Digest::of(id.to_string()).half())?,
+        _ => Editor::open(&mut disk)?,
+    };
+    unpack_plain(BufReader::with_capacity(1 << 17, tar), &mut editor, &Budget::after(0))?;
+    let size = editor.finish(0)?;
     disk.finish(size).map(|()| size)
 }
 

@@ -2,7 +2,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
-type Source = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// Whose fault an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,8 @@ pub enum Error {
     Transfer(#[source] io::Error),
     #[error("cannot reach the registry {registry}")]
     Unreachable { registry: String, source: Source },
+    #[error("cannot download from {host}")]
+    Download { host: String, source: Source },
     #[error("cannot store the layer")]
     Store(#[source] Source),
     #[error("the conversion stopped unexpectedly")]

@@ -7,10 +7,11 @@ use std::time::Duration;
 use coppice_http::is_loopback;
 use coppice_protocol::ranges::is_private;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{Client, Response, Url, redirect};
+use reqwest::header::{AUTHORIZATION, LOCATION};
+use reqwest::{Client, RequestBuilder, Response, Url, redirect};
 
 use crate::access::Access;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Source};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server may stay silent.
@@ -19,7 +20,8 @@ const MAX_REDIRECTS: usize = 10;
 const PRIVATE: &str =
     "it is a private address, and the operator has not allowed it (--allow-registry)";
 
-/// An HTTP client for one origin, and for the places that it sends us to.
+/// An HTTP client for one origin, and for the places that it sends us to. The client follows no
+/// redirect itself: see [`Bounds::send`].
 pub(crate) struct Fetcher {
     pub(crate) client: Client,
     pub(crate) bounds: Bounds,
@@ -46,6 +48,40 @@ impl Bounds {
             Err("it leads to plain HTTP")
         }
     }
+
+    /// Sends a request, and follows its redirects. Once they have left its origin, no later hop
+    /// gets its credentials. reqwest cannot do that: it drops them for one hop only.
+    pub(crate) async fn send(
+        &self,
+        request: RequestBuilder,
+    ) -> std::result::Result<Response, Source> {
+        let (client, request) = request.build_split();
+        let mut request = request?;
+        for _ in 0..=MAX_REDIRECTS {
+            let again = request.try_clone();
+            // The URL of a redirect often holds a signature.
+            let response = client.execute(request).await.map_err(reqwest::Error::without_url)?;
+            let Some((target, again)) = redirect_of(&response).zip(again) else {
+                return Ok(response);
+            };
+            self.check(&target).map_err(|why| format!("a redirect is refused: {why}"))?;
+            request = again;
+            if target.origin() != request.url().origin() {
+                // A form for a token service holds a refresh token.
+                if request.body().is_some() {
+                    return Err("a redirect is refused: it leads a body to another server".into());
+                }
+                request.headers_mut().remove(AUTHORIZATION);
+            }
+            *request.url_mut() = target;
+        }
+        Err("too many redirects".into())
+    }
+}
+
+fn redirect_of(response: &Response) -> Option<Url> {
+    let target = response.url().join(response.headers().get(LOCATION)?.to_str().ok()?).ok();
+    target.filter(|_| matches!(response.status().as_u16(), 301..=303 | 307 | 308))
 }
 
 impl Fetcher {
@@ -56,21 +92,12 @@ impl Fetcher {
         let host = origin.authority();
         bounds.check(origin).map_err(|why| Error::invalid(format!("cannot use {host}: {why}")))?;
         let builder = || {
-            let limits = bounds.clone();
-            let policy =
-                redirect::Policy::custom(move |attempt| match limits.check(attempt.url()) {
-                    _ if attempt.previous().len() > MAX_REDIRECTS => {
-                        attempt.error("too many redirects")
-                    }
-                    Ok(()) => attempt.follow(),
-                    Err(why) => attempt.error(format!("a redirect is refused: {why}")),
-                });
             let mut builder = Client::builder()
                 .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
                 .connect_timeout(CONNECT_TIMEOUT)
                 .http1_only()
                 .referer(false)
-                .redirect(policy);
+                .redirect(redirect::Policy::none());
             if !uploads {
                 builder = builder.read_timeout(READ_TIMEOUT);
             }
@@ -120,11 +147,12 @@ pub(crate) fn unreachable(host: &str, error: reqwest::Error) -> Error {
 /// Starts to download a file that a build names, within the bounds of a pull.
 pub async fn download(url: &str, access: Access) -> Result<Response> {
     let parsed = Url::parse(url).map_err(|error| Error::invalid(format!("{url}: {error}")))?;
-    let origin = parsed.clone();
+    let (origin, host) = (parsed.clone(), parsed.host_str().unwrap_or_default().to_owned());
     let fetcher =
         tokio::task::spawn_blocking(move || Fetcher::new(&origin, &access, false)).await??;
-    let response = fetcher.client.get(parsed).send().await.and_then(Response::error_for_status);
-    response.map_err(|error| Error::invalid(coppice_protocol::error_chain(&error)))
+    let response = fetcher.bounds.send(fetcher.client.get(parsed)).await;
+    let response = response.and_then(|response| Ok(response.error_for_status()?));
+    response.map_err(|source| Error::Download { host, source })
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ mod convert;
 mod credentials;
 mod digest;
 mod disk;
+mod download;
 mod error;
 mod fetcher;
 mod local;
@@ -24,6 +25,7 @@ mod push;
 mod reference;
 mod registry;
 mod remote;
+mod retry;
 mod sparse;
 mod stream;
 mod unpack;
@@ -37,12 +39,13 @@ use serde::{Deserialize, Serialize};
 pub use access::{Access, Mirror, read_certificates};
 pub use convert::empty;
 pub use credentials::{Credentials, docker_credentials};
-pub use disk::grow;
+pub use disk::{add_files, count_converted, grow};
 pub use error::{Error, ErrorKind};
 pub use fetcher::download;
 pub use local::LocalImage;
-pub use pull::pull;
+pub use pull::{pull, resolve};
 pub use push::push;
+pub use reference::full_name;
 pub use remote::{Connections, Remote, RemoteBlob};
 pub use stream::import;
 
@@ -79,6 +82,8 @@ pub struct Converted {
     pub config: Config,
     /// Those of the layers that are still in their registry.
     pub remote: Vec<(LayerId, Remote)>,
+    /// Of its index or manifest, if it came from a registry.
+    pub digest: Option<String>,
 }
 
 /// Follows a conversion.

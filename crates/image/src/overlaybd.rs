@@ -1,25 +1,23 @@
 //! Images whose layers are disk layers already. They stay in their registry, and are read by range.
 
-use std::io::{self, Read};
+use std::fs::File;
 use std::sync::Arc;
 
 use coppice_layers::{FileSource, Layer, LayerDir, LayerId, has_block_checksums};
 use futures_util::future::try_join_all;
+use tokio::task::spawn_blocking;
 
 use crate::Observer;
-use crate::blob::{Exact, MAX_UNPACKED};
-use crate::digest::{Digest, Hashing};
-use crate::error::{Error, ErrorKind, Result};
-use crate::manifest::{Descriptor, Document, Manifest};
-use crate::pull::{download, is_stored};
+use crate::access::Access;
+use crate::blob::MAX_UNPACKED;
+use crate::digest::Digest;
+use crate::error::{Error, Result};
+use crate::manifest::{Descriptor, Manifest};
+use crate::pull::is_stored;
 use crate::registry::Registry;
 use crate::remote::{Remote, RemoteBlob};
 
 pub const ANNOTATIONS: &str = "containerd.io/snapshot/overlaybd/";
-const ARTIFACTS: [&str; 2] = [
-    "application/vnd.containerd.overlaybd.native.v1+json",
-    "application/vnd.azure.artifact.streaming.v1",
-];
 /// A tar wrapper and a ZFile's header.
 const HEAD: u64 = 2048;
 
@@ -65,21 +63,6 @@ impl Manifest {
     }
 }
 
-/// A converted image that is attached to the manifest `subject`, if there is one that can be used.
-pub async fn referrer(registry: &Registry, subject: Digest) -> Option<Manifest> {
-    let listed = match registry.document(&format!("referrers/{subject}"), "referrers").await {
-        // A registry without that route keeps the list under a tag.
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            registry.document(&format!("manifests/sha256-{}", subject.hex()), "referrers").await
-        }
-        listed => listed,
-    };
-    let Document::Index(entries) = Document::parse(&listed.ok()?).ok()? else { return None };
-    let converted = entries.iter().rfind(|entry| ARTIFACTS.contains(&&*entry.artifact_type))?;
-    let (manifest, _) = registry.manifest(Some(converted.digest)).await.ok()?;
-    manifest.disk_layers().is_ok().then_some(manifest)
-}
-
 /// Each layer's ID, and where it is unless it had to be downloaded.
 pub async fn locate(
     registry: &Arc<Registry>,
@@ -89,11 +72,14 @@ pub async fn locate(
 ) -> Result<Vec<(LayerId, Option<Remote>)>> {
     let layers = manifest.disk_layers()?;
     // This also shows that the caller may read each of them.
-    let probes = layers.iter().map(async |&&Descriptor { digest, size, .. }| {
-        let head = RemoteBlob::new(registry.clone(), digest, size).probe(0..HEAD.min(size)).await?;
-        Result::Ok(head.is_some_and(has_block_checksums))
-    });
-    let probes = try_join_all(probes.collect::<Vec<_>>()).await?;
+    let mut probes = probe(registry, &layers).await?;
+    // A request's password may expire within the hour, and nobody would renew it. So layers stay
+    // in the registry only if the node can read them without it.
+    if registry.access.credentials.is_some() {
+        let access = Access { credentials: None, ..registry.access.clone() };
+        let alone = Arc::new(Registry::open(registry.reference.clone(), access, false).await?);
+        probes = probe(&alone, &layers).await.unwrap_or_else(|_| vec![false; layers.len()]);
+    }
     let (reference, mut located) = (&registry.reference, Vec::new());
     for (&Descriptor { digest, size, .. }, is_ranged) in layers.into_iter().zip(probes) {
         // No range can be held against the digest, so only layers of one registry are the same.
@@ -104,22 +90,26 @@ pub async fn locate(
         if !(is_ranged || is_known && is_stored(dir, id).await?) {
             let (dir, step) = (dir.clone(), format!("layer {}", located.len() + 1));
             observer.progress(&step, 0, size);
-            download(registry, digest, move |source| store(source, digest, size, &dir, id)).await?;
+            let file = RemoteBlob::new(registry.clone(), digest, size).download(dir.path()).await?;
+            spawn_blocking(move || store(file, digest, &dir, id)).await??;
         }
         let repository = format!("{}/{}", reference.registry, reference.repository);
-        let credentials = registry.access.credentials.clone();
-        located.push((id, is_ranged.then_some(Remote { repository, digest, size, credentials })));
+        let remote = Remote { repository, digest, size, credentials: None };
+        located.push((id, is_ranged.then_some(remote)));
     }
     Ok(located)
 }
 
-/// For a blob whose ranges cannot be had, or cannot be checked.
-fn store(source: impl Read, digest: Digest, size: u64, dir: &LayerDir, id: LayerId) -> Result<()> {
-    let mut file = tempfile::tempfile_in(dir.path()).map_err(Error::store)?;
-    let mut source = Hashing::new(Exact { inner: source, left: size });
-    io::copy(&mut source, &mut file)
-        .map_err(|error| error.downcast().unwrap_or_else(Error::store))?;
-    digest.verify("the layer", source.finish()?)?;
+/// For each layer, whether its ranges can be had and checked.
+async fn probe(registry: &Arc<Registry>, layers: &[&Descriptor]) -> Result<Vec<bool>> {
+    let probes = layers.iter().map(|layer| {
+        let (blob, size) = (RemoteBlob::new(registry.clone(), layer.digest, layer.size), layer.size);
+        async move { Ok(blob.probe(0..HEAD.min(size)).await?.is_some_and(has_block_checksums)) }
+    });
+    try_join_all(probes.collect::<Vec<_>>()).await
+}
+
+fn store(file: File, digest: Digest, dir: &LayerDir, id: LayerId) -> Result<()> {
     let blob = Layer::open(&digest.to_string(), FileSource::new(file).map_err(Error::store)?);
     let blob = blob.map_err(|error| Error::Damaged(error.into()))?;
     if blob.lsmt().size() > MAX_UNPACKED {

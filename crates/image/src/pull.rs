@@ -1,26 +1,31 @@
 //! Gets an image from a registry: a plain one is converted while it downloads.
 
-use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::Bytes;
 use coppice_layers::{LayerDir, LayerId};
-use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
-use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::access::Access;
 use crate::blob::Blob;
 use crate::convert::{self, Step};
 use crate::digest::Digest;
-use crate::error::{ErrorKind, Result};
+use crate::download::Download;
+use crate::error::{Error, ErrorKind, Result};
 use crate::manifest::{Image, Manifest};
 use crate::reference::Reference;
 use crate::registry::Registry;
 use crate::{Converted, Observer, overlaybd};
 
-/// How many chunks the download may run ahead of the conversion.
-const READ_AHEAD: usize = 64;
+/// The digest that a reference has now. It also shows that `access` may read the image. Each
+/// mirror, or the registry, has `patience` to answer, with its retries.
+pub async fn resolve(reference: &str, access: Access, patience: Duration) -> Result<String> {
+    let ask = |registry: Registry| async move {
+        let digest = tokio::time::timeout(patience, registry.digest()).await;
+        digest.map_err(|_| registry.misbehaved(&format!("it gave no answer in {patience:?}")))?
+    };
+    at_each_place(reference, &access, ask).await.map(String::from)
+}
 
 /// Makes an image's layers known to `dir`. Dropping the future ends the download and the conversion.
 ///
@@ -32,40 +37,43 @@ pub async fn pull(
     dir: &LayerDir,
     observer: Arc<dyn Observer>,
 ) -> Result<Converted> {
-    let (first, others) = access.places(Reference::parse(reference)?)?;
-    let mut pulled = pull_from(first, &access, dir, &observer).await;
-    for place in others {
-        let kind = pulled.as_ref().err().map(crate::Error::kind);
-        if matches!(kind, Some(ErrorKind::NotFound | ErrorKind::Unreachable)) {
-            pulled = pull_from(place, &access, dir, &observer).await;
+    at_each_place(reference, &access, |registry| pull_from(Arc::new(registry), dir, &observer)).await
+}
+
+/// Tries an image's mirrors in order. Whatever is wrong with one, the next may have the image.
+async fn at_each_place<T, F: Future<Output = Result<T>>>(
+    reference: &str,
+    access: &Access,
+    work: impl Fn(Registry) -> F,
+) -> Result<T> {
+    let mut failure = Error::invalid("there is no registry to ask");
+    for (place, access) in access.places(Reference::parse(reference)?)? {
+        let outcome = match Registry::open(place, access, false).await {
+            Ok(registry) => work(registry).await,
+            Err(error) => Err(error),
+        };
+        match outcome {
+            Err(error) if error.kind() != ErrorKind::Internal => failure = error,
+            outcome => return outcome,
         }
     }
-    pulled
+    Err(failure)
 }
 
 async fn pull_from(
-    reference: Reference,
-    access: &Access,
+    registry: Arc<Registry>,
     dir: &LayerDir,
     observer: &Arc<dyn Observer>,
 ) -> Result<Converted> {
-    let registry = Arc::new(Registry::open(reference, access.clone(), false).await?);
-    let (manifest, digest) = registry.manifest(None).await?;
+    let (manifest, digest) = registry.manifest().await?;
+    let digest = Some(digest.to_string());
     if manifest.is_overlaybd() {
-        return in_place(&registry, &manifest, dir, observer).await;
+        return Ok(Converted { digest, ..in_place(&registry, &manifest, dir, observer).await? });
     }
     let image = image(&registry, &manifest).await?;
     let blobs = manifest.layers.iter().map(|it| Blob { size: it.size, digest: Some(it.digest) });
     let steps = Step::plan(blobs, &image.diff_ids);
     steps.iter().for_each(|step| observer.claim(step.id()));
-    // Anyone who may push can attach a referrer, so a digest that pins the content rules it out.
-    if let Some(top) = steps.last().filter(|_| registry.reference.digest.is_none())
-        && !is_stored(dir, top.id()).await?
-        && let Some(converted) = overlaybd::referrer(&registry, digest).await
-        && let Ok(image) = in_place(&registry, &converted, dir, observer).await
-    {
-        return Ok(image);
-    }
 
     let mut layers = Vec::new();
     for (step, layer) in steps.into_iter().map(Arc::new).zip(&manifest.layers) {
@@ -74,7 +82,7 @@ async fn pull_from(
         fetched.map_err(|error| step.blame(error))?;
         layers.push(step.id());
     }
-    Ok(Converted { layers, config: image.config, remote: Vec::new() })
+    Ok(Converted { layers, config: image.config, remote: Vec::new(), digest })
 }
 
 async fn image(registry: &Registry, manifest: &Manifest) -> Result<Image> {
@@ -92,7 +100,7 @@ async fn in_place(
     let (image, located) = tokio::try_join!(image(registry, manifest), located)?;
     let layers = located.iter().map(|(id, _)| *id).collect();
     let remote = located.into_iter().filter_map(|(id, remote)| Some((id, remote?))).collect();
-    Ok(Converted { layers, config: image.config, remote })
+    Ok(Converted { layers, config: image.config, remote, digest: None })
 }
 
 pub(crate) async fn is_stored(dir: &LayerDir, layer: LayerId) -> Result<bool> {
@@ -117,31 +125,5 @@ async fn fetch(
         true => step.verify(source, &*observer),
         false => step.convert(source, &dir, &*observer),
     };
-    download(registry, digest, consume).await
-}
-
-/// Has `consume` read a blob, on a thread that may block.
-pub(crate) async fn download(
-    registry: &Registry,
-    digest: Digest,
-    consume: impl FnOnce(Box<dyn Read + Send>) -> Result<()> + Send + 'static,
-) -> Result<()> {
-    let mut response = registry.blob(digest).await?;
-    let (sender, mut receiver) = mpsc::channel::<io::Result<Bytes>>(READ_AHEAD);
-    let chunks = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
-    let source = Box::new(SyncIoBridge::new(StreamReader::new(chunks)));
-    let mut consumer = spawn_blocking(move || consume(source));
-    let download = async move {
-        while let Some(chunk) = response.chunk().await.transpose() {
-            let failed = chunk.is_err();
-            let chunk = chunk.map_err(|error| registry.failed(error).into());
-            if sender.send(chunk).await.is_err() || failed {
-                break;
-            }
-        }
-    };
-    tokio::select! {
-        outcome = &mut consumer => outcome?,
-        () = download => consumer.await?,
-    }
+    Download::blob(registry, digest).await?.feed(consume).await
 }

@@ -12,7 +12,7 @@ use crate::local::{ARCHIVE_PREFIX, LAYOUT_PREFIX};
 pub const HUB: &str = "docker.io";
 const HUB_API: &str = "registry-1.docker.io";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reference {
     /// The host, with its port if one was given.
     pub registry: String,
@@ -84,6 +84,11 @@ impl fmt::Display for Reference {
             None => write!(formatter, "{}:{}", self.repository, self.tag),
         }
     }
+}
+
+/// One spelling for each image: `python` is `docker.io/library/python:latest`.
+pub fn full_name(reference: &str) -> Result<String> {
+    Ok(Reference::parse(reference)?.in_full())
 }
 
 /// One spelling for each registry.

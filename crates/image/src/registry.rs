@@ -1,10 +1,9 @@
 //! A client for one repository of an OCI registry.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use reqwest::header::{ACCEPT, RETRY_AFTER};
+use reqwest::header::ACCEPT;
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
@@ -12,19 +11,18 @@ use tokio::time::{Instant, sleep_until};
 use crate::access::Access;
 use crate::auth::Authorization;
 use crate::digest::Digest;
+use crate::download::Download;
 use crate::error::{Error, Result};
 use crate::fetcher::{Bounds, Fetcher, unreachable};
 use crate::manifest::{self, Document, MAX_DOCUMENT, MAX_NESTING, Manifest};
 use crate::reference::Reference;
+use crate::retry::{Backoff, LONGEST_WAIT};
 
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+pub(crate) const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
-/// The pauses after a 429 or a 5xx that names none.
-const BACKOFF_MS: [u64; 4] = [100, 300, 900, 2700];
-/// A request fails rather than wait longer than this for a `Retry-After`.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const DIGEST_HEADER: &str = "docker-content-digest";
 
 pub struct Registry {
     pub(crate) client: Client,
@@ -51,38 +49,56 @@ impl Registry {
         spawn_blocking(open).await?
     }
 
-    /// The manifest for this machine, and its digest: that of `digest`, or else of the reference.
-    pub(crate) async fn manifest(&self, digest: Option<Digest>) -> Result<(Manifest, Digest)> {
-        let mut digest = digest.or(self.reference.digest);
-        for _ in 0..=MAX_NESTING {
-            let name = digest.map_or_else(|| self.reference.tag.clone(), String::from);
-            let what = format!("image {}", self.reference);
-            let bytes = self.document(&format!("manifests/{name}"), &what).await?;
-            let actual = Digest::of(&bytes);
-            digest.map_or(Ok(()), |digest| digest.verify("the manifest", actual))?;
-            match Document::parse(&bytes)? {
-                Document::Index(entries) => digest = Some(manifest::choose(&entries)?.digest),
-                Document::Manifest(manifest) => return Ok((manifest, actual)),
+    /// The digest that the reference has now. It asks with HEAD, which Docker Hub does not count
+    /// as a pull, and with GET only if that gives no digest.
+    pub(crate) async fn digest(&self) -> Result<Digest> {
+        let url = self.url(&self.manifest_path(self.reference.digest));
+        let head = || Ok(self.client.head(&url).header(ACCEPT, MANIFEST_TYPES));
+        let (response, used) = self.exchange(head).await?;
+        if !matches!(response.status().as_u16(), 400 | 405 | 501) {
+            let response = self.accept(response, &used, &self.image_name()).await?;
+            let header = response.headers().get(DIGEST_HEADER);
+            let named = header.and_then(|value| Digest::parse(value.to_str().ok()?));
+            if let Some(digest) = self.reference.digest.or(named) {
+                return Ok(digest);
             }
+        }
+        Ok(self.document(self.reference.digest).await?.1)
+    }
+
+    /// The manifest for this machine, and the digest of the reference, which may be an index's.
+    pub(crate) async fn manifest(&self) -> Result<(Manifest, Digest)> {
+        let (mut bytes, digest) = self.document(self.reference.digest).await?;
+        for _ in 0..=MAX_NESTING {
+            let entry = match Document::parse(&bytes)? {
+                Document::Index(entries) => manifest::choose(&entries)?.digest,
+                Document::Manifest(manifest) => return Ok((manifest, digest)),
+            };
+            (bytes, _) = self.document(Some(entry)).await?;
         }
         Err(Error::invalid("the image's indexes are nested too deeply"))
     }
 
-    /// A manifest or an index.
-    pub(crate) async fn document(&self, path: &str, what: &str) -> Result<Vec<u8>> {
-        let request = || Ok(self.client.get(self.url(path)).header(ACCEPT, MANIFEST_TYPES));
-        self.body(self.call(request, what).await?, "the manifest").await
+    /// The manifest or index that has this digest, or else the reference's tag, and its digest.
+    async fn document(&self, digest: Option<Digest>) -> Result<(Vec<u8>, Digest)> {
+        let download = Download::start(self, self.manifest_path(digest), self.image_name()).await?;
+        let bytes = download.document("the manifest").await?;
+        let actual = Digest::of(&bytes);
+        digest.map_or(Ok(()), |digest| digest.verify("the manifest", actual))?;
+        Ok((bytes, actual))
+    }
+
+    fn manifest_path(&self, digest: Option<Digest>) -> String {
+        format!("manifests/{}", digest.map_or_else(|| self.reference.tag.clone(), String::from))
+    }
+
+    fn image_name(&self) -> String {
+        format!("image {}", self.reference)
     }
 
     pub(crate) async fn config(&self, digest: Digest) -> Result<Vec<u8>> {
-        let bytes = self.body(self.blob(digest).await?, "the configuration").await?;
+        let bytes = Download::blob(self, digest).await?.document("the configuration").await?;
         digest.verify("the configuration", Digest::of(&bytes)).map(|()| bytes)
-    }
-
-    /// Starts a download, which the caller verifies.
-    pub(crate) async fn blob(&self, digest: Digest) -> Result<Response> {
-        let request = || Ok(self.client.get(self.url(&format!("blobs/{digest}"))));
-        self.call(request, &format!("blob {digest}")).await
     }
 
     pub(crate) fn url(&self, path: &str) -> String {
@@ -95,7 +111,16 @@ impl Registry {
         request: impl Fn() -> Result<RequestBuilder>,
         what: &str,
     ) -> Result<Response> {
-        let (mut pauses, mut may_log_in) = (BACKOFF_MS.into_iter(), true);
+        let (response, used) = self.exchange(request).await?;
+        self.accept(response, &used, what).await
+    }
+
+    /// Sends a request until it has a final answer. Returns that, and the login that it was for.
+    async fn exchange(
+        &self,
+        request: impl Fn() -> Result<RequestBuilder>,
+    ) -> Result<(Response, Arc<Authorization>)> {
+        let (mut backoff, mut may_log_in) = (Backoff::default(), true);
         loop {
             let quiet_until = *self.quiet_until.lock();
             let wait = quiet_until.saturating_duration_since(Instant::now());
@@ -106,10 +131,16 @@ impl Registry {
                 sleep_until(quiet_until).await;
             }
             let used = self.authorization.lock().await.clone();
-            let response = self.send(request()?, &used).await?;
-            let status = response.status();
+            let response = match self.send(self.sign(request()?, &used)?).await {
+                Ok(response) => response,
+                Err(error) => {
+                    backoff.after_error(error).await?;
+                    may_log_in = true;
+                    continue;
+                }
+            };
             // Only the registry may ask for credentials, not a server that it redirects to.
-            if status == StatusCode::UNAUTHORIZED
+            if response.status() == StatusCode::UNAUTHORIZED
                 && response.url().origin() == self.reference.origin.origin()
                 && std::mem::take(&mut may_log_in)
             {
@@ -118,27 +149,29 @@ impl Registry {
                 if Arc::ptr_eq(&current, &used) {
                     *current = Arc::new(self.answer(&response).await?);
                 }
-            } else if is_passing(status)
-                && let Some(pause) = pauses.next()
-            {
-                let pause = retry_after(&response).unwrap_or(Duration::from_millis(pause));
+            } else if let Some(pause) = backoff.pause_after(&response) {
                 let mut quiet_until = self.quiet_until.lock();
                 *quiet_until = (Instant::now() + pause).max(*quiet_until);
                 may_log_in = true;
             } else {
-                return self.accept(response, &used, what).await;
+                return Ok((response, used));
             }
         }
     }
 
     /// Credentials go to the registry alone, and not to a place that it names for an upload.
-    async fn send(&self, request: RequestBuilder, login: &Authorization) -> Result<Response> {
+    fn sign(&self, request: RequestBuilder, login: &Authorization) -> Result<RequestBuilder> {
         let (client, request) = request.build_split();
         let request = request.map_err(|error| self.failed(error))?;
         let is_ours = request.url().origin() == self.reference.origin.origin();
         let request = RequestBuilder::from_parts(client, request);
-        let request = if is_ours { login.sign(request) } else { request };
-        request.send().await.map_err(|error| self.failed(error))
+        Ok(if is_ours { login.sign(request) } else { request })
+    }
+
+    /// One try, with its redirects.
+    pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let registry = self.reference.registry.clone();
+        self.bounds.send(request).await.map_err(|source| Error::Unreachable { registry, source })
     }
 
     async fn accept(
@@ -192,18 +225,11 @@ impl Registry {
         unreachable(&self.reference.registry, error)
     }
 
+    pub(crate) fn wrong_range(&self) -> Error {
+        self.misbehaved("it answered with another range than was asked for")
+    }
+
     pub(crate) fn misbehaved(&self, how: &str) -> Error {
         Error::Unreachable { registry: self.reference.registry.clone(), source: how.into() }
     }
-}
-
-fn is_passing(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 408 | 429 | 500 | 502..=504)
-}
-
-/// It is a number of seconds or a date. More than an hour counts as an hour.
-fn retry_after(response: &Response) -> Option<Duration> {
-    let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let date = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    Some(text.parse().ok().map(Duration::from_secs).or_else(date)?.min(Duration::from_secs(3600)))
 }

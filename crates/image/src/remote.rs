@@ -1,7 +1,10 @@
 //! Reads ranges of a blob that stays in its registry.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -10,9 +13,11 @@ use reqwest::{Response, StatusCode, Url};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Access;
+use crate::blob::Exact;
 use crate::credentials::Credentials;
-use crate::digest::Digest;
-use crate::error::Result;
+use crate::digest::{Digest, Hashing};
+use crate::download::Download;
+use crate::error::{Error, Result};
 use crate::reference::Reference;
 use crate::registry::Registry;
 
@@ -23,7 +28,16 @@ pub struct Remote {
     pub repository: String,
     pub(crate) digest: Digest,
     pub size: u64,
+    /// Only in what earlier releases stored. A request's password may expire, so a blob that needs
+    /// one is downloaded.
     pub credentials: Option<Credentials>,
+}
+
+impl Remote {
+    /// The SHA-256 of the layer's file, in hex.
+    pub fn sha256(&self) -> String {
+        self.digest.hex()
+    }
 }
 
 /// Shares connections and tokens between the layers of one repository.
@@ -69,6 +83,19 @@ impl RemoteBlob {
         self.take(self.ask(&bytes).await?, bytes).await
     }
 
+    /// All of it, verified, in a nameless file in `folder`.
+    pub async fn download(&self, folder: &Path) -> Result<File> {
+        let (digest, size) = (self.digest, self.size);
+        let mut file = tempfile::tempfile_in(folder).map_err(Error::store)?;
+        let save = move |source| {
+            let mut source = Hashing::new(Exact { inner: source, left: size });
+            io::copy(&mut source, &mut file)
+                .map_err(|error| error.downcast().unwrap_or_else(Error::store))?;
+            digest.verify("the layer", source.finish()?).map(|()| file)
+        };
+        Download::blob(&self.registry, digest).await?.feed(save).await
+    }
+
     /// Like [`Self::read`], but nothing if the server ignores `Range`.
     pub(crate) async fn probe(&self, bytes: Range<u64>) -> Result<Option<Vec<u8>>> {
         let response = self.ask(&bytes).await?;
@@ -81,7 +108,7 @@ impl RemoteBlob {
             (&self.registry, format!("bytes={}-{}", bytes.start, bytes.end - 1));
         let shortcut = self.shortcut.lock().clone();
         if let Some(url) = shortcut {
-            match registry.client.get(url).header(RANGE, &range).send().await {
+            match registry.send(registry.client.get(url).header(RANGE, &range)).await {
                 Ok(response) if response.status().is_success() => return Ok(response),
                 _ => *self.shortcut.lock() = None,
             }
@@ -96,8 +123,7 @@ impl RemoteBlob {
     }
 
     async fn take(&self, mut response: Response, bytes: Range<u64>) -> Result<Vec<u8>> {
-        let wrong =
-            || self.registry.misbehaved("it answered with another range than was asked for");
+        let wrong = || self.registry.wrong_range();
         let mut position = match response.status() {
             StatusCode::PARTIAL_CONTENT => self.first_byte(&response).ok_or_else(wrong)?,
             _ => 0,
@@ -118,15 +144,16 @@ impl RemoteBlob {
         Ok(data)
     }
 
-    /// From `bytes FIRST-LAST/SIZE`, unless that is about a blob of another size.
+    /// Nothing if the answer is about a blob of another size.
     fn first_byte(&self, response: &Response) -> Option<u64> {
-        let text = response.headers().get(CONTENT_RANGE)?.to_str().ok()?.strip_prefix("bytes ")?;
-        let (range, size) = text.split_once('/')?;
-        range
-            .split_once('-')?
-            .0
-            .parse()
-            .ok()
-            .filter(|_| size == "*" || size.parse() == Ok(self.size))
+        let (first, size) = content_range(response)?;
+        (size == "*" || size.parse() == Ok(self.size)).then_some(first)
     }
+}
+
+/// The first and last parts of `bytes FIRST-LAST/SIZE`.
+pub(crate) fn content_range(response: &Response) -> Option<(u64, &str)> {
+    let text = response.headers().get(CONTENT_RANGE)?.to_str().ok()?.strip_prefix("bytes ")?;
+    let (range, size) = text.split_once('/')?;
+    Some((range.split_once('-')?.0.parse().ok()?, size))
 }

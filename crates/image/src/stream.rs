@@ -62,7 +62,7 @@ pub fn import(stream: impl Read, dir: &LayerDir, observer: &dyn Observer) -> Res
         return Err(Error::invalid("the stream goes on past the image's last layer"));
     }
     let layers = steps.iter().map(Step::id).collect();
-    Ok(Converted { layers, config: image.config, remote: Vec::new() })
+    Ok(Converted { layers, config: image.config, remote: Vec::new(), digest: None })
 }
 
 /// Marks the stream's own failures, to tell them from damage in a layer.

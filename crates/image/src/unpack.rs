@@ -15,21 +15,30 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 const OVERLAYBD_FILES: [&[u8]; 2] = [b"overlaybd.commit", b"ext4.fs.meta"];
 
 pub fn unpack(tar: impl Read, editor: &mut Editor, budget: &Budget) -> Result<()> {
+    unpack_with(tar, editor, budget, true)
+}
+
+/// For an archive of files, in which a name that starts with `.wh.` is a name like any other.
+pub fn unpack_plain(tar: impl Read, editor: &mut Editor, budget: &Budget) -> Result<()> {
+    unpack_with(tar, editor, budget, false)
+}
+
+fn unpack_with(tar: impl Read, editor: &mut Editor, budget: &Budget, is_layer: bool) -> Result<()> {
     let mut archive = Archive::new(tar);
     for index in 0..=MAX_INODES {
         let Some(entry) = archive.next()? else { return Ok(()) };
-        if index == 0 && OVERLAYBD_FILES.contains(&&entry.path[..]) {
+        if is_layer && index == 0 && OVERLAYBD_FILES.contains(&&entry.path[..]) {
             return Err(Error::Overlaybd);
         }
         let path = entry.path.clone();
-        apply(entry, archive.data(), editor, budget).map_err(|error| in_entry(&path, error))?;
+        apply(entry, archive.data(), editor, budget, is_layer).map_err(|error| in_entry(&path, error))?;
     }
     Err(Error::invalid(format!("the layer has more than {MAX_INODES} entries")))
 }
 
-fn apply(entry: Entry, data: impl Read, editor: &mut Editor, budget: &Budget) -> Result<()> {
+fn apply(entry: Entry, data: impl Read, editor: &mut Editor, budget: &Budget, is_layer: bool) -> Result<()> {
     let path = Path::parse(&entry.path)?;
-    if let Some((&name, parents)) = path.names().split_last()
+    if is_layer && let Some((&name, parents)) = path.names().split_last()
         && let Some(hidden) = name.strip_prefix(WHITEOUT)
     {
         if matches!(hidden, b"" | b"." | b"..") {

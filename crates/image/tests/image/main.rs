@@ -4,6 +4,7 @@
 mod bad_input;
 mod build;
 mod conversion;
+mod faults;
 mod inspect;
 mod overlaybd;
 mod registry;

@@ -17,7 +17,7 @@ use crate::inspect::Disk;
 use crate::registry::{DockerRegistry, image, serve};
 use crate::{Store, assert_fails, sh};
 
-fn operator() -> Access {
+pub fn operator() -> Access {
     Access { is_operator: true, ..Access::default() }
 }
 
@@ -110,9 +110,9 @@ async fn front(registry: &DockerRegistry) -> String {
                     return Redirect::temporary(&format!("http://{storage}/{}/{id}", now + 6))
                         .into_response();
                 }
-                ("referrers" | "collected", "referrers") => return referrers.to_string().into_response(),
-                ("collected", "blobs") if headers.get("range").is_some_and(|it| it == "bytes=0-2047") => {
-                    return StatusCode::NOT_FOUND.into_response();
+                ("referrers", "referrers") => return referrers.to_string().into_response(),
+                ("private", _) if !headers.contains_key("authorization") => {
+                    return StatusCode::UNAUTHORIZED.into_response();
                 }
                 ("hollow", "manifests") => {
                     let mut manifest: Value = serde_json::from_str(&manifest).unwrap();
@@ -153,20 +153,21 @@ async fn ranges_are_read_through_every_fault() {
         let image = store.pull(&format!("{front}/{name}:converted"), None).await.unwrap();
         assert!(fetch(&image).await == expected, "{name}");
     }
-    for name in ["referrers", "tagged"] {
-        let image = store.pull(&format!("{front}/{name}:plain"), None).await.unwrap();
-        assert!(fetch(&image).await == expected, "{name}");
-    }
+    let public = store.pull(&format!("{front}/app:converted"), Some("secret")).await.unwrap();
+    assert!(fetch(&public).await == expected);
+    assert!(public.remote.iter().all(|(_, remote)| remote.credentials.is_none()));
     let pull = async |name| store.pull(&format!("{front}/{name}:converted"), None).await;
     assert_fails(pull("closed").await, ErrorKind::Unreachable, "asked for no requests for 8");
     assert_fails(pull("turbo").await, ErrorKind::Invalid, "turboOCI is not supported");
     assert_fails(pull("hollow").await, ErrorKind::Invalid, "no disk layer");
     assert_eq!(store.files(), 0);
 
-    let plain = store.pull(&format!("{front}/collected:plain"), None).await.unwrap();
-    assert_eq!(Disk::checked(&store, &plain.layers).cat("top"), "top");
-
-    let whole = pull("whole").await.unwrap();
-    assert!(whole.remote.is_empty());
-    assert_eq!(Disk::checked(&store, &whole.layers).cat("top"), "top");
+    // An attached conversion does not make a plain image lazy, and a lazy image does not come to
+    // depend on a request's password.
+    for name in ["referrers:plain", "tagged:plain", "whole:converted", "private:converted"] {
+        let store = Store::new();
+        let image = store.pull(&format!("{front}/{name}"), Some("secret")).await.unwrap();
+        assert!(image.remote.is_empty(), "{name}");
+        assert_eq!(Disk::checked(&store, &image.layers).cat("top"), "top");
+    }
 }

@@ -23,6 +23,7 @@ use tokio::net::{TcpListener, TcpSocket};
 
 use crate::build::{ARCHITECTURE, Image, Tar};
 use crate::inspect::Disk;
+use crate::overlaybd::operator;
 use crate::{Random, Store, assert_fails, sh};
 
 /// The user `alice` with the password `secret`.
@@ -120,6 +121,8 @@ async fn tags_digests_and_indexes() {
         let store = Store::new();
         let converted = store.pull(&reference, None).await.unwrap();
         assert_eq!(converted.config.env["ARCH"], ARCHITECTURE);
+        let resolved = coppice_image::resolve(&reference, operator(), Duration::from_secs(60)).await;
+        assert_eq!(converted.digest, Some(resolved.unwrap()));
         assert_eq!(*store.log.claims.lock().unwrap(), converted.layers);
         assert!(store.bytes(&converted.layers) == expected);
     }
