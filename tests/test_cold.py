@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from lab import images
-from lab.guest import boot_id, connect, create, fork, sh
+from lab.guest import booted_at, connect, create, fork, sh
 from lab.util import until
 
 pytestmark = [pytest.mark.boots, pytest.mark.usefixtures("building", "registry")]
@@ -33,7 +33,7 @@ def test_an_image_boots_once_even_if_its_client_gives_up(node, image):
     with ThreadPoolExecutor() as pool:
         sandboxes = list(pool.map(lambda _: cold(node, **request), range(3)))
     sandboxes.append(cold(node, **request))
-    assert len({boot_id(each) for each in sandboxes}) == 1
+    assert len({booted_at(each) for each in sandboxes}) == 1
     until("only those that were waited for", lambda: len(node.states()) == 4)
     free = "df -m / | awk 'END { print int($4 / 300) }'"
     assert sh(sandboxes[0], f"echo $KIND; {SIZE}; {free}").split() == ["cold", "1", "2", "1"]
@@ -50,7 +50,7 @@ def test_metadata_names_an_image_and_a_size(node, image):
 def test_a_size_at_create_is_honoured(node):
     first, second = (create(cpu_count=1, memory_mb=384) for _ in range(2))
     assert (sh(first, SIZE).split(), first.get_info().memory_mb) == (["1", "3"], 384)
-    assert boot_id(first) == boot_id(second)
+    assert booted_at(first) == booted_at(second)
     first.pause()
     path = f"/v2/sandboxes/{first.sandbox_id}/connect"
     assert "memory: false" in node.error(400, "POST", path, {"memoryMB": 256})

@@ -22,13 +22,20 @@ REGISTRY = f"127.0.0.1:{REGISTRY_PORT}"
 USERNAME, PASSWORD = "lab", "lab-password"
 
 
-def layer(files: dict[str, bytes], links: dict[str, str] | None = None) -> bytes:
-    """A tar of executable files and symbolic links."""
+def layer(
+    files: dict[str, bytes],
+    links: dict[str, str] | None = None,
+    xattrs: dict[str, str] | None = None,
+) -> bytes:
+    """A tar of executable files, each with `xattrs`, and symbolic links."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
             entry.size, entry.mode = len(content), 0o755
+            entry.pax_headers = {
+                f"SCHILY.xattr.{key}": text for key, text in (xattrs or {}).items()
+            }
             tar.addfile(entry, io.BytesIO(content))
         for name, target in (links or {}).items():
             entry = tarfile.TarInfo(name)

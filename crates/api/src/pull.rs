@@ -34,7 +34,8 @@ pub(crate) async fn from_registry(caller: Caller, Body(mut pull): Body<Pull>) ->
         ));
     }
     let credentials = credentials(pull.credentials.take());
-    build(caller, pull, Source::Registry(credentials)).await
+    let source = if pull.if_changed { Source::RegistryIfChanged } else { Source::Registry };
+    build(caller, pull, source(credentials)).await
 }
 
 pub(crate) async fn from_body(
@@ -42,6 +43,9 @@ pub(crate) async fn from_body(
     Query(pull): Query<Pull>,
     body: axum::body::Body,
 ) -> Result<Response> {
+    if pull.if_changed {
+        return Err(ApiError::invalid("ifChanged is for an image in a registry"));
+    }
     // The upload is read to its end even after a failure. Closing on it would reset the
     // connection, and the client would never see the reason.
     let (sender, mut chunks) = mpsc::channel(8);

@@ -130,6 +130,33 @@ impl Catalog {
         parse_words(self.query(query).json(layers)?.column::<String>().await?)
     }
 
+    /// Those of `layers` that are not in the repository.
+    pub async fn without_object(&self, layers: &[LayerId]) -> Result<Vec<LayerId>> {
+        let query = "SELECT value FROM json_each($1) \
+                     WHERE NOT EXISTS (SELECT 1 FROM objects WHERE layer = value)";
+        parse_words(self.query(query).json(layers)?.column::<String>().await?)
+    }
+
+    /// Those of `layers` that are in a registry, and not in the repository.
+    pub async fn only_in_registries(&self, layers: &[LayerId]) -> Result<Vec<LayerId>> {
+        let query = "SELECT value FROM json_each($1) \
+                     WHERE EXISTS (SELECT 1 FROM blobs WHERE layer = value) \
+                     AND NOT EXISTS (SELECT 1 FROM objects WHERE layer = value)";
+        parse_words(self.query(query).json(layers)?.column::<String>().await?)
+    }
+
+    /// The same of the layers of all snapshots, and of all sandboxes that have no VM.
+    pub async fn saved_and_only_in_registries(&self) -> Result<Vec<LayerId>> {
+        let query = "SELECT DISTINCT value FROM ( \
+                         SELECT layers FROM templates WHERE source IS NOT NULL UNION ALL \
+                         SELECT layers FROM sandboxes WHERE record NOT LIKE '%\"phase\":{\"running\"%' \
+                     ) AS saved, json_each(layers) \
+                     WHERE EXISTS (SELECT 1 FROM blobs) \
+                     AND EXISTS (SELECT 1 FROM blobs WHERE layer = value) \
+                     AND NOT EXISTS (SELECT 1 FROM objects WHERE layer = value)";
+        parse_words(self.query(query).pace(Pace::Slow).column::<String>().await?)
+    }
+
     /// Forgets where layers are. Their objects become garbage.
     pub async fn remove_copies(&self, layers: &[LayerId]) -> Result<()> {
         // A sweep finds what a crash in between leaves, except a trace.

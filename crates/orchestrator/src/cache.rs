@@ -14,12 +14,17 @@ use crate::error::{Error, Result};
 use crate::manifest::{Manifest, Version};
 use crate::node::Node;
 use crate::store::Snapshot;
+use crate::templates::Lookups;
 
 type Making = Shared<BoxFuture<'static, std::result::Result<Arc<Snapshot>, Arc<Error>>>>;
 
-/// What is being made, by owner and key.
+/// Work that concurrent requests share.
 #[derive(Default)]
-pub(crate) struct Underway(Mutex<HashMap<(String, String), Making>>);
+pub(crate) struct Underway {
+    /// By owner and key.
+    snapshots: Mutex<HashMap<(String, String), Making>>,
+    pub(crate) lookups: Lookups,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Cached {
@@ -92,14 +97,14 @@ impl Node {
                 node.remember(&owner, &key, &made).await.map(|()| made)
             });
             let result = result.await;
-            node.underway.0.lock().remove(&(owner, key));
+            node.underway.snapshots.lock().remove(&(owner, key));
             result
         };
         let start = || {
             let task = self.tasks.spawn(work);
             async { task.await? }.map(|result| result.map_err(Arc::new)).boxed().shared()
         };
-        let making = self.underway.0.lock().entry(entry).or_insert_with(start).clone();
+        let making = self.underway.snapshots.lock().entry(entry).or_insert_with(start).clone();
         making.await.map_err(|error| error.duplicate())
     }
 

@@ -15,7 +15,7 @@ use crate::record::{self, Egress, Idempotency, Ingress, Phase, Policy, Record};
 use crate::sandbox::Claims;
 use crate::selection::Selection;
 use crate::store::Snapshot;
-use crate::templates::{Size, Template};
+use crate::templates::{Resolved, Size, Template};
 use crate::{cache, ids};
 
 pub struct Create {
@@ -289,7 +289,7 @@ impl Node {
             .snapshot(Manifest { machine, memory: None, ..disk.manifest.clone() }, Arc::default())
     }
 
-    /// The registry is asked only the first time, so a tag that moves is not followed.
+    /// The image that `label` names now, as a disk with this much free space.
     async fn cached_image(
         self: &Arc<Self>,
         owner: &str,
@@ -300,11 +300,13 @@ impl Node {
         let size = Size { disk_mib, ..self.config.size };
         size.check()?;
         self.store.access(owner, None).permits(label)?;
-        let (node, names) = (self.clone(), [owner, label].map(str::to_owned));
-        let pull = async move {
-            let (image, _pins) = node.resolve(&names[0], &names[1], credentials, None).await?;
-            node.grow(image.layers, size, image.config.into()).await
+        let found = self.recent_image(owner, label, credentials, None).await?;
+        let key = cache::key(json!(["image", found.image.digest, found.image.layers, disk_mib]));
+        let node = self.clone();
+        let grow = async move {
+            let Resolved { image, pins: _pins, .. } = found;
+            node.disk_of(image, size).await
         };
-        self.cached(owner, cache::key(json!(["image", label, disk_mib])), pull).await
+        self.cached(owner, key, grow).await
     }
 }

@@ -79,6 +79,10 @@ pub struct Pull {
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: Option<u64>,
     pub credentials: Option<Credentials>,
+    /// Keep a template of this name if it has the image that a create would get. If it has
+    /// another, the new template gets its size.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub if_changed: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]

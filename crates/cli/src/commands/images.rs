@@ -58,12 +58,14 @@ impl Action for Pull {
             memory_mb: self.size.memory,
             disk_size_mb: self.size.disk,
             credentials: None,
+            if_changed: false,
         };
         self.format.one(&pull(client, request, local).await?).await
     }
 }
 
-/// The template or snapshot of that name, or else the image's template, which is pulled if need be.
+/// The template or snapshot of that name, or else the image's template, which is pulled if it is
+/// missing or its tag has moved.
 pub async fn template_for(client: &Client, image: &str) -> Result<String> {
     let exists = async |name: &str| match client.template(name).await {
         Err(error) if error.is_not_found() => Ok(false),
@@ -75,9 +77,10 @@ pub async fn template_for(client: &Client, image: &str) -> Result<String> {
         return Ok(image.into());
     }
     let name = derived_name(image, local.as_ref());
-    if !exists(&name).await? {
-        let request =
-            templates::Pull { image: image.into(), name: name.clone(), ..Default::default() };
+    let if_changed = local.is_none();
+    if if_changed || !exists(&name).await? {
+        let (image, name) = (image.into(), name.clone());
+        let request = templates::Pull { image, name, if_changed, ..Default::default() };
         pull(client, request, local).await?;
     }
     Ok(name)

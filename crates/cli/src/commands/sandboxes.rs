@@ -19,7 +19,7 @@ const PARALLEL_REMOVALS: usize = 16;
 
 #[derive(Args)]
 pub struct Start {
-    /// A template, a snapshot, or an image to pull once [default: base]
+    /// A template, a snapshot, or an image [default: base]
     image: Option<String>,
     /// How long it lives
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::seconds)]

@@ -10,7 +10,7 @@ use coppice_vmm::Machine;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::{Image, Origin, Reference, Size, Template};
+use super::{Fallback, Image, Origin, Reference, Resolved, Size, Template};
 use crate::error::{Error, Result};
 use crate::manifest::{Chain, Defaults, Manifest};
 use crate::member::Exclusive;
@@ -22,6 +22,8 @@ const MAX_SHOWN: usize = 1 << 20;
 
 pub enum Source {
     Registry(Option<Credentials>),
+    /// The same, but a template of that name stays if it has the image that a create would get.
+    RegistryIfChanged(Option<Credentials>),
     /// What [`coppice_image::LocalImage`] exports.
     Stream(Box<dyn Read + Send>),
     /// No files, under a root of this mode.
@@ -121,17 +123,69 @@ impl Node {
         self.claim(owner, &name.name, true).await?;
         let (node, owner) = (self.clone(), owner.to_owned());
         let work = async move {
-            let disk =
-                node.image_disk(&owner, &label, source, size, Some(progress.clone())).await?;
-            progress("boot", 0, 0);
-            let image = Image::new(label, size, &disk);
-            let booted = node.boot(&disk, &image.startup, &|_| {}).await?;
-            let origin = Origin::Image { image, id: ids::uuid(), is_again: false };
-            node.keep(&owner, Some(name), origin, &booted).await
+            let report = Some(progress.clone());
+            let disk = match source {
+                Source::RegistryIfChanged(login) => {
+                    return node.pull_if_changed(&owner, name, size, label, login, progress).await;
+                }
+                // What creates go by must follow. If there is none, none is made, so that the
+                // image's layers are freed with the template.
+                Source::Registry(login) if node.known(&owner, &label).await?.is_some() => {
+                    let found = node.resolve_image(&owner, &label, login, Fallback::Never, report);
+                    let Resolved { image, pins: _pins, .. } = found.await?;
+                    node.disk_of(image, size).await?
+                }
+                source => node.image_disk(&owner, &label, source, size, report).await?,
+            };
+            node.make_template(&owner, name, Image::new(label, size, &disk), &disk, progress).await
         };
         let node = self.clone();
-        let task = self.tasks.spawn(async move { node.until_closing(work).await });
+        let task = self.tasks.spawn(async move { node.until_closing(Box::pin(work)).await });
         Ok(async { task.await? })
+    }
+
+    async fn pull_if_changed(
+        self: &Arc<Self>,
+        owner: &str,
+        name: Reference,
+        size: Size,
+        label: String,
+        credentials: Option<Credentials>,
+        progress: Progress,
+    ) -> Result<Template> {
+        let found = self.recent_image(owner, &label, credentials, Some(progress.clone())).await;
+        // Those who wait here find that the first has made the template.
+        let _alone = self.store.exclusive(format!("refresh {owner} {}", name.name)).await?;
+        let tag = name.tag.as_deref().unwrap_or(Reference::DEFAULT_TAG);
+        let existing = self.load(owner, &name.name, Some(tag)).await?.pop().map(|(row, _)| row);
+        let (found, earlier) = match (found, existing) {
+            (Ok(found), Some(row)) if row.record.manifest.image_digest == found.image.digest => {
+                return Ok(row);
+            }
+            // The template is all that the node has seen of this image, so it is not known to be old.
+            (Err(Error::Upstream(error)), Some(row)) if self.known(owner, &label).await?.is_none() => {
+                tracing::warn!(image = label, error, "using an image as it was last seen");
+                return Ok(row);
+            }
+            (found, existing) => (found?, existing.and_then(|row| row.record.image)),
+        };
+        let size = earlier.map_or(size, |image| image.size);
+        let disk = self.disk_of(found.image, size).await?;
+        self.make_template(owner, name, Image::new(label, size, &disk), &disk, progress).await
+    }
+
+    async fn make_template(
+        &self,
+        owner: &str,
+        name: Reference,
+        image: Image,
+        disk: &Snapshot,
+        progress: Progress,
+    ) -> Result<Template> {
+        progress("boot", 0, 0);
+        let booted = self.boot(disk, &image.startup, &|_| {}).await?;
+        let origin = Origin::Image { image, id: ids::uuid(), is_again: false };
+        self.keep(owner, Some(name), origin, &booted).await
     }
 
     /// An image as a disk of the right size.
@@ -144,7 +198,17 @@ impl Node {
         progress: Option<Progress>,
     ) -> Result<Arc<Snapshot>> {
         let (image, _pins) = self.convert(owner, label, source, progress).await?;
-        self.grow(image.layers, size, image.config.into()).await
+        self.disk_of(image, size).await
+    }
+
+    /// The caller keeps the image pinned.
+    pub(crate) async fn disk_of(&self, image: Converted, size: Size) -> Result<Arc<Snapshot>> {
+        let disk = self.grow(image.layers, size, image.config.into()).await?;
+        Ok(self.with_digest(&disk, image.digest))
+    }
+
+    fn with_digest(&self, disk: &Snapshot, image_digest: Option<String>) -> Arc<Snapshot> {
+        self.store.snapshot(Manifest { image_digest, ..disk.manifest.clone() }, Arc::default())
     }
 
     pub(crate) async fn convert(
@@ -160,7 +224,7 @@ impl Node {
         let conversion = Conversion::new(self, owner, Vec::new(), progress);
         let (dir, observer) = (self.store.dir.clone(), conversion.clone());
         let image = match source {
-            Source::Registry(credentials) => {
+            Source::Registry(credentials) | Source::RegistryIfChanged(credentials) => {
                 // Whoever waits here finds the layers stored, and shown.
                 let _alone = self.locks.lock(format!("pull {owner} {label}")).await;
                 let access = self.store.access(owner, credentials);
@@ -218,9 +282,9 @@ impl Node {
             (manifest.disk.base, free_mib) = (image.layers, image.size.disk_mib);
             if let Some(disk_mib) = disk_mib.filter(|&asked| asked != free_mib && !image.is_built) {
                 manifest.disk.layers.pop();
-                return self
-                    .grow(manifest.disk.layers, Size { disk_mib, ..image.size }, manifest.defaults)
-                    .await;
+                let size = Size { disk_mib, ..image.size };
+                let disk = self.grow(manifest.disk.layers, size, manifest.defaults).await?;
+                return Ok(self.with_digest(&disk, manifest.image_digest));
             }
         }
         if let Some(asked) = disk_mib.filter(|&asked| asked > free_mib) {

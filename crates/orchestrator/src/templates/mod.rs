@@ -3,13 +3,15 @@
 mod boot;
 mod images;
 mod known;
+mod push;
 mod reference;
 mod size;
 mod tags;
 
 pub(crate) use images::Shown;
 pub use images::{Progress, Source};
-pub use known::Pushed;
+pub(crate) use known::{Fallback, Lookups, Resolved};
+pub use push::Pushed;
 pub use reference::Reference;
 pub use size::Size;
 
@@ -264,6 +266,9 @@ impl Node {
         drop(naming);
         steps.done("record")?;
         catalog.sync().await?;
+        if template.source.is_some() {
+            self.store.copy_from_registries_later(snapshot.manifest.layers());
+        }
         Ok(template)
     }
 
