@@ -110,6 +110,7 @@ impl Node {
             };
             let layers = status.record.manifest.layers();
             let _pins = self.store.pin(&layers);
+            self.store.copy_from_registries(&layers).await.map_err(only_here)?;
             let unsent = self.store.catalog.without_copy(&layers).await;
             if !unsent.map_err(|error| only_here(error.into()))?.is_empty() {
                 return self.store.publish(layers).await.map_err(only_here);

@@ -273,6 +273,7 @@ impl Sandbox {
             }
             return Err(error);
         }
+        node.store.copy_from_registries_later(snapshot.manifest.layers());
         Ok(record)
     }
 

@@ -48,6 +48,7 @@ impl Store {
             for store in std::iter::repeat_n(self.clone(), UPLOADS_IN_FLIGHT) {
                 chores.spawn(supervise("an upload", move || store.clone().keep_uploading()));
             }
+            self.resume_copies().await?;
         }
         self.cache.trim().await.step("bring the cache within its bound")
     }
@@ -190,10 +191,10 @@ impl Safety {
 impl Node {
     /// It knows of these manifests only. Without a repository, the data folder counts as one.
     pub async fn safety(&self, manifests: Vec<&Manifest>) -> Result<Safety> {
-        if self.store.repository.is_none() || manifests.is_empty() {
+        if manifests.is_empty() {
             return Ok(Safety(HashSet::new()));
         }
         let layers: Vec<_> = manifests.into_iter().flat_map(Manifest::layers).collect();
-        Ok(Safety(self.store.catalog.without_copy(&layers).await?.into_iter().collect()))
+        Ok(Safety(self.store.outside_repository(&layers).await?.into_iter().collect()))
     }
 }
