@@ -9,7 +9,7 @@ from e2b import CommandExitException
 
 from lab.census import vmm
 from lab.guest import MIB, connect, create, detach, mark, marks, sh
-from lab.repository import AWS, await_uploads, empty_node, s3
+from lab.repository import AWS, KEY, await_uploads, empty_node, s3
 from lab.util import until
 
 PARTS = 5
@@ -99,6 +99,21 @@ def test_a_pause_resumes_on_a_node_with_an_empty_disk(node, host, link):
         storage = two.cli_json("df")
         assert 0 < storage["cache"]["bytes"] < storage["repository"]["layerBytes"] / 2
         assert storage["repository"]["storedBytes"] < storage["repository"]["layerBytes"]
+
+
+def test_a_first_start_with_a_profile_that_may_not_list_the_bucket(node, host, link):
+    keys = f"[lab]\naws_access_key_id = {KEY}\naws_secret_access_key = {KEY}\n"
+    host.put(f"{host.home}/account/.aws/credentials", keys.encode())
+    # If the profile were passed over, the search for a role must stay on this host.
+    env = f"HOME={host.home}/account AWS_PROFILE=lab AWS_METADATA_ENDPOINT=http://127.0.0.1:1"
+    store = f"--store 's3://lab/unlisted?endpoint=http://{link.address}'"
+    link.hides_absence = True
+    try:
+        with empty_node(node, "unlisted", next(PORTS), store, env) as unlisted:
+            unlisted.start()
+    finally:
+        link.hides_absence = False
+    assert (host.scratch / "s3/lab/unlisted/repository.json").exists()
 
 
 def test_an_outage_delays_only_what_is_not_cached(fresh, host, link):

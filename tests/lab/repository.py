@@ -36,6 +36,8 @@ class Relay(socketserver.ThreadingTCPServer):
         self.target, self.tls = target, tls
         self.is_down = False
         self.takes_uploads = True
+        # Says 403 for 404, as S3 does to a caller who may not list the bucket.
+        self.hides_absence = False
         # How many more large pieces of answers get a bit flipped.
         self.lies = 0
         self.answered_bytes = 0
@@ -53,6 +55,11 @@ class Relay(socketserver.ThreadingTCPServer):
             while (piece := bytearray(source.recv(1 << 18))) and not self.is_down:
                 if not self.takes_uploads and re.match(rb"PUT /|POST \S+\?uploads", piece):
                     break
+                # Some servers lack the request that deletes many objects.
+                if re.match(rb"POST \S+\?delete", piece):
+                    break
+                if self.hides_absence and piece.startswith(b"HTTP/1.1 404"):
+                    piece[9:12] = b"403"
                 if is_answer and self.lies and len(piece) > 8192:
                     self.lies -= 1
                     piece[-4096] ^= 1

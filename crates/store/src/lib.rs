@@ -7,6 +7,7 @@
 mod cache;
 mod ledger;
 mod location;
+mod profile;
 mod repository;
 mod trace;
 mod transfer;

@@ -85,7 +85,10 @@ impl Location {
             Self::S3(url) => {
                 coppice_http::install_tls_provider();
                 let prefix = Path::from_url_path(url.path()).map_err(io::Error::other)?;
-                let s3 = configure(AmazonS3Builder::from_env(), url)?;
+                let s3 = crate::profile::apply(AmazonS3Builder::from_env(), |name| {
+                    std::env::var(name).ok()
+                })?;
+                let s3 = configure(s3, url)?;
                 // A host without CA certificates can still use plain HTTP.
                 let without = Key::Client(ClientConfigKey::NoSystemCertificates);
                 let s3 = s3.clone().build().or_else(|_| s3.with_config(without, "true").build())?;
@@ -123,6 +126,8 @@ fn configure(mut s3: AmazonS3Builder, url: &Url) -> io::Result<AmazonS3Builder> 
     let retry_timeout = Duration::from_secs(10);
     Ok(s3
         .with_bucket_name(bucket)
+        // Objects are deleted one at a time anyway, and some servers lack the request for many.
+        .with_disable_bulk_delete(true)
         .with_virtual_hosted_style_request(is_virtual)
         .with_config(Key::Client(ClientConfigKey::Timeout), REQUEST_LIMIT)
         .with_retry(RetryConfig { max_retries: RETRIES, retry_timeout, ..RetryConfig::default() }))

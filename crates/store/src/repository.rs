@@ -14,7 +14,7 @@ use coppice_layers::{FileSource, LayerDir, LayerId};
 use futures_util::TryStreamExt;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
@@ -69,13 +69,20 @@ impl Repository {
             // It holds guests' memory.
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         }
-        match self.check().await {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let marker = Marker { version: VERSION, catalog: self.catalog.clone() };
-                self.objects.put(&self.path(MARKER), serde_json::to_vec(&marker)?.into()).await?;
-                self.check().await
-            }
-            checked => checked,
+        let Err(error) = self.check().await else { return Ok(()) };
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        let mode = match cause {
+            _ if error.kind() == io::ErrorKind::NotFound => PutMode::Overwrite,
+            // To a caller without `s3:ListBucket`, S3 says this of an object that is missing. It
+            // may also be another catalog's marker that we may not read, which must stay.
+            Some(object_store::Error::PermissionDenied { .. }) => PutMode::Create,
+            _ => return Err(error),
+        };
+        let marker = Marker { version: VERSION, catalog: self.catalog.clone() };
+        let marker = serde_json::to_vec(&marker)?.into();
+        match self.objects.put_opts(&self.path(MARKER), marker, mode.into()).await {
+            Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => self.check().await,
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -151,10 +158,16 @@ impl Repository {
         Object { digest, stored_size, .. }: &Object,
     ) -> io::Result<()> {
         self.check().await?;
-        let mut pieces = from.objects.get(&from.object(digest)).await?.into_stream();
         let mut writer = self.writer(digest, *stored_size)?;
-        while let Some(piece) = pieces.try_next().await? {
-            writer.put(piece).await?;
+        // A request has a time limit, which a large object would not be read within.
+        for start in (0..*stored_size).step_by(PART) {
+            match from.read(digest, start..(start + PART as u64).min(*stored_size)).await {
+                Ok(piece) => writer.put(piece).await?,
+                Err(error) => {
+                    let _ = writer.abort().await;
+                    return Err(error);
+                }
+            }
         }
         writer.shutdown().await
     }
@@ -241,5 +254,23 @@ impl Blob for Expanded {
             table.expand(&stored, &mut data, bytes.start).map(|()| data.into())
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_object_of_several_parts_is_copied_whole() {
+        let root = tempfile::tempdir().unwrap();
+        let open = |name| Repository::open(Location::Folder(root.path().join(name)), "a".into());
+        let (old, new) = (open("old").unwrap(), open("new").unwrap());
+        let content: Vec<u8> = (0..=250).cycle().take(2 * PART + 5).collect();
+        let object = Object { digest: "abcd".into(), size: 0, stored_size: content.len() as u64 };
+        old.create().await.and(new.create().await).unwrap();
+        old.objects.put(&old.object("abcd"), content.clone().into()).await.unwrap();
+        new.copy(&old, &object).await.unwrap();
+        assert!(std::fs::read(root.path().join("new/layers/ab/abcd")).unwrap() == content);
     }
 }
