@@ -38,15 +38,20 @@ def test_metrics_count_what_happened(node):
     node.cli("key revoke watcher")
 
 
-def spans():
+def sources():
     bodies = (body for headers, body in outside.posts if "protobuf" in str(headers))
     batches = (ExportTraceServiceRequest.FromString(body).resource_spans for body in bodies)
-    scopes = (scope for batch in batches for source in batch for scope in source.scope_spans)
+    return [source for batch in batches for source in batch]
+
+
+def spans():
+    scopes = (scope for source in sources() for scope in source.scope_spans)
     return [span for scope in scopes for span in scope.spans if span.trace_id.hex() == TRACE]
 
 
-def test_logs_and_traces_follow_a_request(node):
+def test_logs_and_traces_follow_a_request(node, host):
     variables = f"COPPICE_LOG_FORMAT=json OTEL_EXPORTER_OTLP_ENDPOINT=http://{OUTSIDE}"
+    variables += " OTEL_RESOURCE_ATTRIBUTES=service.name=sandboxes"
     without_certificates = "SSL_CERT_FILE=/dev/null SSL_CERT_DIR="
     with node.configured("", f"{variables} {without_certificates} OTEL_BSP_SCHEDULE_DELAY=200"):
         headers = {
@@ -73,6 +78,11 @@ def test_logs_and_traces_follow_a_request(node):
         until("the trace", lambda: {"POST /v2/sandboxes", "start"} <= {it.name for it in spans()})
         (start,) = (span for span in spans() if span.name == "start")
         assert {"disk", "jail", "vm", "envd"} <= {event.name for event in start.events}
+        (request,) = (span for span in spans() if span.name == "POST /v2/sandboxes")
+        assert (request.kind, start.kind) == (request.SPAN_KIND_SERVER, start.SPAN_KIND_INTERNAL)
+        sender = {it.key: it.value.string_value for it in sources()[0].resource.attributes}
+        assert sender["service.name"] == "sandboxes"
+        assert sender["service.instance.id"] == f"{host.run('uname -n')}-{node.pid}"
     outside.posts.clear()
 
 
