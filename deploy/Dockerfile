@@ -9,7 +9,7 @@ FROM debian:bookworm-slim
 RUN case $(dpkg --print-architecture) in arm64) qemu=arm ;; *) qemu=x86 ;; esac \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates curl debian-archive-keyring gpgv mmdebstrap mount nftables \
+        ca-certificates curl debian-archive-keyring gpgv mmdebstrap mount nftables openssl \
         "qemu-system-$qemu" tini util-linux xz-utils \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/target/release/coppice /usr/local/bin/

@@ -30,6 +30,12 @@ spec:
           env:
             - name: COPPICE_CATALOG
               valueFrom: {secretKeyRef: {name: coppice, key: COPPICE_CATALOG}}
+            - {name: COPPICE_LISTEN, value: "127.0.0.1:8000"}
+            - {name: COPPICE_TLS_LISTEN, value: "0.0.0.0:8443"}
+            - {name: COPPICE_TLS_CERT, value: /etc/coppice/tls/tls.crt}
+            - {name: COPPICE_TLS_KEY, value: /etc/coppice/tls/tls.key}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/coppice/tls, readOnly: true}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65534
@@ -40,15 +46,15 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           terminationMessagePolicy: FallbackToLogsOnError
           ports:
-            - {name: http, containerPort: 8000}
+            - {name: https, containerPort: 8443}
           resources:
             requests: {cpu: 500m, memory: 256Mi}
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: https, scheme: HTTPS}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: https, scheme: HTTPS}
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
@@ -56,6 +62,9 @@ spec:
             preStop:
               exec:
                 command: [sleep, "10"]
+      volumes:
+        - name: tls
+          secret: {secretName: coppice-tls}
 ---
 apiVersion: v1
 kind: Service
@@ -66,7 +75,7 @@ spec:
     app.kubernetes.io/name: coppice
     app.kubernetes.io/component: gateway
   ports:
-    - {name: http, port: 8000, targetPort: http}
+    - {name: https, port: 443, targetPort: https}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -5,6 +5,7 @@ resources:
   - namespace.yaml
   - nodes.yaml
   - gateways.yaml
+  - network-policy.yaml
 images:
   # Add newName for the registry that you pushed the image to.
   - name: coppice

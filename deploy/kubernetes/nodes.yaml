@@ -1,9 +1,13 @@
-# The kubelet evicts a pod under pressure without waiting for its drain, so let others go first.
-apiVersion: scheduling.k8s.io/v1
-kind: PriorityClass
+# GKE admits pods of a critical class only into a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
 metadata:
-  name: coppice-node
-value: 1000000
+  name: coppice-nodes
+spec:
+  hard: {pods: "5000"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -23,12 +27,19 @@ spec:
   template:
     metadata:
       labels: *labels
+      annotations:
+        # Autoscalers take a host with only DaemonSets' pods for empty. Karpenter heeds the first.
+        # The cluster autoscaler heeds only an annotation on the host (docs/deployment.md), and the
+        # second makes it drain the node before it removes a host that lacks that one.
+        karpenter.sh/do-not-disrupt: "true"
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "true"
     spec:
       nodeSelector:
         coppice/node: "true"
       tolerations:
         - {key: coppice/node, operator: Exists}
-      priorityClassName: coppice-node
+      # Short of disk or memory, the kubelet evicts any pod that is not critical, with no drain.
+      priorityClassName: system-node-critical
       automountServiceAccountToken: false
       # The Service would add variables that start with COPPICE_.
       enableServiceLinks: false
@@ -53,7 +64,12 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: COPPICE_ADVERTISE
-              value: http://$(POD_IP):8000
+              value: https://$(POD_IP)
+            # The others know a node's own certificate from the catalog, so it needs no CA.
+            - {name: COPPICE_TLS_LISTEN, value: "0.0.0.0:443"}
+            # Plain HTTP is only for the drain.
+            - {name: COPPICE_LISTEN, value: "127.0.0.1:8000"}
+            - {name: COPPICE_ENGINE, value: firecracker}
           securityContext:
             privileged: true
           volumeMounts: &mounts
@@ -75,28 +91,28 @@ spec:
           terminationMessagePath: /run/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
           ports:
-            - {name: http, containerPort: 8000}
+            - {name: https, containerPort: 443}
           # For the node itself. COPPICE_MEMORY_LIMIT bounds its VMs.
           resources:
             requests: {cpu: "1", memory: 1Gi}
           startupProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: https, scheme: HTTPS}
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: https, scheme: HTTPS}
             periodSeconds: 5
             timeoutSeconds: 5
           # Patient, since a restart of the container ends its VMs.
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: https, scheme: HTTPS}
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 15
           lifecycle:
             preStop:
               exec:
-                command: [sh, -c, 'exec coppice drain "$COPPICE_NODE_NAME"']
+                command: [sh, -c, 'coppice drain "$COPPICE_NODE_NAME" --grace 14m || exec coppice drain']
       volumes:
         - name: data
           hostPath: {path: /var/lib/coppice, type: DirectoryOrCreate}
