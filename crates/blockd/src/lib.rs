@@ -22,7 +22,7 @@ pub use error::{Error, Result};
 pub use fuse::usable as fuse_usable;
 pub use rate::Rate;
 use serde::{Deserialize, Serialize};
-pub use ublk::usable as ublk_usable;
+pub use ublk::{trial as ublk_trial, usable as ublk_usable};
 
 /// How disks reach a VMM. Memory views are always FUSE files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ use std::{
 
 use rustix::io::Errno;
 
-pub use self::host::{drain, usable};
+pub use self::host::{drain, trial, usable};
 use self::{control::Control, queue::Buffers};
 use crate::daemon::{log, volume::Volume};
 
