@@ -1,12 +1,15 @@
 """What a guest may reach, and the jail around its VMM. Every address here is the lab's own."""
 
 import re
+import socket
+
+import pytest
 
 from lab import outside
 from lab.census import status, vmm
 from lab.guest import MIB, SERVER_PORT, create, sh, start_server
 from lab.host import AGENT_PORT, OUTSIDE
-from lab.util import until
+from lab.util import PATIENCE, until
 
 GUEST, GATEWAY = "169.254.0.2", "169.254.0.1"
 
@@ -63,6 +66,62 @@ def test_the_firewall_comes_back_after_a_flush(host, sandbox):
     host.run("nft flush ruleset")
     until("the firewall", lambda: "coppice" in host.run("nft list tables"))
     assert reachable(sandbox, outside.PRIVATE, [80]) == []
+
+
+@pytest.mark.parametrize("tool", ["nft", "iptables"])
+def test_egress_survives_a_firewall_that_is_turned_on_later(host, sandbox, tool):
+    if host.attempt(f"{tool} --version").status:
+        pytest.skip(f"this host has no {tool}")
+    chain = "chain inet site passing '{ type filter hook forward priority 0; policy drop; }'"
+    turn_on, listing, turn_off = {
+        "nft": (
+            f"nft add table inet site; nft add {chain}",
+            "nft list table inet site",
+            "nft delete table inet site",
+        ),
+        "iptables": (
+            "iptables -P FORWARD DROP",
+            "iptables -S FORWARD",
+            "iptables -P FORWARD ACCEPT; iptables -F FORWARD; nft delete table ip filter || true",
+        ),
+    }[tool]
+    host.run(f"echo 0 >/proc/sys/net/ipv4/ip_forward; {turn_on}")
+    try:
+        until("the node's rules", lambda: len(re.findall(r"cop[*+]", host.run(listing))) == 2)
+        assert reachable(sandbox, outside.PRIVATE, [80]) == []
+        assert len(re.findall(r"cop[*+]", host.run(listing))) == 2
+    finally:
+        host.run(turn_off)
+
+
+def test_links_take_no_room_in_the_arp_table(host, sandbox):
+    sh(sandbox, f"curl -sS http://{OUTSIDE}/")
+    inside = f"nsenter -t {vmm(host, sandbox.sandbox_id)} -n"
+    for prefix, devices in (("", r"cop\d+"), (inside, "uplink|tap0")):
+        entries = [line.split() for line in host.run(f"{prefix} cat /proc/net/arp").splitlines()]
+        # The flags of a permanent entry.
+        assert {it[2] for it in entries if re.fullmatch(devices, it[-1])} == {"0x6"}
+    # 3 says that the MAC was given, so udev leaves it.
+    kinds = "mount -t sysfs sys /mnt && cat /mnt/class/net/cop*/addr_assign_type"
+    assert set(host.run(f"unshare -m sh -c '{kinds}'").split()) == {"3"}
+
+
+def test_segments_fit_a_link_with_a_small_mtu(host, sandbox):
+    fetch = f"""import socket
+server = socket.create_connection(("{OUTSIDE}", 8077), 60)
+print(server.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), len(server.makefile().read()))"""
+    with socket.create_server((OUTSIDE, 8077)) as listener:
+        listener.settimeout(PATIENCE)
+        host.run("ip link set eth0 mtu 1300")
+        try:
+            client = sandbox.commands.run('python3 -S -c "$F"', background=True, envs={"F": fetch})
+            with listener.accept()[0] as guest:
+                assert guest.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) <= 1260
+                guest.sendall(b"x" * 100_000)
+            segment, received = map(int, client.wait().stdout.split())
+        finally:
+            host.run("ip link set eth0 mtu 1500")
+    assert (segment <= 1260, received) == (True, 100_000)
 
 
 def test_the_ports_of_the_node_are_blocked(node, host, sandbox):

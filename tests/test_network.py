@@ -3,9 +3,10 @@
 import pytest
 
 from lab import outside
+from lab.census import vmm
 from lab.guest import connect, create, fork, sh
 from lab.host import OUTSIDE
-from lab.outside import ECHO_PORT, NAME, PRIVATE, SECOND
+from lab.outside import ECHO_PORT, GKE_SERVICE, KUBERNETES_API, NAME, PRIVATE, SECOND, SERVICE
 from lab.util import PATIENCE, until
 
 ALL = "0.0.0.0/0"
@@ -123,6 +124,20 @@ def test_what_the_operator_opens(node, host):
         host.run(f"kill {' '.join(map(str, servers))}")
 
 
+def test_what_the_operator_closes_and_the_services_of_a_cluster(node, host, sandbox):
+    sandbox.update_network({})
+    public, private = [OUTSIDE, SECOND, KUBERNETES_API, SERVICE], PRIVATE[:2]
+    assert host.run(f"wget -qO- http://{GKE_SERVICE}/") == host.address
+    assert greets(sandbox, *public, GKE_SERVICE) == public
+    flags = f"--open 10.0.0.0/8,172.16.0.0/12 --close {SECOND},10.77.0.0/16"
+    with node.configured(flags, f"KUBERNETES_SERVICE_HOST={KUBERNETES_API}"):
+        sandbox.update_network({"allow_out": [SECOND, SERVICE]})
+        assert greets(sandbox, *public, *private) == [OUTSIDE, PRIVATE[1]]
+        # The second name leads to SECOND, and the node would make the connection.
+        sandbox.update_network({"deny_out": [ALL], "allow_out": [NAME, "*.wild.test"]})
+        assert fetches(sandbox, f"http://{NAME}", "http://a.wild.test") == [True, False]
+
+
 def test_a_bad_policy_changes_nothing(node, sandbox):
     sandbox.update_network({"deny_out": [SECOND]})
     path = f"/sandboxes/{sandbox.sandbox_id}/network"
@@ -135,3 +150,39 @@ def test_a_bad_policy_changes_nothing(node, sandbox):
     ):
         assert field in node.error(400, "PUT", path, {field: value})
     assert greets(sandbox, OUTSIDE, SECOND) == [OUTSIDE]
+
+
+# Starts a flow to each of many ports of its argument.
+FLOWS = """
+import socket, sys
+sender = socket.socket(type=socket.SOCK_DGRAM)
+for port in range(20000, 28000):
+    sender.sendto(b"", (sys.argv[1], port))
+"""
+
+
+def test_a_guest_cannot_fill_a_connection_table(node, host, sandbox):
+    sandbox.update_network({})
+    limit, guest = 4096, create()
+    inside = f"nsenter -t {vmm(host, guest.sandbox_id)} -n"
+
+    def flood(address, prefix):
+        """By how much that makes the table of a namespace grow."""
+        count = f"{prefix} cat /proc/sys/net/netfilter/nf_conntrack_count"
+        before = int(host.run(count))
+        sh(guest, f'python3 -S -c "$FLOWS" {address}', envs={"FLOWS": FLOWS})
+        return int(host.run(count)) - before
+
+    # Or a slow guest's first flows would expire before its last.
+    host.run(f"{inside} sh -c 'echo 600 >/proc/sys/net/netfilter/nf_conntrack_udp_timeout'")
+    assert limit / 2 < flood(OUTSIDE, inside) < limit + 100
+    assert flood(GATEWAY, inside) < limit / 2
+    assert sh(guest, f"getent hosts {NAME}").split()[0] == OUTSIDE
+    assert sh(sandbox, f"curl -sS http://{OUTSIDE}/") == host.address
+    refused = node.api("GET", f"/sandboxes/{guest.sandbox_id}/record")["refused"]
+    assert any(target.startswith(f"udp {OUTSIDE}:2") for target in refused)
+
+    # The host's limit holds without the namespace's.
+    guest = create()
+    host.run(f"nsenter -t {vmm(host, guest.sandbox_id)} -n nft flush chain ip coppice limits")
+    assert flood(SECOND, "") < limit + 100

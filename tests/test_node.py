@@ -6,6 +6,7 @@ import pytest
 
 from lab.census import census, no_leaks
 from lab.guest import connect, create, mark, marks, sh
+from lab.node import NO_DOWNLOAD
 from lab.util import PATIENCE, until
 
 NOTHING_LEFT = ["processes", "interfaces", "firewall lines", "ublk devices", "mounts"]
@@ -35,6 +36,37 @@ def test_doctor(node, host):
 def test_auto_prefers_firecracker_and_ublk(node, host):
     report = json.loads(host.run(f"{host.coppice} doctor --data-dir {node.data}"))
     assert (report["engine"], report["block"]) == ("firecracker", "ublk")
+
+
+@pytest.mark.testhost("it needs KVM")
+def test_auto_stops_where_kvm_works_and_firecracker_does_not(node, host):
+    folder = f"{host.home}/lacking"
+    host.run(f"mkdir -p {folder}/bin && cp -al {node.data}/assets {folder}")
+    stored = json.loads(host.run(f"cat {folder}/assets/installed.json"))["firecracker"]
+    host.run(f"rm -f {folder}/assets/sha256/{stored}")
+    coppice = f"{NO_DOWNLOAD} COPPICE_DATA_DIR={folder} PATH={folder}/bin:/bin {host.coppice}"
+    try:
+        for cause in ("not installed", f"{folder}/bin/firecracker"):
+            for command in ("setup", "serve --listen 127.0.0.1:0", "bench", "doctor"):
+                done = host.attempt(f"{coppice} {command}")
+                said = (done.out + done.err).partition("KVM works here, but")[2]
+                assert (done.status, cause in said) == (1, True), done
+            host.put(f"{folder}/bin/firecracker", b"#!/bin/sh\nexit 1\n", 0o755)
+    finally:
+        host.run(f"rm -r {folder}")
+
+
+@pytest.mark.testhost("it needs ublk")
+def test_ublk_is_not_tried_again_on_a_kernel_that_it_crashed(node, host):
+    marker = f"{node.data}/ublk-trial"
+    assert host.run(f"cat {marker}") == host.run("echo $(uname -r) passed")
+    assert host.run("ls /dev | grep '^ublkc' | grep -v '^ublkc7.....$' || true") == ""
+    host.run(f"sed -i s/passed/started/ {marker}")
+    try:
+        report = json.loads(host.run(f"{host.coppice} doctor --data-dir {node.data}"))
+        assert (report["block"], marker in report["block_reason"]) == ("fuse", True)
+    finally:
+        host.run(f"sed -i s/started/passed/ {marker}")
 
 
 def test_env_points_the_sdk_at_the_node(node, host):

@@ -15,6 +15,8 @@ NAME = "www.outside.test"
 ECHO_PORT = 7
 # One in each range that guests must not reach. The HTTP server answers on all of them.
 PRIVATE = ["10.77.0.1", "172.16.77.1", "192.168.77.1", "100.64.77.1", "169.254.77.1"]
+# Stand-ins for a Service of a GKE cluster, and for two of a cluster with a range of its own choice.
+GKE_SERVICE, KUBERNETES_API, SERVICE = "34.118.230.77", "198.51.100.1", "198.51.100.77"
 # A second public address.
 SECOND = "203.0.113.3"
 DOMAIN = "sandbox.test"
@@ -97,7 +99,7 @@ def serve(scratch: Path) -> None:
     https = socketserver.ThreadingTCPServer(("0.0.0.0", 443), WhoAsks)
     https.socket = tls.wrap_socket(https.socket, server_side=True, do_handshake_on_connect=False)
     call("ip", "address", "add", f"{SECOND}/24", "dev", BRIDGE)
-    for address in PRIVATE:
+    for address in (*PRIVATE, GKE_SERVICE, KUBERNETES_API, SERVICE):
         call("ip", "address", "add", f"{address}/32", "dev", "lo")
     for server in (
         socketserver.ThreadingTCPServer(("0.0.0.0", 80), WhoAsks),

@@ -22,7 +22,7 @@ MODULES = [
     *("virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth", "sch_tbf"),
     *("nf_tables", "nft_chain_nat", "nft_ct", "nft_masq", "nft_nat", "nft_redir", "nft_limit"),
     *("nft_reject_inet", "nft_reject_ipv4", "nft_fib_inet", "nf_conntrack_netlink"),
-    *("nft_log", "nfnetlink_log"),
+    *("nft_log", "nfnetlink_log", "nft_connlimit"),
 ]
 
 EARLY_INIT = """#!/bin/busybox sh

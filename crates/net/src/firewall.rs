@@ -1,15 +1,16 @@
-//! The host's side: one nftables table for all sandboxes, and forwarding.
+//! The host's side: one nftables table for all sandboxes.
 
 use std::io;
 use std::process::Stdio;
 use std::sync::Arc;
 
-use coppice_protocol::ranges::PRIVATE;
+use coppice_protocol::error_chain;
+use ipnet::Ipv4Net;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::policy::{Open, Site};
-use crate::{Error, Step};
+use crate::{Error, Step, forwarding, nftables};
 
 /// What the host's end of every link is called, followed by its slot.
 pub(crate) const LINK_PREFIX: &str = "cop";
@@ -17,9 +18,15 @@ pub(crate) const LINK_PREFIX: &str = "cop";
 /// Declaring the table first makes deleting it safe whether or not it exists.
 const REMOVE: &str = "table inet coppice\ndelete table inet coppice\n";
 
-/// Each namespace refuses private ranges too. These rules hold even if its own are lost.
+/// Each namespace refuses closed ranges and limits connections too. These rules hold even if its
+/// own are lost, or if a guest makes it forget a connection that the host still tracks, as with a
+/// reset whose TTL ends between the two. The MSS is clamped because guests have an MTU of 1500,
+/// and on a network with less the ICMP messages that would tell their peers are often filtered.
 fn rules(site: &Site) -> String {
-    let closed = PRIVATE.map(|net| net.to_string()).join(", ");
+    // nft refuses a set whose ranges overlap.
+    let closed: Vec<_> = Ipv4Net::aggregate(&site.closed).iter().map(Ipv4Net::to_string).collect();
+    let closed = closed.join(", ");
+    let (most, rate) = (site.connections, site.connection_rate());
     // A range never opens the node's own ports.
     let (mut ports, mut ranges) = (String::new(), String::new());
     for Open { net, port, .. } in site.open.iter().filter(|open| open.local.is_none()) {
@@ -34,6 +41,22 @@ fn rules(site: &Site) -> String {
     format!(
         r#"
 table inet coppice {{
+    set opening {{ type iface_index; size 1048576; flags dynamic, timeout; timeout 1m; }}
+    set connections {{ type iface_index; size 1048576; flags dynamic; }}
+    chain limits {{
+        update @opening {{ iif limit rate over {rate}/second burst {most} packets }} drop
+        add @connections {{ iif ct count over {most} }} jump refuse
+    }}
+    chain arriving {{
+        type filter hook input priority -9
+        iifname "cop*" ct status & confirmed == 0 jump limits
+    }}
+    chain passing {{
+        type filter hook forward priority -9
+        iifname "cop*" ct status & confirmed == 0 jump limits
+        iifname "cop*" tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu
+        oifname "cop*" tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu
+    }}
     chain refuse {{
         meta l4proto tcp reject with tcp reset
         reject with icmpx type admin-prohibited
@@ -65,49 +88,40 @@ pub(crate) async fn install(site: &Site) -> Result<(), Error> {
     nft(&format!("{REMOVE}{}", rules(site)))
         .await
         .step("install the firewall with `nft` (nftables)")?;
-    std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").step("turn on IP forwarding")?;
-    // Docker and ufw drop forwarded packets by default. Our own table still filters them.
-    if iptables(&["-S", "FORWARD"]).await.is_some_and(|rules| rules.contains("-P FORWARD DROP")) {
-        for direction in ["-i", "-o"] {
-            if pass_through("-C", direction).await.is_none() {
-                pass_through("-I", direction).await;
-            }
-        }
-    }
+    forwarding::turn_on().step("turn on IP forwarding")?;
+    forwarding::let_through().await;
     Ok(())
 }
 
-/// Puts the rules back whenever they are gone, as after a reload of the host's own firewall.
+/// Puts back what a change to the host's own firewall has undone, such as a reload or `ufw enable`.
 pub(crate) async fn keep_installed(site: Arc<Site>) {
-    loop {
+    let mut examined = None;
+    for second in 0u64.. {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        if matches!(crate::nftables::has_inet_table("coppice"), Ok(false)) {
+        if matches!(nftables::has_inet_table("coppice"), Ok(false)) {
             tracing::warn!("the nftables table `coppice` was removed; installing it again");
             if let Err(error) = install(&site).await {
-                tracing::error!(error = coppice_protocol::error_chain(&error), "no firewall");
+                tracing::error!(error = error_chain(&error), "no firewall");
             }
+            continue;
+        }
+        // It worked at the start, and the next second brings another try.
+        let _ = forwarding::turn_on();
+        // Starting programs is costly, so do it only after a change. Legacy iptables counts none.
+        let generation = nftables::generation().ok();
+        if generation != examined || second % 5 == 0 && forwarding::has_legacy_filter() {
+            examined = generation;
+            forwarding::let_through().await;
         }
     }
 }
 
 pub(crate) async fn remove() -> Result<(), Error> {
-    for direction in ["-i", "-o"] {
-        pass_through("-D", direction).await;
-    }
+    forwarding::withdraw().await;
     nft(REMOVE).await.step("remove the firewall")
 }
 
-async fn pass_through(action: &str, direction: &str) -> Option<String> {
-    iptables(&[action, "FORWARD", direction, &format!("{LINK_PREFIX}+"), "-j", "ACCEPT"]).await
-}
-
-/// What `iptables` printed, if it is installed and succeeded.
-async fn iptables(args: &[&str]) -> Option<String> {
-    let output = Command::new("iptables").arg("-w").args(args).output().await.ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
-}
-
-async fn nft(script: &str) -> io::Result<()> {
+pub(crate) async fn nft(script: &str) -> io::Result<()> {
     let mut command = Command::new("nft");
     let mut child =
         command.args(["-f", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;

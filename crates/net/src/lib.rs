@@ -8,9 +8,11 @@
 //! the node reaches a guest with a socket made inside its namespace. Namespaces have no name and
 //! no mount, so the kernel removes each, with its devices, when its VMM and the node let go of it.
 
+mod closed;
 mod dns;
 mod dns_message;
 mod firewall;
+mod forwarding;
 mod gate;
 mod guard;
 mod namespace;
@@ -21,10 +23,11 @@ mod policy;
 mod refusals;
 mod subnet;
 
+pub use closed::{Range, kubernetes_services};
 pub use dns::{host_resolvers, parse_resolver};
 pub use guard::Attached;
 pub use namespace::{Namespace, TAP, TAP_GROUP};
-pub use network::{Config, Network};
+pub use network::{Config, DEFAULT_CONNECTIONS, Network};
 pub use policy::{Opening, Policy};
 pub use subnet::Subnet;
 

@@ -17,6 +17,9 @@ pub const TAP: &str = "tap0";
 /// The group that may attach to a tap device. It owns nothing else.
 pub const TAP_GROUP: u32 = 2_000_000_000;
 pub(crate) const UPLINK: &str = "uplink";
+/// The MACs of the two ends of a link to the host. No two links meet, so all have the same ones.
+pub(crate) const UPLINK_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x04];
+pub(crate) const HOST_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x03];
 
 #[derive(Debug)]
 pub struct Namespace {
@@ -46,14 +49,12 @@ impl Namespace {
     /// Routes the guest's traffic over [`UPLINK`].
     pub(crate) fn route_out(&self, own: Ipv4Addr, host: Ipv4Addr) -> io::Result<()> {
         self.enter(|| {
-            // The reverse-path filter drops packets with a forged source, which NAT may let by.
-            fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "1")?;
-            fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/rp_filter"), "1")?;
             fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
             let netlink = Netlink::route()?;
             let index = netlink.index_of(UPLINK)?;
             netlink.add_address(index, own, 31)?;
             netlink.set_up(index, None)?;
+            netlink.add_neighbour(index, host, HOST_MAC)?;
             netlink.add_default_route(host)
         })
     }
@@ -151,6 +152,10 @@ fn add_tap() -> io::Result<()> {
     };
     let made = std::thread::Builder::new().spawn(make)?.join();
     made.map_err(|_| io::Error::other("its thread panicked"))??;
+    // The reverse-path filter drops packets with a forged source. NAT may let those by, and each
+    // forged ARP request would take an entry of the host's ARP table.
+    fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "1")?;
+    fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/rp_filter"), "1")?;
     let netlink = Netlink::route()?;
     let index = netlink.index_of(TAP)?;
     netlink.set_up(index, Some(GATEWAY_MAC))?;

@@ -62,6 +62,11 @@ impl Netlink {
 
     /// Sends messages and reads the first reply, which may be an error.
     pub(crate) fn send(&self, messages: &[u8]) -> io::Result<()> {
+        self.ask(messages).map(drop)
+    }
+
+    /// Like [`Self::send`], and returns the four bytes that follow the reply's header.
+    pub(crate) fn ask(&self, messages: &[u8]) -> io::Result<[u8; 4]> {
         if messages.len() > 64 << 10 {
             rustix::net::sockopt::set_socket_send_buffer_size_force(&self.0, messages.len() * 2)?;
         }
@@ -71,7 +76,7 @@ impl Netlink {
         let [_, _, _, _, low, high, .., a, b, c, d] = reply;
         match (u16::from_ne_bytes([low, high]).into(), i32::from_ne_bytes([a, b, c, d])) {
             (libc::NLMSG_ERROR, error @ ..0) => Err(io::Error::from_raw_os_error(-error)),
-            _ => Ok(()),
+            _ => Ok([a, b, c, d]),
         }
     }
 
@@ -84,18 +89,25 @@ impl Netlink {
         self.send(&message(libc::RTM_NEWLINK, ACKED, &[link_header(index, true), mac]))
     }
 
-    /// Makes a veth pair with `peer` in another namespace.
-    pub(crate) fn add_veth(&self, name: &str, peer: &str, to: BorrowedFd<'_>) -> io::Result<()> {
+    /// Makes a veth pair with `peer` in another namespace. Each end is a name and a MAC. udev
+    /// replaces a MAC that the kernel chose, at some later time, and keeps one that is given here.
+    pub(crate) fn add_veth(
+        &self,
+        own: (&str, [u8; 6]),
+        peer: (&str, [u8; 6]),
+        to: BorrowedFd<'_>,
+    ) -> io::Result<()> {
         // One queue each way: the default is one for every CPU, in every sandbox.
-        let end = |name| {
+        let end = |(name, mac): (&str, [u8; 6])| {
             let queues = [libc::IFLA_NUM_TX_QUEUES, libc::IFLA_NUM_RX_QUEUES];
             let queues = queues.map(|kind| attr(kind, &1u32.to_ne_bytes())).concat();
-            [link_header(0, false), text(libc::IFLA_IFNAME, name), queues].concat()
+            let mac = attr(libc::IFLA_ADDRESS, &mac);
+            [link_header(0, false), text(libc::IFLA_IFNAME, name), mac, queues].concat()
         };
         let peer = [end(peer), attr(libc::IFLA_NET_NS_FD, &to.as_raw_fd().to_ne_bytes())];
         let data = nest(libc::IFLA_INFO_DATA, &[nest(1 /* VETH_INFO_PEER */, &peer)]);
         let info = nest(libc::IFLA_LINKINFO, &[text(libc::IFLA_INFO_KIND, "veth"), data]);
-        self.send(&message(libc::RTM_NEWLINK, CREATE, &[end(name), info]))
+        self.send(&message(libc::RTM_NEWLINK, CREATE, &[end(own), info]))
     }
 
     pub(crate) fn add_address(&self, index: u32, ip: Ipv4Addr, prefix_len: u8) -> io::Result<()> {
@@ -104,6 +116,8 @@ impl Netlink {
         self.send(&message(libc::RTM_NEWADDR, CREATE, &parts))
     }
 
+    /// A permanent entry. Those do not count towards the limit of the ARP table, which all
+    /// namespaces share and which is 1,024 entries by default.
     pub(crate) fn add_neighbour(&self, index: u32, ip: Ipv4Addr, mac: [u8; 6]) -> io::Result<()> {
         let [low, high] = libc::NUD_PERMANENT.to_ne_bytes();
         let header = [[INET, 0, 0, 0], index.to_ne_bytes(), [low, high, 0, 0]].concat();

@@ -8,16 +8,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use coppice_protocol::error_chain;
+use coppice_supervise::supervise;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use crate::firewall::{self, LINK_PREFIX};
-use crate::namespace::{Namespace, UPLINK};
+use crate::namespace::{HOST_MAC, Namespace, UPLINK, UPLINK_MAC};
 use crate::netlink::Netlink;
 use crate::policy::{Opening, Policy, Site};
-use crate::{Attached, Error, Step, Subnet};
+use crate::{Attached, Error, Range, Step, Subnet};
 
 const KEPT_READY: usize = 4;
+pub const DEFAULT_CONNECTIONS: u32 = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -27,6 +29,10 @@ pub struct Config {
     pub open: Vec<Opening>,
     /// Reachable under any policy.
     pub always_open: Vec<Opening>,
+    /// Out of reach, as private ranges are.
+    pub close: Vec<Range>,
+    /// How many connections one sandbox may have open.
+    pub connections: u32,
     /// The bytes a second that a sandbox's link to the host carries, each way.
     pub rate: Option<u64>,
 }
@@ -45,7 +51,7 @@ pub struct Network {
 
 impl Network {
     pub async fn start(config: Config) -> Result<Arc<Self>, Error> {
-        let mut site = Site { resolvers: config.resolvers, open: Vec::new() };
+        let mut site = Site::new(config.resolvers, &config.close, config.connections);
         for (openings, always) in [(&config.always_open, true), (&config.open, false)] {
             for opening in openings {
                 site.add(opening, always).await.step("open a host to guests")?;
@@ -60,7 +66,9 @@ impl Network {
             next_slot: AtomicU32::new(0),
             ready: Mutex::default(),
             open: true.into(),
-            guard: tokio::spawn(firewall::keep_installed(site)),
+            guard: tokio::spawn(supervise("firewall", move || {
+                firewall::keep_installed(site.clone())
+            })),
         });
         network.fill().await?;
         Ok(network)
@@ -130,7 +138,7 @@ impl Network {
         for _ in 0..self.subnet.slots() {
             let slot = self.next_slot.fetch_add(1, Ordering::Relaxed) % self.subnet.slots();
             let name = format!("{LINK_PREFIX}{slot}");
-            match netlink.add_veth(&name, UPLINK, namespace.as_fd()) {
+            match netlink.add_veth((&name, HOST_MAC), (UPLINK, UPLINK_MAC), namespace.as_fd()) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 result => result?,
             }
@@ -139,6 +147,7 @@ impl Network {
             let index = netlink.index_of(&name)?;
             netlink.add_address(index, host, 31)?;
             netlink.set_up(index, None)?;
+            netlink.add_neighbour(index, own, UPLINK_MAC)?;
             if let Some(rate) = self.rate {
                 netlink.shape(index, rate)?;
                 let inside = namespace.enter(Netlink::route)?;

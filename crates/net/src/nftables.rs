@@ -1,18 +1,20 @@
 //! The rules inside a sandbox's namespace, sent over netlink so that no create waits for `nft`.
 //!
 //! ```text
+//! query, answer (raw)   DNS at the gateway is not tracked, so it counts against no limit
 //! divert (prerouting)   TCP that only a domain could allow goes to the gate
-//! egress (forward)      opened always > private and not opened > allowed > denied
+//! egress (forward)      opened always > closed and not opened > allowed > denied
+//! passing, arriving     the first packet of a guest's connection goes to `limits`
+//! limits                too fast: drop, so that TCP tries again; too many open: refuse
 //! refuse                log, then reset or reject
 //! out (postrouting)     masquerade
 //! ```
 //!
-//! No rule looks at the state of a connection, so a new policy ends those that it forbids.
+//! No rule of the policy looks at the state of a connection, so a new policy ends those that it forbids.
 
 use std::io;
 
 use coppice_protocol::control::GATEWAY;
-use coppice_protocol::ranges::PRIVATE;
 use ipnet::Ipv4Net;
 
 use crate::gate;
@@ -25,6 +27,7 @@ const TABLE: &str = "coppice";
 /// `NLM_F_CREATE | NLM_F_APPEND`
 const ADD: u16 = 0xc00;
 const TCP: u8 = 6;
+const UDP: u8 = 17;
 /// The group that refusals are logged to.
 pub(crate) const LOG_GROUP: u16 = 0;
 
@@ -55,11 +58,12 @@ fn meta(key: i32, operator: Is, value: &[u8]) -> Rule {
     [expression("meta", &[number(1, 1), number(2, key)]), compare(operator, value)].concat()
 }
 
+fn load(header: i32, offset: i32, len: i32) -> Rule {
+    expression("payload", &[number(1, 1), number(2, header), number(3, offset), number(4, len)])
+}
+
 /// The destination is in `net`, and has `port` if one is given.
 fn to(net: Ipv4Net, port: Option<u16>) -> Rule {
-    let load = |header, offset, len| {
-        expression("payload", &[number(1, 1), number(2, header), number(3, offset), number(4, len)])
-    };
     let address = [
         load(1 /* network */, 16, 4),
         compare(Is::AtLeast, &net.network().octets()),
@@ -74,9 +78,48 @@ fn verdict(parts: &[Vec<u8>]) -> Rule {
     expression("immediate", &[number(1, 0), nest(2, &[nest(2, parts)])])
 }
 
+fn goto(chain: &str) -> Rule {
+    verdict(&[number(1, -4), text(2, chain)])
+}
+
+/// Bounds what a guest adds to the kernel's connection table. The node's own connections to the
+/// guest are not counted, so a guest that has reached its limit still takes commands.
+fn limits(site: &Site) -> Vec<(&'static str, Rule)> {
+    let from_guest = meta(6 /* iifname */, Is::Equal, format!("{TAP}\0").as_bytes());
+    let is_udp = meta(16 /* l4proto */, Is::Equal, &[UDP]);
+    let from_dns = [load(2 /* transport */, 0, 2), compare(Is::Equal, &53u16.to_be_bytes())];
+    let notrack = expression("notrack", &[]);
+
+    // The state `new` would also match every later packet of a flow that gets no answer.
+    let confirmed = nest(4, &[attr(1, &8u32.to_ne_bytes())]);
+    let mask = [number(1, 1), number(2, 1), number(3, 4), confirmed, nest(5, &[attr(1, &[0; 4])])];
+    let count_first_packet = [
+        from_guest,
+        expression("ct", &[number(1, 1), number(2, 2 /* status */)]),
+        expression("bitwise", &mask),
+        compare(Is::Equal, &[0; 4]),
+        goto("limits"),
+    ];
+    let most = site.connections.to_be_bytes();
+    let over_rate = [
+        attr(1, &u64::from(site.connection_rate()).to_be_bytes()),
+        attr(2 /* seconds */, &1u64.to_be_bytes()),
+        attr(3 /* burst */, &most),
+        number(5, 1 /* over */),
+    ];
+    let over_count = expression("connlimit", &[attr(1, &most), number(2, 1 /* over */)]);
+    vec![
+        ("query", [is_udp.clone(), to(GATEWAY.into(), Some(53)), notrack.clone()].concat()),
+        ("answer", [is_udp, from_dns.concat(), notrack].concat()),
+        ("passing", count_first_packet.concat()),
+        ("arriving", count_first_packet.concat()),
+        ("limits", [expression("limit", &over_rate), verdict(&[number(1, 0 /* drop */)])].concat()),
+        ("limits", [over_count, goto("refuse")].concat()),
+    ]
+}
+
 fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
     let accept = verdict(&[number(1, 1)]);
-    let goto = |chain| verdict(&[number(1, -4), text(2, chain)]);
     let then = |test: Rule, action: &Rule| [test, action.clone()].concat();
     let is_tcp = meta(16 /* l4proto */, Is::Equal, &[TCP]);
     let inwards = meta(6 /* iifname */, Is::Not, format!("{TAP}\0").as_bytes());
@@ -104,7 +147,7 @@ fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
     };
     add("egress", &mut passed(), accept.clone());
     add("egress", &mut opened(false), goto("policy"));
-    add("egress", &mut PRIVATE.iter().map(|&net| to(net, None)), goto("refuse"));
+    add("egress", &mut site.closed.iter().map(|&net| to(net, None)), goto("refuse"));
     add("egress", &mut std::iter::once(Rule::new()), goto("policy"));
     add("policy", &mut allowed(), accept.clone());
     add("policy", &mut denied(), goto("refuse"));
@@ -130,6 +173,12 @@ pub(crate) fn apply(socket: &Netlink, site: &Site, policy: &Policy) -> io::Resul
         ("divert", hook("nat", 0, -100)),
         ("egress", hook("filter", 2, 0)),
         ("out", hook("nat", 4, 100)),
+        ("query", hook("filter", 0, -300)),
+        ("answer", hook("filter", 3, -300)),
+        // After `egress`, so that what the policy refuses uses up nothing.
+        ("passing", hook("filter", 2, 10)),
+        ("arriving", hook("filter", 1, 0)),
+        ("limits", Vec::new()),
         ("policy", Vec::new()),
         ("refuse", Vec::new()),
     ];
@@ -138,7 +187,7 @@ pub(crate) fn apply(socket: &Netlink, site: &Site, policy: &Policy) -> io::Resul
     let mut batch = vec![edge(0x10), table(0), request(8 /* delete rules */, 0, &[])];
     batch.extend(chains.map(|(name, hook)| request(3 /* chain */, 0x400, &[text(3, name), hook])));
     let rule = |(chain, rule)| request(6 /* rule */, ADD, &[text(2, chain), nest(4, &[rule])]);
-    batch.extend(rules(site, policy).into_iter().map(rule));
+    batch.extend(rules(site, policy).into_iter().chain(limits(site)).map(rule));
     // Errors come before the one acknowledgement that is asked for.
     batch.extend([table(ACKED), edge(0x11)]);
     socket.send(&batch.concat())
@@ -152,4 +201,11 @@ pub(crate) fn has_inet_table(name: &str) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         answer => answer.map(|()| true),
     }
+}
+
+/// A number that changes with each change to nftables in the calling thread's namespace.
+pub(crate) fn generation() -> io::Result<u16> {
+    let get = message(u16::from_be_bytes([SUBSYSTEM, 16]), REQUEST, &[vec![0; 4]]);
+    let [_, _, high, low] = Netlink::filter()?.ask(&get)?;
+    Ok(u16::from_be_bytes([high, low]))
 }

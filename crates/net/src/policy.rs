@@ -8,6 +8,8 @@ use coppice_protocol::control::GATEWAY;
 use coppice_protocol::ranges::PRIVATE;
 use ipnet::{IpNet, Ipv4Net};
 
+use crate::closed::{Range, without};
+
 /// Of each list. Every packet passes one rule for each entry.
 const MAX_ENTRIES: usize = 1024;
 
@@ -21,7 +23,7 @@ pub struct Policy {
     pub(crate) name_servers: Vec<Ipv4Addr>,
 }
 
-fn range(text: &str) -> Option<IpNet> {
+pub(crate) fn range(text: &str) -> Option<IpNet> {
     text.parse().ok().or_else(|| text.parse::<std::net::IpAddr>().ok().map(IpNet::from))
 }
 
@@ -135,14 +137,30 @@ pub(crate) struct Open {
 pub(crate) struct Site {
     pub(crate) resolvers: Vec<SocketAddr>,
     pub(crate) open: Vec<Open>,
+    /// The private ranges and those that the operator closed. They may overlap.
+    pub(crate) closed: Vec<Ipv4Net>,
+    /// How many connections one sandbox may have open, and may make in a burst.
+    pub(crate) connections: u32,
 }
 
 impl Site {
+    pub(crate) fn new(resolvers: Vec<SocketAddr>, close: &[Range], connections: u32) -> Self {
+        let closed = PRIVATE.into_iter().chain(close.iter().map(|range| range.0)).collect();
+        Self { resolvers, open: Vec::new(), closed, connections }
+    }
+
+    /// How many connections one sandbox may make in a second after its burst. The kernel tracks a
+    /// connection for two minutes after its end, so a limit on open ones alone would bound nothing.
+    pub(crate) fn connection_rate(&self) -> u32 {
+        self.connections.div_ceil(20)
+    }
+
     /// Looks names up once. Guests are told the same addresses, so they match the firewall.
     pub(crate) async fn add(&mut self, opening: &Opening, always: bool) -> io::Result<()> {
         let (host, port) = match opening {
             &Opening::Range(net) => {
-                self.open.push(Open { net, port: None, name: None, always, local: None });
+                let open = |net| Open { net, port: None, name: None, always, local: None };
+                self.open.extend(without(net, &self.closed[PRIVATE.len()..]).into_iter().map(open));
                 return Ok(());
             }
             Opening::Port(host, port) => (host, *port),
@@ -165,7 +183,7 @@ impl Site {
         let opens = |open: &Open| {
             open.net.contains(to.ip()) && open.port.is_none_or(|port| port == to.port())
         };
-        !PRIVATE.iter().any(|net| net.contains(to.ip())) || self.open.iter().any(opens)
+        !self.closed.iter().any(|net| net.contains(to.ip())) || self.open.iter().any(opens)
     }
 
     pub(crate) fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Open> {

@@ -8,7 +8,7 @@ const fn net(a: u8, b: u8, c: u8, d: u8, prefix_len: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix_len)
 }
 
-pub const PRIVATE: [Ipv4Net; 11] = [
+pub const PRIVATE: [Ipv4Net; 12] = [
     net(0, 0, 0, 0, 8),
     net(10, 0, 0, 0, 8),
     net(100, 64, 0, 0, 10),
@@ -21,6 +21,8 @@ pub const PRIVATE: [Ipv4Net; 11] = [
     net(224, 0, 0, 0, 3),
     // Public, but where Azure's hosts answer their VMs.
     net(168, 63, 129, 16, 32),
+    // Public, but Google keeps it for the Services inside GKE clusters.
+    net(34, 118, 224, 0, 20),
 ];
 
 pub fn is_private(address: IpAddr) -> bool {

@@ -80,6 +80,7 @@ fn examine(settings: &Settings) -> Report {
     let installed = assets.as_ref().is_some_and(|assets| assets.base_rootfs().is_ok());
     let firecracker =
         assets.and_then(|assets| assets.firecracker()).or_else(|| find_program("firecracker"));
+    let firecracker = choice::firecracker_version(firecracker);
 
     let works = |usable: Result<(), String>| usable.map(|()| "works".to_owned());
     let has =
@@ -116,7 +117,7 @@ fn examine(settings: &Settings) -> Report {
         check(
             "Firecracker",
             false,
-            firecracker.clone().ok_or("not installed".into()).and_then(version),
+            firecracker.clone(),
             "run `coppice setup` where GitHub is in reach, or with --firecracker",
         ),
         check(
@@ -128,8 +129,8 @@ fn examine(settings: &Settings) -> Report {
         check(
             "ublk",
             false,
-            works(coppice_blockd::ublk_usable()),
-            "use a kernel with the module ublk_drv, for faster disks",
+            works(choice::ublk_usable(settings.data_dir(), false)),
+            "for faster disks, use a recent kernel with ublk_drv (Ubuntu: linux-modules-extra)",
         ),
         check("FUSE", true, works(coppice_blockd::fuse_usable()), "run `modprobe fuse`"),
         check(
@@ -144,14 +145,20 @@ fn examine(settings: &Settings) -> Report {
         ),
         check("nft", true, program("nft"), "install nftables"),
         check(
+            "conntrack",
+            false,
+            connection_table(),
+            "raise the sysctls net.netfilter.nf_conntrack_max and nf_conntrack_buckets to that",
+        ),
+        check(
             "mmdebstrap",
             false,
             program("mmdebstrap"),
             "install mmdebstrap and debian-archive-keyring, which setup needs",
         ),
     ];
-    let (engine, engine_reason) = outcome(choice::engine(settings.engine, firecracker.is_some()));
-    let (block, block_reason) = outcome(choice::block(settings.block));
+    let (engine, engine_reason) = outcome(choice::engine(settings.engine, firecracker.map(drop)));
+    let (block, block_reason) = outcome(choice::block(settings.block, settings.data_dir(), false));
     let ready = engine.is_some()
         && block.is_some()
         && checks.iter().all(|check| check.ok || !check.required);
@@ -172,6 +179,27 @@ fn kernel() -> Result<String, String> {
     if numbers[..] >= [5, 11][..] { Ok(release) } else { Err(format!("{release} is too old")) }
 }
 
+/// Whether the kernel's connection table, which all sandboxes share, suits the host's size.
+pub fn connection_table() -> Result<String, String> {
+    // Until the module is loaded there is no setting. This is its default on all but tiny hosts.
+    const DEFAULT: u64 = 262_144;
+    let setting = std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_max");
+    let entries = setting.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT);
+    let memory = rustix::system::sysinfo();
+    table_suits(entries, memory.totalram * u64::from(memory.mem_unit))
+}
+
+/// It must hold the open connections of a sandbox at the default limit for each GiB of memory, and
+/// well over all that one sandbox can leave in it.
+fn table_suits(entries: u64, memory_bytes: u64) -> Result<String, String> {
+    let wanted = (memory_bytes >> 30).max(16) * u64::from(coppice_net::DEFAULT_CONNECTIONS);
+    match entries {
+        0 => Ok("no limit".to_owned()),
+        _ if entries >= wanted => Ok(format!("{entries} entries")),
+        _ => Err(format!("nf_conntrack_max is {entries}, and this host should have {wanted}")),
+    }
+}
+
 fn render(report: &Report) -> String {
     let mut lines = Vec::new();
     for Check { name, ok, required, detail, advice } in &report.checks {
@@ -190,4 +218,16 @@ fn render(report: &Report) -> String {
     lines.push(format!("\nengine: {}", choice(&report.engine, &report.engine_reason)));
     lines.push(format!("disks:  {}", choice(&report.block, &report.block_reason)));
     lines.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::table_suits;
+
+    #[test]
+    fn a_large_host_needs_more_than_the_default_connection_table() {
+        assert_eq!(table_suits(262_144, 64 << 30).unwrap(), "262144 entries");
+        assert!(table_suits(262_144, 384 << 30).unwrap_err().ends_with("should have 1572864"));
+        assert!(table_suits(8192, 1 << 30).unwrap_err().ends_with("should have 65536"));
+    }
 }

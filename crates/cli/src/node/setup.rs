@@ -32,6 +32,8 @@ impl Setup {
         let installed = installed.ok_or(Stopped(libc::SIGINT))??;
         bar.clear();
         installed.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        // Beside a running node setup ends early, and must still fail if no engine could be used.
+        settings.choose_engine()?;
 
         let leave = |why: String| {
             print(format!(

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
-use coppice_net::Subnet;
+use coppice_net::{DEFAULT_CONNECTIONS, Range, Subnet};
 use coppice_orchestrator::{Config, DataDir, Joining, Location, Rules, Size, Storage, Webhooks};
 use coppice_protocol::memory::Hibernate;
+use coppice_vmm::EngineKind;
 
 use super::Settings;
 use super::values::{CatalogPlace, SizeClass};
@@ -85,6 +86,28 @@ impl Settings {
         })
     }
 
+    /// The engine, and why. A data folder that has no Firecracker gets the one on `PATH`.
+    pub fn choose_engine(&self) -> Result<(EngineKind, String)> {
+        let assets = self.assets()?;
+        let stored = assets.current()?.firecracker.map(|digest| assets.path(&digest));
+        let on_path = coppice_vmm::find_program("firecracker").filter(|_| stored.is_none());
+        let firecracker = match on_path.map(|binary| assets.set_firecracker(&binary)) {
+            Some(Err(error)) => Err(coppice_protocol::error_chain(&error)),
+            _ => choice::firecracker_version(assets.firecracker()).map(drop),
+        };
+        choice::engine(self.engine, firecracker)
+    }
+
+    /// What `--close` names and, in a pod, the Services of its cluster.
+    fn closed_ranges(&self) -> Vec<Range> {
+        let api = std::env::var("KUBERNETES_SERVICE_HOST").ok().and_then(|api| api.parse().ok());
+        let services = api.and_then(|api| coppice_net::kubernetes_services(api, &self.close));
+        if let Some(range) = services {
+            tracing::info!("closing {range} to guests, since this cluster's Services start there");
+        }
+        self.close.iter().copied().chain(services).collect()
+    }
+
     /// Chooses the engine and the block back end, and logs why.
     pub fn node_config(&self) -> Result<Config> {
         ensure!(
@@ -92,15 +115,9 @@ impl Settings {
             "the memory limit is in MiB, and must be at least {LEAST_MEMORY_LIMIT}"
         );
         let bytes = |mib: Option<NonZeroU32>| NonZeroU64::new(u64::from(mib?.get()) << 20);
-        let assets = self.assets()?;
-        let mut has_firecracker = assets.current()?.firecracker.is_some();
-        if let Some(binary) = coppice_vmm::find_program("firecracker").filter(|_| !has_firecracker)
-        {
-            has_firecracker = assets.set_firecracker(&binary).is_ok();
-        }
-        let (engine, why) = choice::engine(self.engine, has_firecracker)?;
+        let (engine, why) = self.choose_engine()?;
         tracing::info!("engine: {engine}, because {why}");
-        let (block, why) = choice::block(self.block)?;
+        let (block, why) = choice::block(self.block, self.data_dir(), true)?;
         tracing::info!("disks: {block}, because {why}");
         let resolvers = if self.dns.is_empty() {
             coppice_net::host_resolvers()
@@ -112,6 +129,8 @@ impl Settings {
             resolvers,
             open: self.open.clone(),
             always_open: self.always_open.clone(),
+            close: self.closed_ranges(),
+            connections: self.connection_limit.map_or(DEFAULT_CONNECTIONS, |it| it.get().into()),
             rate: bytes(self.network_rate).map(u64::from),
         };
         let authorities =

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_image::Mirror;
-use coppice_net::{Opening, Subnet};
+use coppice_net::{Opening, Range, Subnet};
 use coppice_orchestrator::Location;
 use coppice_protocol::memory::Hibernate;
 use coppice_vmm::Baseline;
@@ -71,6 +71,14 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_ALWAYS_OPEN", value_name = "TARGET", value_delimiter = ',')]
     #[serde(alias = "always-open", deserialize_with = "list")]
     always_open: Vec<Opening>,
+    /// More ranges that sandboxes may not reach, such as a cluster's pods and Services
+    #[arg(long, env = "COPPICE_CLOSE", value_name = "CIDR", value_delimiter = ',')]
+    #[serde(deserialize_with = "list")]
+    close: Vec<Range>,
+    /// How many connections to other hosts a sandbox may have open [default: 4096]
+    #[arg(long, env = "COPPICE_CONNECTION_LIMIT", value_name = "N")]
+    #[serde(alias = "connection-limit")]
+    connection_limit: Option<std::num::NonZeroU16>,
     /// What sandboxes' host names end in [default with TLS: coppice.localhost]
     #[arg(long, env = "COPPICE_DOMAIN", value_name = "NAME[:PORT]")]
     domain: Option<String>,
@@ -234,6 +242,8 @@ impl Settings {
             subnet: self.subnet.or(file.subnet),
             open: either(self.open, file.open),
             always_open: either(self.always_open, file.always_open),
+            close: either(self.close, file.close),
+            connection_limit: self.connection_limit.or(file.connection_limit),
             allow_registry: either(self.allow_registry, file.allow_registry),
             size_class: either(self.size_class, file.size_class),
             webhook: either(self.webhook, file.webhook),
