@@ -22,8 +22,7 @@ use crate::link::Link;
 
 const INPUT_CHUNK: u64 = 768 << 10;
 const MAX_CAPTURED: usize = 4 << 20;
-/// The kernel makes up its boot ID when it is first read, and a boot should have only one.
-const WARM_UP: [&str; 4] = ["/bin/bash", "-l", "-c", "read < /proc/sys/kernel/random/boot_id"];
+const WARM_UP: [&str; 4] = ["/bin/bash", "-l", "-c", ":"];
 
 #[derive(Default)]
 pub(crate) struct Command {

@@ -11,6 +11,7 @@ mod stage;
 mod uploads;
 
 pub use job::Job;
+pub(crate) use run::inherited;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

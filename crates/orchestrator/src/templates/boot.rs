@@ -129,6 +129,7 @@ impl Node {
         // What a shell reads and envd touches is then in memory that all sandboxes share. An
         // image whose shell fails still makes a template: its users will see why.
         let _ = timeout(WARM_UP_LIMIT, shell.warm_up()).await;
+        guest::prepare_clone(&instance.link).await;
         instance.flush(Flush::Must).await?;
         if self.host.engine() == EngineKind::Firecracker {
             sleep(FREE_PAGE_REPORT).await;
