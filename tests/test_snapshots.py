@@ -1,7 +1,9 @@
 """Snapshots, forks and rollbacks."""
 
+from uuid import UUID
+
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, Template
 
 from lab.guest import (
     Marks,
@@ -87,16 +89,46 @@ def test_fork_leaves_the_source_and_its_streams_alone(node):
 
 def test_each_child_has_its_own_identity_clock_and_randomness(node, host, scale):
     source = create()
-    family = [source, *fork(source, scale(3, 16))]
+    first_boot_id = boot_id(source)
+    family = [source, create(), *fork(source, scale(3, 16))]
     tokens, randoms = set(), set()
     for each in family:
         randoms.add(each.files.read("/proc/sys/kernel/random/uuid"))
+        assert each.files.read("/etc/hostname") == f"{each.sandbox_id}\n"
         tokens.add(node.api("GET", f"/sandboxes/{each.sandbox_id}")["envdAccessToken"])
         earliest = int(host.run("date +%s"))
         *names, now = sh(each, "echo $E2B_SANDBOX_ID $HOSTNAME $EPOCHSECONDS").split()
         assert names == [each.sandbox_id] * 2
         assert earliest - 1 <= int(now) <= int(host.run("date +%s")) + 1
     assert len(tokens) == len(randoms) == len(family)
+    assert len({UUID(boot_id(each).strip()) for each in family}) == len(family)
+    assert len({each.files.watch_dir("/tmp")._watcher_id for each in family}) == len(family)
+    assert boot_id(source) == first_boot_id
+
+
+# It draws once as it starts, and again whenever the pipe `ask` is opened.
+DRAW = """
+import os, ssl
+ssl.RAND_bytes(16)
+os.mkfifo("/tmp/ask")
+while True:
+    with open("/tmp/ask") , open("/tmp/answer", "w") as answer:
+        answer.write(ssl.RAND_bytes(16).hex())
+"""
+
+
+@pytest.mark.boots
+@pytest.mark.usefixtures("building")
+def test_a_captured_openssl_draws_other_bytes_in_each_clone():
+    def draw(sandbox):
+        return bytes.fromhex(sh(sandbox, ": >/tmp/ask; cat /tmp/answer"))
+
+    start = f"mkfifo /tmp/answer && exec python3 -Sc '{DRAW}'"
+    template = Template().from_template("base").set_start_cmd(start, "test -p /tmp/ask")
+    Template.build(template, "drawing", cpu_count=1, memory_mb=256)
+    first, second = create("drawing"), create("drawing")
+    assert draw(first) != draw(second)
+    assert len({draw(each) for each in (first, *fork(first, 2))}) == 3
 
 
 def test_rollback(node):

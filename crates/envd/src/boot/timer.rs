@@ -11,7 +11,7 @@ const ONCE: u8 = 0x30;
 
 /// Stops it, if the node wants a quiet guest and the kernel has a better timer.
 pub fn stop_unused() {
-    let ticker = read_text("/sys/devices/system/clockevents/clockevent0/current_device");
+    let ticker = read_text("sys/devices/system/clockevents/clockevent0/current_device");
     if std::env::var_os("COPPICE_QUIET").is_none() || !ticker.starts_with("lapic") {
         return;
     }
