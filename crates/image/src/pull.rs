@@ -37,7 +37,8 @@ pub async fn pull(
     dir: &LayerDir,
     observer: Arc<dyn Observer>,
 ) -> Result<Converted> {
-    at_each_place(reference, &access, |registry| pull_from(Arc::new(registry), dir, &observer)).await
+    at_each_place(reference, &access, |registry| pull_from(Arc::new(registry), dir, &observer))
+        .await
 }
 
 /// Tries an image's mirrors in order. Whatever is wrong with one, the next may have the image.
@@ -47,9 +48,13 @@ async fn at_each_place<T, F: Future<Output = Result<T>>>(
     work: impl Fn(Registry) -> F,
 ) -> Result<T> {
     let mut failure = Error::invalid("there is no registry to ask");
-    for (place, access) in access.places(Reference::parse(reference)?)? {
+    let mut places = access.places(Reference::parse(reference)?)?.into_iter();
+    while let Some((place, access)) = places.next() {
         let outcome = match Registry::open(place, access, false).await {
-            Ok(registry) => work(registry).await,
+            Ok(mut registry) => {
+                registry.is_dispensable = (places.len() > 0).into();
+                work(registry).await
+            }
             Err(error) => Err(error),
         };
         match outcome {

@@ -1,6 +1,7 @@
 //! A client for one repository of an OCI registry.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use reqwest::header::ACCEPT;
@@ -30,6 +31,9 @@ pub struct Registry {
     pub(crate) reference: Reference,
     pub(crate) access: Access,
     pub(crate) is_pushing: bool,
+    /// Another mirror can be asked, and this one has not answered yet. So if no connection to it
+    /// can be made, that is not tried again.
+    pub(crate) is_dispensable: AtomicBool,
     authorization: tokio::sync::Mutex<Arc<Authorization>>,
     /// No request is sent before this, since the registry asked for that.
     quiet_until: Mutex<Instant>,
@@ -43,8 +47,18 @@ impl Registry {
     ) -> Result<Self> {
         let open = move || {
             let Fetcher { client, bounds } = Fetcher::new(&reference.origin, &access, is_pushing)?;
-            let (authorization, quiet_until) = (Default::default(), Mutex::new(Instant::now()));
-            Ok(Self { client, bounds, reference, access, is_pushing, authorization, quiet_until })
+            let (is_dispensable, authorization) = Default::default();
+            let quiet_until = Mutex::new(Instant::now());
+            Ok(Self {
+                client,
+                bounds,
+                reference,
+                access,
+                is_pushing,
+                is_dispensable,
+                authorization,
+                quiet_until,
+            })
         };
         spawn_blocking(open).await?
     }
@@ -133,12 +147,14 @@ impl Registry {
             let used = self.authorization.lock().await.clone();
             let response = match self.send(self.sign(request()?, &used)?).await {
                 Ok(response) => response,
+                Err(error) if self.is_dispensable.load(Relaxed) => return Err(error),
                 Err(error) => {
                     backoff.after_error(error).await?;
                     may_log_in = true;
                     continue;
                 }
             };
+            self.is_dispensable.store(false, Relaxed);
             // Only the registry may ask for credentials, not a server that it redirects to.
             if response.status() == StatusCode::UNAUTHORIZED
                 && response.url().origin() == self.reference.origin.origin()

@@ -23,7 +23,8 @@ impl Default for Backoff {
 impl Backoff {
     /// How long to wait before the next try, unless this answer is final.
     pub(crate) fn pause_after(&mut self, response: &Response) -> Option<Duration> {
-        let is_transient = matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504 | 520..);
+        let is_transient =
+            matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504 | 520..);
         let pause = is_transient.then(|| self.0.next()).flatten()?;
         Some(retry_after(response).unwrap_or(Duration::from_millis(pause)))
     }

@@ -31,14 +31,22 @@ fn unpack_with(tar: impl Read, editor: &mut Editor, budget: &Budget, is_layer: b
             return Err(Error::Overlaybd);
         }
         let path = entry.path.clone();
-        apply(entry, archive.data(), editor, budget, is_layer).map_err(|error| in_entry(&path, error))?;
+        apply(entry, archive.data(), editor, budget, is_layer)
+            .map_err(|error| in_entry(&path, error))?;
     }
     Err(Error::invalid(format!("the layer has more than {MAX_INODES} entries")))
 }
 
-fn apply(entry: Entry, data: impl Read, editor: &mut Editor, budget: &Budget, is_layer: bool) -> Result<()> {
+fn apply(
+    entry: Entry,
+    data: impl Read,
+    editor: &mut Editor,
+    budget: &Budget,
+    is_layer: bool,
+) -> Result<()> {
     let path = Path::parse(&entry.path)?;
-    if is_layer && let Some((&name, parents)) = path.names().split_last()
+    if is_layer
+        && let Some((&name, parents)) = path.names().split_last()
         && let Some(hidden) = name.strip_prefix(WHITEOUT)
     {
         if matches!(hidden, b"" | b"." | b"..") {

@@ -250,6 +250,9 @@ impl Row for SandboxInfo {
 
     fn cells(&self) -> Vec<String> {
         let (state, end) = match self.state {
+            State::Running if self.unresponsive_since.is_some() => {
+                ("unresponsive", Some(self.end_at))
+            }
             State::Running => ("running", Some(self.end_at)),
             State::Paused => ("paused", self.expires_at),
         };

@@ -73,7 +73,8 @@ async fn no_hop_of_a_redirect_gets_the_password() {
     let file = coppice_image::download(&url, access("alice")).await.unwrap();
     assert_eq!(file.text().await.unwrap(), "manifest");
     // An identity token travels in the body.
-    let found = coppice_image::resolve(&format!("{registry}/token"), access("<token>"), PATIENCE).await;
+    let found =
+        coppice_image::resolve(&format!("{registry}/token"), access("<token>"), PATIENCE).await;
     assert_fails(found, ErrorKind::Unreachable, "it leads a body to another server");
     assert_eq!(*log.lock().unwrap(), [["HEAD -"; 3], ["GET -"; 3], ["GET -"; 3]].concat());
 }
@@ -100,7 +101,8 @@ async fn a_tag_is_resolved_with_head_where_that_gives_a_digest() {
     })
     .await;
     for (name, requests) in [("app", &["HEAD -"][..]), ("terse", &["HEAD -", "GET -"])] {
-        let found = coppice_image::resolve(&format!("{registry}/{name}"), access("a"), PATIENCE).await;
+        let found =
+            coppice_image::resolve(&format!("{registry}/{name}"), access("a"), PATIENCE).await;
         assert_eq!(found.unwrap(), digest(b"manifest"));
         assert_eq!(std::mem::take(&mut *log.lock().unwrap()), requests);
     }
@@ -116,7 +118,9 @@ async fn unsteady(target: String) -> String {
         }
         while let Ok((mut client, _)) = listener.accept().await {
             let mut server = TcpStream::connect(&target).await.unwrap();
-            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
         }
     });
     address
@@ -142,7 +146,8 @@ async fn broken_connections_a_busy_token_service_and_cut_blobs_are_tried_again()
         }
         let blob = fs::read(image.path(&json!({"digest": id}))).unwrap();
         let range = headers.get("range").filter(|_| name == "ranges");
-        let start = range.map_or(0, |it| it.to_str().unwrap()[6..].trim_matches('-').parse().unwrap());
+        let start =
+            range.map_or(0, |it| it.to_str().unwrap()[6..].trim_matches('-').parse().unwrap());
         // Without ranges, each answer gets further than the one before.
         let length = match &*name {
             "ranges" => 400 << 10,
@@ -167,7 +172,8 @@ async fn broken_connections_a_busy_token_service_and_cut_blobs_are_tried_again()
     let registry = serve(|_| Router::new().route("/v2/{name}/{kind}/{id}", get(api))).await;
     for name in ["ranges", "whole"] {
         *refusals.lock().unwrap() = vec![StatusCode::TOO_MANY_REQUESTS, StatusCode::BAD_GATEWAY];
-        let (store, reference) = (Store::new(), format!("{}/{name}", unsteady(registry.clone()).await));
+        let (store, reference) =
+            (Store::new(), format!("{}/{name}", unsteady(registry.clone()).await));
         let layers = store.pull(&reference, None).await.unwrap().layers;
         assert_eq!(Disk::checked(&store, &layers).cat("top"), "top");
     }

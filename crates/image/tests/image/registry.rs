@@ -121,7 +121,8 @@ async fn tags_digests_and_indexes() {
         let store = Store::new();
         let converted = store.pull(&reference, None).await.unwrap();
         assert_eq!(converted.config.env["ARCH"], ARCHITECTURE);
-        let resolved = coppice_image::resolve(&reference, operator(), Duration::from_secs(60)).await;
+        let resolved =
+            coppice_image::resolve(&reference, operator(), Duration::from_secs(60)).await;
         assert_eq!(converted.digest, Some(resolved.unwrap()));
         assert_eq!(*store.log.claims.lock().unwrap(), converted.layers);
         assert!(store.bytes(&converted.layers) == expected);

@@ -80,7 +80,8 @@ impl Store {
         for layer in self.catalog.only_in_registries(layers).await? {
             // The download needs scratch space for the whole blob, so few go at once.
             let _turn = self.locks.turn("copy from registries".into(), COPIES_IN_FLIGHT).await;
-            let (_pins, _alone) = (self.pin(&[layer]), self.exclusive(format!("copy {layer}")).await?);
+            let (_pins, _alone) =
+                (self.pin(&[layer]), self.exclusive(format!("copy {layer}")).await?);
             if self.catalog.only_in_registries(&[layer]).await?.is_empty() {
                 continue;
             }

@@ -163,7 +163,9 @@ impl Node {
                 return Ok(row);
             }
             // The template is all that the node has seen of this image, so it is not known to be old.
-            (Err(Error::Upstream(error)), Some(row)) if self.known(owner, &label).await?.is_none() => {
+            (Err(Error::Upstream(error)), Some(row))
+                if self.known(owner, &label).await?.is_none() =>
+            {
                 tracing::warn!(image = label, error, "using an image as it was last seen");
                 return Ok(row);
             }

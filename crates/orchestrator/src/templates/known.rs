@@ -178,7 +178,8 @@ impl Node {
         credentials: Option<Credentials>,
         progress: Option<Progress>,
     ) -> Result<(Converted, Arc<super::images::Conversion>)> {
-        let found = self.resolve_image(owner, label, credentials, Fallback::LastSeen, progress).await?;
+        let found =
+            self.resolve_image(owner, label, credentials, Fallback::LastSeen, progress).await?;
         Ok((found.image, super::images::Conversion::new(self, owner, vec![found.pins], None)))
     }
 
@@ -257,7 +258,8 @@ impl Node {
                 let layers = known.layers;
                 return node.store.send_all(&layers).await.map(|()| (layers.len(), true));
             }
-            let found = node.resolve_image(&owner, &label, credentials, Fallback::Never, None).await?;
+            let found =
+                node.resolve_image(&owner, &label, credentials, Fallback::Never, None).await?;
             node.store.catalog.sync().await?;
             let layers = &found.image.layers;
             node.store.send_all(layers).await.map(|()| (layers.len(), false))
