@@ -124,20 +124,24 @@ impl Node {
         let (node, owner) = (self.clone(), owner.to_owned());
         let work = async move {
             let report = Some(progress.clone());
-            let disk = match source {
+            let (image, _pins) = match source {
                 Source::RegistryIfChanged(login) => {
                     return node.pull_if_changed(&owner, name, size, label, login, progress).await;
                 }
-                // What creates go by must follow. If there is none, none is made, so that the
-                // image's layers are freed with the template.
+                // If the catalog knows this name, creates go by that entry, so it must follow. No
+                // new entry is made, since it would keep the layers after the template is removed.
                 Source::Registry(login) if node.known(&owner, &label).await?.is_some() => {
                     let found = node.resolve_image(&owner, &label, login, Fallback::Never, report);
-                    let Resolved { image, pins: _pins, .. } = found.await?;
-                    node.disk_of(image, size).await?
+                    let Resolved { image, pins, .. } = found.await?;
+                    (image, pins)
                 }
-                source => node.image_disk(&owner, &label, source, size, report).await?,
+                source => {
+                    let (image, _conversion) = node.convert(&owner, &label, source, report).await?;
+                    let pins = node.store.pin(&image.layers);
+                    (image, pins)
+                }
             };
-            node.make_template(&owner, name, Image::new(label, size, &disk), &disk, progress).await
+            node.make_template(&owner, name, label, size, image, progress).await
         };
         let node = self.clone();
         let task = self.tasks.spawn(async move { node.until_closing(Box::pin(work)).await });
@@ -172,20 +176,24 @@ impl Node {
             (found, existing) => (found?, existing.and_then(|row| row.record.image)),
         };
         let size = earlier.map_or(size, |image| image.size);
-        let disk = self.disk_of(found.image, size).await?;
-        self.make_template(owner, name, Image::new(label, size, &disk), &disk, progress).await
+        self.make_template(owner, name, label, size, found.image, progress).await
     }
 
     async fn make_template(
         &self,
         owner: &str,
         name: Reference,
-        image: Image,
-        disk: &Snapshot,
+        label: String,
+        size: Size,
+        converted: Converted,
         progress: Progress,
     ) -> Result<Template> {
+        let directives = crate::builds::inherited(converted.config.clone()).directives;
+        let disk = self.disk_of(converted, size).await?;
+        let mut image = Image::new(label, size, &disk);
+        image.startup.directives = directives;
         progress("boot", 0, 0);
-        let booted = self.boot(disk, &image.startup, &|_| {}).await?;
+        let booted = self.boot(&disk, &image.startup, &|_| {}).await?;
         let origin = Origin::Image { image, id: ids::uuid(), is_again: false };
         self.keep(owner, Some(name), origin, &booted).await
     }
