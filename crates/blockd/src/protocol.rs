@@ -69,6 +69,13 @@ pub enum Request {
     Uncache { key: Key },
     /// `Vec<(LayerId, Vec<u64>)>`: the chunks that were read since the last such request.
     Touched,
+    /// `Vec<DiskUsage>`: the disks that wait for space, or that hide sealed data. From now on the
+    /// daemon keeps this many more bytes out of the reach of disks that write much.
+    Usage { kept_for_pauses: u64 },
+    /// `()`. For a while the disk gets a larger share of a nearly full file system.
+    Favour { key: Key },
+    /// `()`. From now on the disk's requests fail where they would wait.
+    StopWaiting { key: Key },
     /// `()`, also if the key is unknown.
     Release { key: Key },
     /// `()` if something is attached. Otherwise the daemon exits, which closes the connection.
@@ -90,4 +97,19 @@ pub struct Attachment {
     /// Absolute, or relative to the daemon's folder.
     pub path: PathBuf,
     pub layers: Vec<LayerId>,
+}
+
+/// What a disk takes of the host's file system.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DiskUsage {
+    pub(crate) key: Key,
+    pub name: String,
+    /// What it has written since it was attached, and not discarded.
+    pub stored_bytes: u64,
+    /// What it has written lately. Each minute halves the weight of a byte.
+    pub recent_bytes: u64,
+    /// Data in its sealed layers that it has discarded since its last seal.
+    pub hidden_bytes: u64,
+    /// Whether a write waits for space.
+    pub is_waiting: bool,
 }

@@ -4,14 +4,17 @@ use std::{
     io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use crate::{
-    Error, Fetch, Layer, LayerId, LayerWriter, REPAIRS, Result, Stack, Wanted,
+    Error, Fetch, Layer, LayerId, LayerWriter, REPAIRS, Result, Space, Stack, Wanted,
     disk::{remove_if_present, start_writeback, sync_folder, uncache},
     sparse::{LayerFile, Touched, is_marked},
 };
@@ -33,6 +36,7 @@ struct Shared {
     touched: Mutex<HashMap<LayerId, Arc<Touched>>>,
     open: Mutex<HashMap<LayerId, (Stamp, Weak<Layer>)>>,
     synced: Mutex<HashMap<LayerId, Stamp>>,
+    kept_free: AtomicU64,
 }
 
 /// Tells whether a name still leads to the same, unchanged file.
@@ -72,12 +76,27 @@ impl LayerDir {
     }
 
     fn new(path: &Path, fetch: Option<Arc<dyn Fetch>>) -> Self {
-        let (touched, open, synced) = Default::default();
-        Self(Arc::new(Shared { path: path.to_owned(), fetch, touched, open, synced }))
+        let (touched, open, synced, kept_free) = Default::default();
+        Self(Arc::new(Shared { path: path.to_owned(), fetch, touched, open, synced, kept_free }))
     }
 
     pub fn path(&self) -> &Path {
         &self.0.path
+    }
+
+    /// Makes new layers fail rather than leave less than `bytes` of the file system available.
+    /// It holds for this handle and its clones.
+    pub fn keep_free(&self, bytes: u64) {
+        self.0.kept_free.store(bytes, Relaxed);
+    }
+
+    pub(crate) fn ensure_room(&self, bytes: u64) -> io::Result<()> {
+        let kept = self.0.kept_free.load(Relaxed);
+        if kept > 0 && Space::of(self.path())?.available < kept.saturating_add(bytes) {
+            let reason = "the host's disk is nearly full, and the rest is kept for sandboxes";
+            return Err(io::Error::new(io::ErrorKind::StorageFull, reason));
+        }
+        Ok(())
     }
 
     /// Where the layer is, or would be.
@@ -193,6 +212,7 @@ impl LayerDir {
     /// Stores a blob from a registry as layer `id`, unsynced, with a checksum for each block.
     pub fn add_blob(&self, id: LayerId, blob: &Layer) -> Result<()> {
         let store = || {
+            self.ensure_room(blob.data_bytes())?;
             let (file, codec) = (self.unnamed_file()?, crate::zfile::Codec::Lz4);
             crate::zfile::compress(blob.lsmt(), io::BufWriter::new(&file), codec, 4096)?;
             self.publish(id, &file)

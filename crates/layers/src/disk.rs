@@ -7,6 +7,31 @@ use std::{
     path::Path,
 };
 
+/// The size of a file system and what is left of it, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Space {
+    pub total: u64,
+    pub available: u64,
+}
+
+impl Space {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let status = rustix::fs::statvfs(path)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(status.f_frsize);
+        Ok(Self { total: bytes(status.f_blocks), available: bytes(status.f_bavail) })
+    }
+
+    /// What the marks are counted in. The last unit is kept for the catalog, logs and seals.
+    pub fn unit(self) -> u64 {
+        (self.total / 32).min(512 << 20)
+    }
+
+    /// Guests' writes are rationed once less than this is available.
+    pub fn low_mark(self, kept_for_pauses: u64) -> u64 {
+        kept_for_pauses.saturating_add(3 * self.unit())
+    }
+}
+
 pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

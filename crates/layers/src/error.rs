@@ -24,6 +24,12 @@ impl Error {
         source.get_ref()?.downcast_ref()
     }
 
+    /// Whether the same work could succeed once the file system has room.
+    pub fn is_out_of_space(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Io { source, .. } if matches!(source.kind(), StorageFull | QuotaExceeded))
+    }
+
     /// Sorts a failure to read `layer` into damage and trouble with the medium.
     pub(crate) fn reading(layer: impl Display, source: io::Error) -> Self {
         let layer = layer.to_string();

@@ -23,13 +23,14 @@ mod writer;
 pub mod zfile;
 
 pub use dir::LayerDir;
+pub use disk::Space;
 pub use error::{Error, Result, is_damage};
 pub use id::LayerId;
 pub use layer::{Layer, has_block_checksums};
 pub use source::{FileSource, Source};
 pub use sparse::{CHUNK, CachedFile, Fetch, REPAIRS, Wanted, chunks_of};
 pub use stack::{Extent, MAX_LAYERS, Stack};
-pub use writable::{Crash, Writable};
+pub use writable::{Crash, Usage, Writable};
 pub use writer::LayerWriter;
 
 /// The unit of allocation and of checksums, in bytes.

@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use crate::{Error, Layer, Result, lsmt::Segment, to_usize};
 
@@ -87,6 +87,14 @@ impl Stack {
         }
         buf[filled..].fill(0);
         Ok(())
+    }
+
+    /// The parts of `range` that have stored data, in ascending order.
+    pub(crate) fn stored_in(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> + '_ {
+        let first = self.index.partition_point(|segment| segment.end() <= range.start);
+        let within = self.index[first..].iter().take_while(move |it| it.offset < range.end);
+        let stored = within.filter(|segment| segment.position().is_some());
+        stored.map(move |it| it.offset.max(range.start)..it.end().min(range.end))
     }
 
     /// What the stack maps, in ascending order. Neighbours of the same kind are joined.

@@ -19,6 +19,8 @@ use crate::{
 const BUFFER: usize = 256 << 10;
 /// The most that [`LayerWriter::copy`] holds in memory.
 const COPY_CHUNK: u64 = 1 << 20;
+/// The file system's free space is checked each time that this many bytes have been stored.
+const ROOM_CHECK: u64 = 4 << 20;
 
 /// Writes a new sealed layer. Its file has no name until [`finish`](Self::finish), so neither
 /// dropping the writer nor a crash leaves anything behind.
@@ -164,7 +166,10 @@ impl LayerWriter {
         }
         let part = &mut self.part;
         let position = data.map(|_| RECORD + part.crcs.len() as u64 * BLOCK);
-        if let Some(data) = data {
+        if let Some((data, position)) = data.zip(position) {
+            if position / ROOM_CHECK != (position + len) / ROOM_CHECK {
+                self.dir.ensure_room(len)?;
+            }
             part.file.write_all(data)?;
             part.crcs.extend(crc::of_blocks(data.as_chunks().0).map(U32::new));
         }

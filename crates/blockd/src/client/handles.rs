@@ -5,8 +5,8 @@ use std::{
 
 use coppice_layers::LayerId;
 use coppice_protocol::error_chain;
+use tokio::sync::SetOnce;
 use tokio::task::{JoinHandle, spawn_blocking};
-use tokio_util::sync::CancellationToken;
 
 use super::{Blockd, joined};
 use crate::{
@@ -22,13 +22,13 @@ pub(super) struct Claim {
     client: Blockd,
     key: Key,
     owned: bool,
-    lost: CancellationToken,
+    lost: Arc<SetOnce<String>>,
 }
 
 impl Claim {
     pub fn new(client: &Blockd, key: Key) -> Self {
         client.0.claimed.lock().insert(key);
-        Self { client: client.clone(), key, owned: true, lost: CancellationToken::new() }
+        Self { client: client.clone(), key, owned: true, lost: Arc::default() }
     }
 
     /// Notes that the daemon has it, and says where.
@@ -135,9 +135,15 @@ impl Disk {
         async move { client.call(&Request::Uncache { key }).await }
     }
 
-    /// Waits until the daemon has lost this disk for good.
-    pub async fn lost(&self) {
-        self.claim.lost.cancelled().await;
+    /// Lets this disk take more of a nearly full file system for a while, so that its guest can
+    /// flush and be stopped.
+    pub async fn favour(&self) -> Result<()> {
+        self.claim.client.call(&Request::Favour { key: self.claim.key }).await
+    }
+
+    /// Waits until the daemon has lost this disk for good, or it was given up, and says why.
+    pub async fn lost(&self) -> String {
+        self.claim.lost.wait().await.clone()
     }
 
     /// Removes the device and discards the writable layer.
@@ -180,7 +186,7 @@ impl View {
 
     /// Waits until the daemon has lost this view for good.
     pub async fn lost(&self) {
-        self.claim.lost.cancelled().await;
+        self.claim.lost.wait().await;
     }
 
     /// Lets go of the file. A failure is logged, and the next [`Blockd::adopt`] finds the view.

@@ -13,11 +13,8 @@ use std::{fmt, io};
 use coppice_layers::LayerId;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::{runtime, task::JoinHandle};
-use tokio_util::{
-    sync::CancellationToken,
-    task::{AbortOnDropHandle, TaskTracker},
-};
+use tokio::{runtime, sync::SetOnce, task::JoinHandle};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::{handles::Claim, transport::Transport};
 pub use self::{
@@ -27,7 +24,7 @@ pub use self::{
 use crate::{
     Backend, Rate, Result,
     error::Context,
-    protocol::{Attachment, Key, Kind, Request},
+    protocol::{Attachment, DiskUsage, Key, Kind, Request},
 };
 
 #[derive(Clone, Debug)]
@@ -52,8 +49,8 @@ struct Shared {
     tasks: TaskTracker,
     /// What the handles of this client own.
     claimed: Mutex<HashSet<Key>>,
-    /// Of those, the ones that the daemon has confirmed. Cancelled if it loses them.
-    confirmed: Mutex<HashMap<Key, CancellationToken>>,
+    /// Of those, the ones that the daemon has confirmed. Each gets a reason when it is lost.
+    confirmed: Mutex<HashMap<Key, Arc<SetOnce<String>>>>,
     watcher: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
@@ -108,6 +105,26 @@ impl Blockd {
     /// too old to read layers with holes refuses.
     pub async fn touched(&self) -> Result<Vec<(LayerId, Vec<u64>)>> {
         self.call(&Request::Touched).await
+    }
+
+    /// The disks that wait for space, or that hide sealed data. From now on the daemon keeps
+    /// `kept_for_pauses` more bytes out of the reach of disks that write much.
+    pub async fn usage(&self, kept_for_pauses: u64) -> Result<Vec<DiskUsage>> {
+        self.call(&Request::Usage { kept_for_pauses }).await
+    }
+
+    /// Has [`Disk::lost`] return `reason`, so that the disk's holder ends its VM.
+    pub fn give_up(&self, disk: &DiskUsage, reason: &str) {
+        if let Some(lost) = self.0.confirmed.lock().get(&disk.key) {
+            // The first reason stands.
+            let _ = lost.set(reason.to_owned());
+        }
+    }
+
+    /// Fails the requests that wait, so that a VMM which was killed can exit. A guest that still
+    /// ran would go on with a damaged file system.
+    pub async fn stop_waiting(&self, disk: &DiskUsage) -> Result<()> {
+        self.call(&Request::StopWaiting { key: disk.key }).await
     }
 
     /// Takes over all that is attached and has no handle in this client.
@@ -174,7 +191,9 @@ async fn notice_losses(client: Weak<Shared>) {
             // A daemon that cannot be started again has nothing.
             let attached = client.call::<Vec<Attachment>>(&Request::List).await.unwrap_or_default();
             attached.iter().for_each(|attachment| drop(missing.remove(&attachment.key)));
-            missing.values().for_each(CancellationToken::cancel);
+            for lost in missing.values() {
+                let _ = lost.set("the block daemon lost its disk".into());
+            }
         }
         drop(client);
         ended.await;

@@ -162,6 +162,9 @@ impl Worker {
             Request::WriteErrors { key } => encode(service.write_errors(key)),
             Request::Uncache { key } => encode(service.uncache(key)),
             Request::Touched => encode(Ok(service.touched())),
+            Request::Usage { kept_for_pauses } => encode(Ok(service.usage(kept_for_pauses))),
+            Request::Favour { key } => encode(service.volume(key).map(|it| it.share.favour())),
+            Request::StopWaiting { key } => encode(service.volume(key).map(|it| it.stop_waiting())),
             Request::Release { key } => encode(service.release(key)),
             Request::Shutdown => encode(Ok(())),
         }

@@ -17,6 +17,7 @@ pub(crate) mod fetch;
 mod peer;
 mod records;
 mod service;
+mod space;
 pub(crate) mod volume;
 
 use std::{

@@ -20,6 +20,7 @@ use super::{
     fetch::{Deferred, Supplier},
     log,
     records::{Record, Records, Served},
+    space::Gauge,
     volume::Volume,
 };
 use crate::{
@@ -27,7 +28,7 @@ use crate::{
     error::Context,
     fuse::{Content, Files, Published},
     layout,
-    protocol::{Attachment, Key, Kind},
+    protocol::{Attachment, DiskUsage, Key, Kind},
     ublk::{Device, Devices},
 };
 
@@ -35,6 +36,7 @@ pub struct Service {
     dir: LayerDir,
     supplier: Supplier,
     writable_folder: PathBuf,
+    gauge: Arc<Gauge>,
     records: Records,
     files: Arc<Files>,
     devices: Devices,
@@ -80,6 +82,7 @@ impl Service {
             dir,
             supplier,
             writable_folder: args.dir.join(layout::WRITABLE),
+            gauge: Gauge::new(args.dir.join(layout::WRITABLE)),
             records: Records(args.dir.join(layout::RECORDS)),
             files,
             devices: Devices::new(&args.dir).cannot("examine the daemon's folder")?,
@@ -131,7 +134,7 @@ impl Service {
             Served::Disk { writable, ublk, rate } => {
                 let (folder, base) = (&self.writable_folder, self.cache.stack(&record.layers)?);
                 let writable = Writable::reopen(folder, writable, base, &self.dir, Crash::Process)?;
-                let volume = Volume::new(&record.name, writable, rate, &self.supplier);
+                let volume = Volume::new(&record.name, writable, rate, &self.supplier, &self.gauge);
                 let front = match ublk {
                     Some(id) => Front::Device(
                         self.devices.recover(id, &volume).cannot("recover its ublk device")?,
@@ -170,7 +173,7 @@ impl Service {
         self.add(key, layers, |layers| {
             let (writable, base) = (LayerId::random(), self.cache.stack(&layers)?);
             let empty = Writable::new(&self.writable_folder, writable, base)?;
-            let volume = Volume::new(&name, empty, rate, &self.supplier);
+            let volume = Volume::new(&name, empty, rate, &self.supplier, &self.gauge);
             let device = (backend == Backend::Ublk).then(|| self.devices.add(&volume));
             let (ublk, front) = match device {
                 Some(Ok(device)) => (Some(device.id()), Front::Device(device)),
@@ -239,8 +242,18 @@ impl Service {
 
     pub fn uncache(&self, key: Key) -> Result<()> {
         // It waits for the disk, so it must not hold up a seal.
-        let volume = self.with_disk(key, |_, volume| Ok(volume.clone()))?;
-        Ok(volume.writable.uncache()?)
+        Ok(self.volume(key)?.writable.uncache()?)
+    }
+
+    pub fn volume(&self, key: Key) -> Result<Arc<Volume>> {
+        self.with_disk(key, |_, volume| Ok(volume.clone()))
+    }
+
+    pub fn usage(&self, kept_for_pauses: u64) -> Vec<DiskUsage> {
+        self.gauge.keep_for_pauses(kept_for_pauses);
+        let keys: Vec<_> = self.attached.lock().keys().copied().collect();
+        let all = keys.into_iter().filter_map(|key| Some(self.volume(key).ok()?.usage(key)));
+        all.filter(|usage| usage.is_waiting || usage.hidden_bytes > 0).collect()
     }
 
     pub fn touched(&self) -> Vec<(LayerId, Vec<u64>)> {

@@ -1,6 +1,8 @@
 //! The data of disks and memory views, as FUSE and ublk reach it.
 //!
-//! A read or write calls its `on_wait` whenever it has to wait for a layer to be fetched.
+//! A read or write calls its `on_wait` whenever it has to wait for a layer to be fetched, or for
+//! space. A write never fails for lack of space: the guest has already told its programs that the
+//! data is written, and would go on with a damaged file system.
 
 use std::{
     fmt, io,
@@ -9,6 +11,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread,
+    time::Duration,
 };
 
 use coppice_layers::{Error, Stack, Writable};
@@ -16,8 +19,18 @@ use coppice_protocol::error_chain;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::{fetch::Supplier, log};
-use crate::rate::{Pacer, Rate};
+use super::{
+    fetch::Supplier,
+    log,
+    space::{Gauge, Share},
+};
+use crate::{
+    protocol::{DiskUsage, Key},
+    rate::{Pacer, Rate},
+};
+
+/// How often a write that waits for space is tried again.
+const RETRY: Duration = Duration::from_millis(50);
 
 /// Logs the I/O errors of one file, ever more rarely, since a guest can cause any number.
 #[derive(Default)]
@@ -30,10 +43,7 @@ impl ErrorLog {
         if count < 8 || count.is_power_of_two() {
             log(format_args!("{subject}: I/O error {count}: {}", error_chain(&error)));
         }
-        match io::Error::from(error).kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::NOSPC,
-            _ => Errno::IO,
-        }
+        if error.is_out_of_space() { Errno::NOSPC } else { Errno::IO }
     }
 }
 
@@ -64,17 +74,28 @@ pub struct Volume {
     name: String,
     pub writable: Writable,
     pub pacer: Pacer,
+    pub(super) share: Share,
+    /// How many requests wait for space.
+    waiting: AtomicU64,
     errors: ErrorLog,
     first_write_error: Mutex<Option<String>>,
     writing_behind: AtomicBool,
 }
 
 impl Volume {
-    pub fn new(name: &str, writable: Writable, rate: Rate, supplier: &Supplier) -> Arc<Self> {
+    pub(super) fn new(
+        name: &str,
+        writable: Writable,
+        rate: Rate,
+        supplier: &Supplier,
+        gauge: &Arc<Gauge>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             supplier: supplier.clone(),
             is_released: AtomicBool::new(false),
             name: name.to_owned(),
+            share: Share::new(gauge.clone(), writable.usage().stored),
+            waiting: AtomicU64::new(0),
             writable,
             pacer: Pacer::new(rate),
             errors: ErrorLog::default(),
@@ -83,7 +104,7 @@ impl Volume {
         })
     }
 
-    /// Fails the requests that wait for a fetch. A VMM cannot end before they are answered.
+    /// Fails the requests that wait. A VMM cannot end before they are answered.
     pub fn stop_waiting(&self) {
         self.is_released.store(true, Relaxed);
     }
@@ -100,6 +121,30 @@ impl Volume {
         self.supplier.patiently(keep_waiting, work)
     }
 
+    /// Repeats `work` for as long as it runs out of space. It holds no lock while it waits.
+    fn change(
+        &self,
+        on_wait: &dyn Fn(),
+        work: impl Fn() -> Result<(), Error>,
+    ) -> Result<(), Errno> {
+        let must_wait = |result: &Result<(), Error>| {
+            result.as_ref().is_err_and(Error::is_out_of_space) && !self.is_released.load(Relaxed)
+        };
+        // A change to part of a block reads the rest.
+        let mut result = self.patiently(on_wait, &work);
+        if must_wait(&result) {
+            on_wait();
+            self.waiting.fetch_add(1, Relaxed);
+            while must_wait(&result) {
+                thread::sleep(RETRY);
+                result = self.patiently(on_wait, &work);
+            }
+            self.waiting.fetch_sub(1, Relaxed);
+        }
+        self.share.note(self.writable.usage().stored);
+        result.map_err(|error| self.write_failed(error))
+    }
+
     pub fn read(&self, buf: &mut [u8], offset: u64, on_wait: &dyn Fn()) -> Result<(), Errno> {
         let read = self.patiently(on_wait, || self.writable.read_at(buf, offset));
         read.map_err(|error| self.failed(error))
@@ -111,9 +156,13 @@ impl Volume {
         offset: u64,
         on_wait: &dyn Fn(),
     ) -> Result<(), Errno> {
-        // A write of part of a block reads the rest.
-        let written = self.patiently(on_wait, || self.writable.write_at(data, offset));
-        written.map_err(|error| self.write_failed(error))?;
+        self.change(on_wait, || {
+            if self.share.admits(data.len() as u64) || self.writable.stores(offset, data.len()) {
+                return self.writable.write_at(data, offset);
+            }
+            let action = "take more of the host's disk".into();
+            Err(Error::Io { action, source: io::Error::from(Errno::NOSPC) })
+        })?;
         if self.writable.claim_write_behind() && !self.writing_behind.swap(true, Relaxed) {
             let volume = self.clone();
             let spawned = thread::Builder::new().name("write-behind".into()).spawn(move || {
@@ -127,8 +176,24 @@ impl Volume {
         Ok(())
     }
 
+    pub fn discard(&self, offset: u64, len: u64, on_wait: &dyn Fn()) -> Result<(), Errno> {
+        self.change(on_wait, || self.writable.zero(offset, len))
+    }
+
     pub fn flush(&self) -> Result<(), Errno> {
-        self.writable.flush().map_err(|error| self.write_failed(error))
+        self.change(&|| (), || self.writable.flush())
+    }
+
+    pub fn usage(&self, key: Key) -> DiskUsage {
+        let usage = self.writable.usage();
+        DiskUsage {
+            key,
+            name: self.name.clone(),
+            stored_bytes: usage.stored,
+            recent_bytes: self.share.recent_bytes(),
+            hidden_bytes: usage.hidden,
+            is_waiting: self.waiting.load(Relaxed) > 0,
+        }
     }
 
     pub fn take_write_error(&self) -> Option<String> {

@@ -22,6 +22,7 @@ pub const READDIR: u32 = 28;
 pub const RELEASEDIR: u32 = 29;
 pub const DESTROY: u32 = 38;
 pub const BATCH_FORGET: u32 = 42;
+pub const FALLOCATE: u32 = 43;
 
 pub const INIT_ASYNC_READ: u32 = 1;
 pub const INIT_BIG_WRITES: u32 = 1 << 5;
@@ -132,6 +133,16 @@ pub struct Transfer {
     pub offset: u64,
     pub size: u32,
     _rest: [u32; 5],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct FallocateIn {
+    _handle: u64,
+    pub offset: u64,
+    pub len: u64,
+    pub mode: i32,
+    _padding: u32,
 }
 
 #[derive(Default, IntoBytes, Immutable)]

@@ -95,8 +95,8 @@ impl Server {
             {
                 log(format_args!("cannot start another FUSE thread: {error}"));
             }
-            // A thread that has to wait for a fetch hands its place to a new one, so that however
-            // many wait, guests whose layers are cached go on.
+            // A thread that has to wait for a fetch or for space hands its place to a new one, so
+            // that however many wait, other guests go on.
             let is_replaced = Cell::new(false);
             let on_wait = || is_replaced.set(is_replaced.get() || self.add_thread().is_ok());
             if let Ok((header, _)) = abi::InHeader::read_from_prefix(&buffer[..len])
@@ -146,6 +146,20 @@ impl Server {
                 }
                 volume.write(data, request.offset, on_wait)?;
                 self.reply_paced(unique, &volume, data.len(), [request.size, 0].as_bytes());
+            }
+            abi::FALLOCATE => {
+                let (request, _) = parse::<abi::FallocateIn>(body)?;
+                let Content::Disk(volume) = file()? else { return Err(Errno::ROFS) };
+                if request.mode != libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE {
+                    return Err(Errno::OPNOTSUPP);
+                }
+                let offset = request.offset.min(volume.writable.size());
+                volume.discard(
+                    offset,
+                    request.len.min(volume.writable.size() - offset),
+                    on_wait,
+                )?;
+                self.reply_paced(unique, &volume, 0, &[]);
             }
             abi::FSYNC => match file()? {
                 Content::Disk(volume) => self.flush(unique, volume),

@@ -24,8 +24,10 @@ pub const F_NO_AUTO_PART_SCAN: u64 = 1 << 18;
 pub const OP_READ: u8 = 0;
 pub const OP_WRITE: u8 = 1;
 pub const OP_FLUSH: u8 = 2;
+pub const OP_DISCARD: u8 = 3;
 
 pub const PARAMS_BASIC: u32 = 1;
+pub const PARAMS_DISCARD: u32 = 1 << 1;
 pub const ATTR_VOLATILE_CACHE: u32 = 1 << 2;
 
 /// Where the data of request `tag` is, in the character device.
@@ -71,6 +73,12 @@ pub struct Params {
     pub chunk_sectors: u32,
     pub sectors: u64,
     pub boundary_mask: u64,
+    pub discard_alignment: u32,
+    pub discard_granularity: u32,
+    pub max_discard_sectors: u32,
+    pub max_write_zeroes_sectors: u32,
+    pub max_discard_segments: u16,
+    pub unused: [u16; 3],
 }
 
 #[derive(IntoBytes, Immutable)]

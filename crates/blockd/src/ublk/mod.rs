@@ -87,12 +87,16 @@ impl Devices {
         };
         let mut params = abi::Params {
             len: size_of::<abi::Params>().try_into().map_err(io::Error::other)?,
-            types: abi::PARAMS_BASIC,
+            types: abi::PARAMS_BASIC | abi::PARAMS_DISCARD,
             // Without this the kernel would not pass flushes on.
             attributes: abi::ATTR_VOLATILE_CACHE,
             shifts: [9, 12, 12, 12],
             max_sectors: queue::MAX_TRANSFER / 512,
             sectors: volume.writable.size() / 512,
+            discard_granularity: 4096,
+            max_discard_sectors: queue::MAX_DISCARD / 512,
+            // The kernel accepts no other number.
+            max_discard_segments: 1,
             ..Default::default()
         };
         control.exchange(abi::SET_PARAMS, device.id, &mut params)?;

@@ -27,6 +27,7 @@ use crate::daemon::{log, volume::Volume};
 /// otherwise after 30 s. So this is well above what one VMM keeps in flight.
 pub const DEPTH: u16 = 128;
 pub const MAX_TRANSFER: u32 = 1 << 20;
+pub const MAX_DISCARD: u32 = 1 << 30;
 const DESCRIPTORS_LEN: usize = DEPTH as usize * size_of::<abi::Descriptor>();
 const SPARE_BUFFERS: usize = 8;
 
@@ -128,9 +129,12 @@ impl Queue {
         if operation == abi::OP_FLUSH {
             return volume.flush().map(|()| 0);
         }
-        let data = buffer.get_mut(..request.sectors as usize * 512).ok_or(Errno::INVAL)?;
         let (offset, position) =
             (request.start_sector.saturating_mul(512), abi::data_position(tag));
+        if operation == abi::OP_DISCARD {
+            return volume.discard(offset, u64::from(request.sectors) * 512, &|| ()).map(|()| 0);
+        }
+        let data = buffer.get_mut(..request.sectors as usize * 512).ok_or(Errno::INVAL)?;
         match operation {
             abi::OP_READ => {
                 volume.read(data, offset, &|| ())?;

@@ -3,10 +3,12 @@ use std::{
     io::{self, Seek, SeekFrom},
     os::unix::fs::{FileExt, FileTypeExt, PermissionsExt},
     path::Path,
+    thread::{self, JoinHandle},
 };
 
-use coppice_blockd::Backend;
-use coppice_layers::LayerId;
+use coppice_blockd::{Backend, Blockd, Disk, DiskUsage};
+use coppice_layers::{LayerId, Space};
+use rustix::{fs::FallocateFlags, ioctl::Setter};
 
 use crate::node::{BASE, Drive, Node, Outcome, SIZE, eventually, on_both_backends, run};
 
@@ -14,7 +16,10 @@ on_both_backends!(
     disks_on_one_stack_are_separate,
     a_seal_takes_every_completed_write,
     a_merged_stack_frees_the_old_layers,
-    a_full_host_disk_fails_writes_and_seals_but_loses_nothing,
+    a_full_host_disk_fails_seals_but_loses_nothing,
+    a_flood_waits_for_room_and_holds_up_no_other_disk,
+    a_write_to_a_full_host_disk_waits_until_its_disk_is_released,
+    a_discard_frees_space_and_reads_as_zeros,
     damage_is_an_error_that_names_the_layer,
 );
 
@@ -93,16 +98,86 @@ async fn a_merged_stack_frees_the_old_layers(node: &Node) -> Outcome {
     Ok(disk.detach().await?)
 }
 
-async fn a_full_host_disk_fails_writes_and_seals_but_loses_nothing(node: &Node) -> Outcome {
+/// Writes ones to the first `mib` of a disk, on a thread of its own.
+fn flood(disk: &Disk, mib: u64) -> io::Result<JoinHandle<io::Result<()>>> {
+    let drive = Drive::open(disk.path())?;
+    Ok(thread::spawn(move || (0..mib * 16).try_for_each(|n| drive.fill(n << 16, 65536, 1))))
+}
+
+async fn await_waiting(blockd: &Blockd) -> coppice_blockd::Result<DiskUsage> {
+    for _ in 0..6000 {
+        if let Some(usage) = blockd.usage(0).await?.pop().filter(|usage| usage.is_waiting) {
+            return Ok(usage);
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    panic!("no write waits");
+}
+
+async fn a_flood_waits_for_room_and_holds_up_no_other_disk(node: &Node) -> Outcome {
+    let blockd = node.connect().await?;
+    let hog = blockd.attach("hog", &[node.base]).await?;
+    let other = blockd.attach("other", &[node.base]).await?;
+    fs::write(node.path("filler"), vec![1; 24 << 20])?;
+    let writer = flood(&hog, 32)?;
+    let usage = await_waiting(&blockd).await?;
+    let space = Space::of(node.layers.path())?;
+    assert!(usage.name == "hog" && usage.stored_bytes > 16 << 20, "{usage:?}");
+    assert!((2 * space.unit()..space.low_mark(0)).contains(&space.available), "{space:?}");
+
+    let drive = Drive::open(other.path())?;
+    (0..32).try_for_each(|n| drive.fill(n * 4096, 4096, 2).and_then(|()| drive.0.sync_data()))?;
+    assert!(!writer.is_finished());
+    fs::remove_file(node.path("filler"))?;
+    writer.join().expect("the writer")?;
+    let drive = Drive::open(hog.path())?;
+    assert!((0..32 * 16).all(|n| drive.read(n << 16, 65536).is_ok_and(|it| it == [1; 65536])));
+    assert_eq!((hog.write_errors().await?, other.write_errors().await?), (None, None));
+    Ok(())
+}
+
+async fn a_write_to_a_full_host_disk_waits_until_its_disk_is_released(node: &Node) -> Outcome {
+    let blockd = node.connect().await?;
+    let disk = blockd.attach("disk", &[node.base]).await?;
+    let mut filler = File::create(node.path("filler"))?;
+    io::copy(&mut io::repeat(1), &mut filler).expect_err("a full disk");
+    let writer = flood(&disk, 16)?;
+    blockd.give_up(&await_waiting(&blockd).await?, "a reason");
+    assert_eq!((disk.lost().await.as_str(), writer.is_finished()), ("a reason", false));
+    disk.detach().await?;
+    writer.join().expect("the writer").expect_err("a write to a detached disk");
+    Ok(filler.set_len(0)?)
+}
+
+async fn a_discard_frees_space_and_reads_as_zeros(node: &Node) -> Outcome {
+    let blockd = node.connect().await?;
+    let disk = blockd.attach("disk", &[node.base]).await?;
+    let (drive, before) = (Drive::open(disk.path())?, Space::of(node.layers.path())?.available);
+    (16..256).try_for_each(|n| drive.fill(n << 16, 65536, 1))?;
+    let range = [4096, SIZE - 4096];
+    if disk.backend() == Backend::Ublk {
+        const BLKDISCARD: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(0x12, 119);
+        // SAFETY: this ioctl reads two u64, an offset and a length.
+        unsafe { rustix::ioctl::ioctl(&drive.0, Setter::<BLKDISCARD, [u64; 2]>::new(range))? };
+    } else {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&drive.0, punch, range[0], range[1])?;
+    }
+    assert!(before - Space::of(node.layers.path())?.available < 65536);
+    assert_eq!(blockd.usage(0).await?[0].hidden_bytes, (1 << 20) - 4096);
+    node.kill("worker").await;
+    assert_eq!(drive.read(0, 8192)?, [[BASE; 4096], [0; 4096]].concat());
+    assert_eq!(drive.read(8 << 20, 4096)?, [0; 4096]);
+    Ok(disk.detach().await?)
+}
+
+async fn a_full_host_disk_fails_seals_but_loses_nothing(node: &Node) -> Outcome {
     let mut disk = node.connect().await?.attach("disk", &[node.base]).await?;
     let drive = Drive::open(disk.path())?;
     drive.fill(0, 4096, 1)?;
     let filler = node.path("filler");
     io::copy(&mut io::repeat(1), &mut File::create(&filler)?).expect_err("a full disk");
 
-    drive.fill(8192, 4096, 2).expect_err("a write that needs space");
-    assert!(disk.write_errors().await?.is_some_and(|error| error.contains("No space left")));
-    assert_eq!(disk.write_errors().await?, None);
     // A block at a time, so that each step of the seal runs out of space in turn.
     let filler = File::options().write(true).open(filler)?;
     let mut failures = 0;

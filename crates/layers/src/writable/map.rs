@@ -1,6 +1,6 @@
 //! Where each written block of a writable layer is.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use crate::{BLOCK, lsmt::RECORD};
 
@@ -75,6 +75,13 @@ impl BlockMap {
         let place = self.get(block);
         let stop = (block + 1..end).find(|&next| self.get(next) != place.advanced(next - block));
         Run { block, count: stop.unwrap_or(end) - block, place }
+    }
+
+    /// The parts of `blocks` in which anything may have been written.
+    pub fn written_in(&self, blocks: Range<u32>) -> Vec<Range<u32>> {
+        let chunks = self.0.range(blocks.start / CHUNK..blocks.end.div_ceil(CHUNK));
+        let clip = |start: u32| start.max(blocks.start)..(start + CHUNK).min(blocks.end);
+        chunks.map(|(number, _)| clip(number * CHUNK)).collect()
     }
 
     pub fn insert(&mut self, run: Run) {

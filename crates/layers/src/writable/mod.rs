@@ -11,6 +11,7 @@ mod map;
 mod upper;
 
 use std::{
+    fs::File,
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -41,6 +42,15 @@ pub enum Crash {
     Power,
 }
 
+/// What a writable layer has done to the file system's space, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// What it takes, together with the layers that it has sealed since it was opened.
+    pub stored: u64,
+    /// Data in the stack below that was discarded since the last seal. Only a merge can free it.
+    pub hidden: u64,
+}
+
 /// A device that takes writes on top of a sealed stack. Reads run in parallel; writes take turns.
 ///
 /// Its files are created by the first write, and stay for [`reopen`](Self::reopen) until it is
@@ -58,6 +68,7 @@ struct State {
     id: LayerId,
     base: Arc<Stack>,
     upper: Option<Upper>,
+    sealed_bytes: u64,
     discarded: bool,
 }
 
@@ -68,7 +79,7 @@ impl Writable {
         Ok(Self {
             folder: folder.to_owned(),
             size: base.size(),
-            state: RwLock::new(State { id, base, upper: None, discarded: false }),
+            state: RwLock::new(State { id, base, upper: None, sealed_bytes: 0, discarded: false }),
             flushing: Mutex::new(()),
             backlog: Mutex::new(Backlog::new(Instant::now())),
         })
@@ -146,6 +157,30 @@ impl Writable {
         write(&mut state, &whole, &describe(&whole))
     }
 
+    /// Makes any range read as zeros, and frees the space that this layer took for it. The cost
+    /// follows the data in the range and not its length, since a guest may trim its whole disk.
+    pub fn zero(&self, offset: u64, len: u64) -> Result<()> {
+        check_range(offset, len, 1, self.size)?;
+        let end = offset + len;
+        let first = offset.next_multiple_of(BLOCK).min(end);
+        let last = (end - end % BLOCK).max(first);
+        for (from, to) in [(offset, first), (last, end)] {
+            self.write_at(&[0; BLOCK_LEN][..to_usize(to - from)], from)?;
+        }
+        if first == last { Ok(()) } else { self.state.write().zero(&self.folder, first, last) }
+    }
+
+    /// Whether a write to this range would take no new space.
+    pub fn stores(&self, offset: u64, len: usize) -> bool {
+        let (state, (start, len)) = (self.state.read(), whole_blocks(offset, len));
+        let blocks = state.blocks(start, len).ok().zip(state.upper.as_ref());
+        blocks.is_some_and(|((block, end), upper)| upper.stores(block..end))
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.state.read().usage()
+    }
+
     /// Whether enough has been written to call [`write_behind`](Self::write_behind).
     /// Only one caller is told so.
     pub fn claim_write_behind(&self) -> bool {
@@ -180,7 +215,10 @@ impl Writable {
         let Some((files, mut records, flushed)) = self.state.read().upper.as_ref().map(seen) else {
             return Ok(());
         };
-        files.data.sync_data()?;
+        // After a failed sync the kernel may drop the data, and report the next sync as good. So
+        // this error must not pass for a lack of space, which callers wait out.
+        let sync = |file: &File| file.sync_data().map_err(io::Error::other);
+        sync(&files.data)?;
         if records == flushed {
             return Ok(());
         }
@@ -194,7 +232,7 @@ impl Writable {
             records += u32::from(upper.records == records);
             upper.records += 1;
         }
-        files.log.sync_data()?;
+        sync(&files.log)?;
         if let Some(upper) = self.state.write().upper.as_mut().filter(same) {
             upper.flushed_records = records;
         }
@@ -225,6 +263,7 @@ impl Writable {
         });
         match sealed {
             Ok((ids, base)) => {
+                state.sealed_bytes = state.usage().stored;
                 (state.id, state.base, state.upper) = (next, Arc::new(base), None);
                 // The seal stands even if the old names cannot be removed.
                 let _ = Files::remove(&self.folder, id);
@@ -288,14 +327,46 @@ impl State {
     /// Writes whole blocks, and returns the bytes by which the data file grew.
     fn write(&mut self, folder: &Path, data: &[u8], at: u64, contents: &[Content]) -> Result<u64> {
         let (block, _) = self.blocks(at, data.len())?;
-        let failed = |error| Error::io("write", self.id, error);
-        let upper = match &mut self.upper {
-            Some(upper) => upper,
-            none => none.insert(Upper::create(folder, self.id, self.base.size()).map_err(failed)?),
-        };
+        let (id, upper) = (self.id, self.upper(folder)?);
         let end = upper.data_end();
-        upper.write(block, data, contents).map_err(failed)?;
+        upper.write(block, data, contents).map_err(|error| Error::io("write", id, error))?;
         Ok(upper.data_end() - end)
+    }
+
+    /// Zeroes whole blocks. Those that no layer stores are zeros already, and get no entry.
+    fn zero(&mut self, folder: &Path, from: u64, to: u64) -> Result<()> {
+        let (block, end) = self.blocks(from, to_usize(to - from))?;
+        let (id, base) = (self.id, self.base.clone());
+        let failed = |error| Error::io("discard blocks of", id, error);
+        if let Some(upper) = &mut self.upper {
+            for blocks in upper.map.written_in(block..end) {
+                upper.zero(blocks, false).map_err(failed)?;
+            }
+        }
+        for stored in base.stored_in(from..to) {
+            let (start, len) = whole_blocks(stored.start, to_usize(stored.end - stored.start));
+            let (block, end) = self.blocks(start, len)?;
+            self.upper(folder)?.zero(block..end, true).map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// The first call creates the files.
+    fn upper(&mut self, folder: &Path) -> Result<&mut Upper> {
+        match &mut self.upper {
+            Some(upper) => Ok(upper),
+            none => Upper::create(folder, self.id, self.base.size())
+                .map(|upper| none.insert(upper))
+                .map_err(|error| Error::io("write", self.id, error)),
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        let upper = self.upper.as_ref();
+        Usage {
+            stored: self.sealed_bytes + upper.map_or(0, Upper::stored_bytes),
+            hidden: upper.map_or(0, |upper| upper.hidden * BLOCK),
+        }
     }
 
     /// Puts the written blocks in `dir`: in place, or as a copy if they are too scattered for one

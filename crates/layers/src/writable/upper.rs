@@ -3,6 +3,7 @@
 use std::{
     fs::Permissions,
     io, iter,
+    ops::Range,
     os::unix::fs::{FileExt, PermissionsExt},
     path::Path,
     sync::Arc,
@@ -53,6 +54,10 @@ pub struct Upper {
     pub files: Arc<Files>,
     pub map: BlockMap,
     slots: Vec<Content>,
+    /// How many of the slots are holes in the file.
+    holes: u64,
+    /// How many blocks of the stack below have been discarded, since this was opened.
+    pub hidden: u64,
     /// The length of the log, and how much of it a flush has made safe.
     pub records: u32,
     pub flushed_records: u32,
@@ -65,7 +70,7 @@ impl Upper {
 
     fn new(files: Files, records: u32) -> Self {
         let (files, map) = (Arc::new(files), BlockMap::default());
-        Self { files, map, slots: Vec::new(), records, flushed_records: 0 }
+        Self { files, map, slots: Vec::new(), holes: 0, hidden: 0, records, flushed_records: 0 }
     }
 
     /// Reads only the log, so that guests go on at once however much they wrote.
@@ -97,6 +102,19 @@ impl Upper {
 
     pub fn data_end(&self) -> u64 {
         position(self.slot_count())
+    }
+
+    /// The space that its blocks take.
+    pub fn stored_bytes(&self) -> u64 {
+        (u64::from(self.slot_count()) - self.holes) * BLOCK
+    }
+
+    /// Whether each of `blocks` takes space already, and so can be overwritten without more.
+    pub fn stores(&self, mut blocks: Range<u32>) -> bool {
+        blocks.all(|block| match self.map.run(block, block + 1).place {
+            Place::Slot(slot) => self.slots[slot as usize] != Content::Zeros,
+            Place::Below | Place::Zeroed => false,
+        })
     }
 
     /// Reads and verifies whole slots, from `first` on.
@@ -134,27 +152,61 @@ impl Upper {
 
     /// Replaces the blocks of `run`, with nothing but zeros or nothing but data.
     fn write_run(&mut self, run: Run, data: &[u8], contents: &[Content]) -> io::Result<()> {
-        let file = &self.files.data;
         match (run.place, contents[0] == Content::Zeros) {
-            (Place::Slot(first), zeros) => {
-                let slots = &mut self.slots[first as usize..][..contents.len()];
-                slots.fill(Content::Unknown);
-                let (at, punch) =
-                    (position(first), FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
-                if !zeros || rustix::fs::fallocate(file, punch, at, data.len() as u64).is_err() {
-                    file.write_all_at(data, at)?;
-                }
-                slots.copy_from_slice(contents);
+            (Place::Slot(first), true) => self.punch(first, run.count)?,
+            (Place::Slot(first), false) => {
+                self.forget(first, run.count);
+                self.files.data.write_all_at(data, position(first))?;
+                self.slots[first as usize..][..contents.len()].copy_from_slice(contents);
             }
             (Place::Zeroed, true) => {}
             (Place::Below, true) => self.remap(Run { place: Place::Zeroed, ..run })?,
             (Place::Below | Place::Zeroed, false) => {
-                file.write_all_at(data, self.data_end())?;
+                self.files.data.write_all_at(data, self.data_end())?;
                 self.remap(Run { place: self.next_slot(), ..run })?;
                 self.slots.extend_from_slice(contents);
             }
         }
         Ok(())
+    }
+
+    /// Frees the slots of `blocks`. With `hide`, those that show the stack below become zeros too.
+    pub fn zero(&mut self, mut blocks: Range<u32>, hide: bool) -> io::Result<()> {
+        while !blocks.is_empty() {
+            let run = self.map.run(blocks.start, blocks.end);
+            match run.place {
+                Place::Slot(first) => self.punch(first, run.count)?,
+                Place::Below if hide => {
+                    self.remap(Run { place: Place::Zeroed, ..run })?;
+                    self.hidden += u64::from(run.count);
+                }
+                Place::Below | Place::Zeroed => {}
+            }
+            blocks.start += run.count;
+        }
+        Ok(())
+    }
+
+    /// Makes slots read as zeros, and gives their space back if the file system can.
+    fn punch(&mut self, first: u32, count: u32) -> io::Result<()> {
+        self.forget(first, count);
+        let (file, len) = (&self.files.data, u64::from(count) * BLOCK);
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if rustix::fs::fallocate(file, punch, position(first), len).is_err() {
+            let write_zeros = |slot| file.write_all_at(&[0; BLOCK_LEN], position(slot));
+            (first..first + count).try_for_each(write_zeros)?;
+        }
+        self.slots[first as usize..][..count as usize].fill(Content::Zeros);
+        self.holes += u64::from(count);
+        Ok(())
+    }
+
+    /// Call it before changing slots: if that fails half way, they hold whatever the file does.
+    fn forget(&mut self, first: u32, count: u32) {
+        for slot in &mut self.slots[first as usize..][..count as usize] {
+            self.holes -= u64::from(*slot == Content::Zeros);
+            *slot = Content::Unknown;
+        }
     }
 
     fn remap(&mut self, run: Run) -> io::Result<()> {
@@ -171,6 +223,7 @@ impl Upper {
             if *content == Content::Unknown {
                 self.files.data.read_exact_at(&mut block, position(slot))?;
                 *content = Content::of(&block);
+                self.holes += u64::from(*content == Content::Zeros);
             }
         }
         let mut index = Vec::new();

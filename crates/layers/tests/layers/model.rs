@@ -20,6 +20,10 @@ enum Step {
         at: usize,
         len: usize,
     },
+    Zero {
+        at: usize,
+        len: usize,
+    },
     Flush,
     Seal,
     FailedSeal,
@@ -44,6 +48,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         12 => (range(), seed()).prop_map(|((at, len), seed)| Step::Write { at, len, seed }),
         4 => range().prop_map(|(at, len)| Step::Read { at, len }),
+        4 => range().prop_map(|(at, len)| Step::Zero { at, len }),
         1 => Just(Step::Flush),
         3 => Just(Step::Seal),
         1 => Just(Step::FailedSeal),
@@ -72,6 +77,10 @@ fn run(steps: Vec<Step>) -> coppice_layers::Result<()> {
             }
             Step::Read { at, len } => {
                 assert!(read(len, |buf| disk.read_at(buf, at as u64)) == model[at..at + len]);
+            }
+            Step::Zero { at, len } => {
+                model[at..at + len].fill(0);
+                disk.zero(at as u64, len as u64)?;
             }
             Step::Flush => disk.flush()?,
             Step::Seal => ids.extend(disk.seal(&store.dir, |_, _| Ok(()))?),

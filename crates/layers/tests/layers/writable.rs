@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::MetadataExt, panic, thread};
 
 use crate::common::{BLOCK, Store, overwrite, pattern, read, skip};
-use coppice_layers::{Crash, LayerDir, LayerId, Writable};
+use coppice_layers::{Crash, LayerDir, LayerId, Usage, Writable};
 
 const SIZE: u64 = 1 << 20;
 
@@ -39,6 +39,35 @@ fn rewriting_takes_no_more_space_and_sealing_copies_nothing() {
     assert_eq!(disk.seal(&store.dir, |_, _| Ok(())).unwrap(), [id]);
     assert_eq!(fs::metadata(store.dir.file(id)).unwrap().ino(), file.ino());
     assert!(store.dir.stored_bytes(id).unwrap() < 16 * 4096);
+}
+
+#[test]
+fn zeroing_a_whole_device_frees_its_blocks_and_maps_only_what_was_stored() {
+    let (store, size) = (Store::new(), 1 << 42);
+    let disk = store.writable(&[store.layer(size, &pattern(1, 8 * BLOCK))]);
+    disk.zero(SIZE, size - SIZE).unwrap();
+    assert!(!store.file(disk.id(), "data").exists());
+
+    disk.write_at(&pattern(2, 64 * BLOCK), 1 << 41).unwrap();
+    assert_eq!(disk.usage(), Usage { stored: 64 * 4096, hidden: 0 });
+    assert!(disk.stores(1 << 41, 64 * BLOCK) && !disk.stores(1 << 41, 65 * BLOCK));
+    disk.zero(0, size).unwrap();
+    assert_eq!(disk.usage(), Usage { stored: 0, hidden: 8 * 4096 });
+    assert!(!disk.stores(1 << 41, BLOCK));
+    assert!(fs::metadata(store.file(disk.id(), "data")).unwrap().blocks() * 512 <= 2 * 4096);
+
+    disk.write_at(&pattern(3, BLOCK), 1 << 41).unwrap();
+    let sealed = store.stack(&disk.seal(&store.dir, |_, _| Ok(())).unwrap());
+    assert_eq!(sealed.extents().map(|extent| extent.len / 4096).collect::<Vec<_>>(), [8, 1, 63]);
+    assert_eq!(disk.usage(), Usage { stored: 4096, hidden: 0 });
+}
+
+#[test]
+fn a_new_layer_stops_at_the_space_that_is_kept_free() {
+    let store = Store::new();
+    store.dir.keep_free(u64::MAX);
+    let mut writer = store.dir.writer(LayerId::random(), 8 * SIZE).unwrap();
+    assert!(writer.write(0, &vec![1; 5 << 20]).unwrap_err().is_out_of_space());
 }
 
 #[test]

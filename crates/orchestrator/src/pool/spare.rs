@@ -44,7 +44,7 @@ impl Spare {
     /// Whether its VMM and its disk have lasted.
     pub(crate) fn is_whole(&self) -> bool {
         let exited = self.vmm.as_ref().and_then(|vmm| vmm.exited().now_or_never());
-        exited.or(self.blank.disk.lost().now_or_never()).is_none()
+        exited.is_none() && self.blank.disk.lost().now_or_never().is_none()
     }
 
     pub(crate) async fn under(self, policy: Policy) -> Result<Berth> {
