@@ -1,10 +1,11 @@
 """What one guest can do to itself, to its neighbours and to the node."""
 
+import os
 import time
 from contextlib import suppress
 
 import pytest
-from e2b import CommandExitException
+from e2b import CommandExitException, Volume
 
 from lab import outside
 from lab.census import status, vmm
@@ -129,3 +130,24 @@ def test_rates_are_limited(node):
         assert seconds(limited, f"curl -sSH Expect: -T /dev/shm/large -X POST {OUTSIDE}/up") > 4
         limited.kill()
     outside.posts.clear()
+
+
+def test_a_guest_is_not_offered_nested_virtualisation():
+    assert not {"vmx", "svm"} & set(create().files.read("/proc/cpuinfo").split())
+
+
+@pytest.mark.testhost("only ublk devices have a page cache to bypass")
+def test_every_drive_bypasses_the_page_cache(node, host, scale):
+    """With many vCPUs, Firecracker opens its drives after more than 64 other files."""
+    volume = Volume.create("direct")
+    mounts = [{"name": volume.name, "path": "/data"}]
+    wanted = {"templateID": "base", "cpuCount": scale(1, 8), "volumeMounts": mounts}
+    pid = vmm(host, node.api("POST", "/v2/sandboxes", wanted, status=201)["sandboxID"])
+    flags = host.run(
+        f"cd /proc/{pid}; for fd in $(ls fd); do [ ! -b fd/$fd ] || grep ^flags fdinfo/$fd; done"
+    )
+    assert [int(line.split()[1], 8) & os.O_DIRECT for line in flags.splitlines()] == [
+        os.O_DIRECT
+    ] * 2
+    node.clear()
+    assert Volume.destroy(volume.volume_id)

@@ -20,7 +20,7 @@ impl Drives {
         for (Mount { path, read_only }, letter) in mounts.iter().zip('b'..='z').skip(mounted) {
             // The driver learns a drive's new size in the background.
             for _ in 0..2000 {
-                if read_text(format!("/sys/block/vd{letter}/size")).trim() != "0" {
+                if read_text(format!("sys/block/vd{letter}/size")).trim() != "0" {
                     break;
                 }
                 tokio::time::sleep(Duration::from_millis(2)).await;
@@ -29,7 +29,8 @@ impl Drives {
             flags.set(MountFlags::RDONLY, *read_only);
             let device = format!("/dev/vd{letter}");
             std::fs::create_dir_all(path).step(format_args!("make the mount point {path}"))?;
-            rustix::mount::mount(device, path, "ext4", flags, c"noinit_itable")
+            // With `discard`, each journal commit gives the blocks that it frees back to the host.
+            rustix::mount::mount(device, path, "ext4", flags, c"noinit_itable,discard")
                 .step(format_args!("mount a drive at {path}"))?;
             self.0.borrow_mut().push(path.into());
         }

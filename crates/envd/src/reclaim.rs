@@ -19,10 +19,10 @@ const KEPT: u64 = 16;
 /// Whether anything but envd and the kernel's own threads is there, asleep or not.
 pub fn has_processes() -> bool {
     const KERNEL_THREAD: u64 = 0x20_0000;
-    let Ok(entries) = fs::read_dir("/proc") else { return true };
+    let Ok(entries) = fs::read_dir("proc") else { return true };
     let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter(|&pid: &u32| pid != 1).any(|pid| {
-        let stat = read_text(format!("/proc/{pid}/stat"));
+        let stat = read_text(format!("proc/{pid}/stat"));
         let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
         // One that has just ended may have left a child that the listing missed.
         flags.and_then(|flags| flags.parse::<u64>().ok()).is_none_or(|it| it & KERNEL_THREAD == 0)
@@ -32,7 +32,7 @@ pub fn has_processes() -> bool {
 /// Fails if something besides this thread wants a CPU at each of a few looks.
 async fn ensure_idle() -> io::Result<()> {
     for _ in 0..4 {
-        if read_text("/proc/loadavg").split(' ').nth(3).is_some_and(|it| it.starts_with("1/")) {
+        if read_text("proc/loadavg").split(' ').nth(3).is_some_and(|it| it.starts_with("1/")) {
             return Ok(());
         }
         tokio::time::sleep(Duration::from_millis(25)).await;
@@ -46,10 +46,10 @@ async fn ensure_idle() -> io::Result<()> {
 /// oldest, and cost the host nothing, since all of the template's sandboxes share them.
 pub async fn trim() -> io::Result<()> {
     ensure_idle().await?;
+    crate::sync::sync(vec!["/".into()]).await?;
     spawn_blocking(|| {
-        rustix::fs::sync();
         // 4 keeps it out of the kernel's log.
-        ["4", "3"].into_iter().try_for_each(|what| fs::write("/proc/sys/vm/drop_caches", what))
+        ["4", "3"].into_iter().try_for_each(|what| fs::write("proc/sys/vm/drop_caches", what))
     })
     .await?
 }
@@ -57,12 +57,12 @@ pub async fn trim() -> io::Result<()> {
 /// Has the kernel reclaim from each cgroup, coldest pages first, with swap for what is no file's.
 pub async fn page_out(guest: &Guest) -> io::Result<()> {
     ensure_idle().await?;
-    let memory = read_text("/proc/meminfo");
+    let memory = read_text("proc/meminfo");
     let anonymous = meminfo(&memory, "Active(anon)") + meminfo(&memory, "Inactive(anon)");
     if let Some(swap) = guest.swap.clone().filter(|_| anonymous >= STEP) {
         spawn_blocking(move || swap.provide(anonymous)).await??;
         // envd is in the root, and stays in memory.
-        for cgroup in fs::read_dir("/sys/fs/cgroup")?.flatten() {
+        for cgroup in fs::read_dir("sys/fs/cgroup")?.flatten() {
             shrink(cgroup.path()).await?;
         }
     }

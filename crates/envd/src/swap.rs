@@ -17,6 +17,8 @@ const PREFIX: &str = "swap.";
 const SMALLEST: u64 = 64 << 20;
 /// Swap files take at most one part in this many of the disk's free space.
 const SHARE: u64 = 4;
+/// `SWAP_FLAG_DISCARD | SWAP_FLAG_DISCARD_PAGES`: swap that is no longer used goes back to the host.
+const DISCARD_FREED_PAGES: libc::c_int = 0x1_0000 | 0x4_0000;
 
 pub struct Swap(File);
 
@@ -34,12 +36,12 @@ impl Swap {
     }
 
     fn folder(&self) -> String {
-        format!("/proc/self/fd/{}", self.0.as_raw_fd())
+        format!("proc/self/fd/{}", self.0.as_raw_fd())
     }
 
     /// Makes room for `bytes` more, as far as the disk allows.
     pub fn provide(&self, bytes: u64) -> io::Result<()> {
-        let memory = read_text("/proc/meminfo");
+        let memory = read_text("proc/meminfo");
         let (total, free) = (meminfo(&memory, "SwapTotal"), meminfo(&memory, "SwapFree"));
         let disk = rustix::fs::fstatvfs(&self.0)?;
         let allowed = ((disk.f_bavail * disk.f_frsize + total) / SHARE).saturating_sub(total);
@@ -65,7 +67,7 @@ fn activate(file: &File, path: &str, size: u64) -> io::Result<()> {
     file.sync_all()?;
     let path = CString::new(path)?;
     // SAFETY: the call only reads `path`, which ends in a NUL.
-    match unsafe { libc::swapon(path.as_ptr(), 0) } {
+    match unsafe { libc::swapon(path.as_ptr(), DISCARD_FREED_PAGES) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

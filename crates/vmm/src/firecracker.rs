@@ -1,18 +1,20 @@
 //! Firecracker, driven through its HTTP API.
 
+use std::collections::HashMap;
 use std::io;
-use std::os::unix::fs::FileTypeExt;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
-use rustix::fs::OFlags;
-use rustix::process::PidfdGetfdFlags;
+use rustix::fs::{AtFlags, FileType, OFlags};
+use rustix::io::Errno;
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use serde_json::{Value, json};
 
-use crate::engine::{Engine, MAX_DRIVES, Machine, Start, guest_mac, kernel_args};
+use crate::baseline::firecracker_template;
+use crate::engine::{Engine, Machine, Start, guest_mac, kernel_args};
 use crate::jail::Needs;
 use crate::launch::Launch;
 use crate::memory::Mapping;
@@ -42,12 +44,12 @@ impl Engine for Firecracker {
     ) -> io::Result<()> {
         match start {
             Start::Boot { .. } => {
-                if let Some(baseline) = baseline {
-                    let template = baseline.firecracker_template(arch::has_cpuid_leaf_7_1());
+                if cfg!(target_arch = "x86_64") {
+                    let template = firecracker_template(baseline, arch::has_cpuid_leaf_7_1());
                     call(process, Method::PUT, "/cpu-config", template).await?;
                 }
                 boot(process, machine, &kernel_args(start)).await?;
-                bypass_page_cache(process, machine.drive_names().count())
+                bypass_page_cache(process, machine.drive_names())
             }
             Start::Restore { state, delta, .. } => {
                 process.root.write(STATE, &crate::state::unpack(state)?, 0o444)?;
@@ -66,7 +68,7 @@ impl Engine for Firecracker {
                     self.resume(process).await?;
                 }
                 // The other drives are opened again when they are announced.
-                bypass_page_cache(process, 1)
+                bypass_page_cache(process, machine.drive_names().take(1))
             }
         }
     }
@@ -74,7 +76,7 @@ impl Engine for Firecracker {
     async fn announce(&self, process: &Process, drive: &str, _: u64) -> io::Result<()> {
         let body = json!({"drive_id": drive, "path_on_host": drive});
         call(process, Method::PATCH, &format!("/drives/{drive}"), body).await?;
-        bypass_page_cache(process, 1 + usize::from(MAX_DRIVES))
+        bypass_page_cache(process, std::iter::once(drive.to_owned()))
     }
 
     async fn balloon(&self, process: &Process, _: &Machine, mib: u32) -> io::Result<()> {
@@ -108,11 +110,19 @@ async fn boot(process: &Process, machine: &Machine, args: &str) -> io::Result<()
     put("/boot-source", source).await?;
     for name in machine.drive_names() {
         // Only a write-back drive offers the guest a flush.
-        let drive = json!({
+        let mut drive = json!({
             "drive_id": name, "path_on_host": name, "is_root_device": false,
             "is_read_only": false, "cache_type": "Writeback",
         });
-        put(&format!("/drives/{name}"), drive).await?;
+        let (path, without_discard) = (format!("/drives/{name}"), drive.clone());
+        drive["discard"] = true.into();
+        match put(&path, drive).await {
+            // Releases before 1.17 have no discard. `coppice setup` warns of those.
+            Err(error) if error.to_string().contains("unknown field `discard`") => {
+                put(&path, without_discard).await?;
+            }
+            added => added?,
+        }
     }
     let mac = guest_mac();
     let card = json!({"iface_id": "eth0", "host_dev_name": coppice_net::TAP, "guest_mac": mac});
@@ -132,22 +142,30 @@ async fn snapshot(process: &Process, kind: &str, memory: &str) -> io::Result<()>
 /// Firecracker opens drives buffered, so every ublk device would cache the shared layers once
 /// more, and a failed write would not reach the guest. It has no option for that, but the flag
 /// belongs to the open file, which we can borrow.
-fn bypass_page_cache(process: &Process, mut drives: usize) -> io::Result<()> {
-    // Drives are among the first files that it opens.
-    for number in 3..64 {
-        let Ok(fd) =
-            rustix::process::pidfd_getfd(&*process.pidfd, number, PidfdGetfdFlags::empty())
-        else {
-            continue;
+fn bypass_page_cache(process: &Process, drives: impl Iterator<Item = String>) -> io::Result<()> {
+    let mut buffered = HashMap::new();
+    for name in drives {
+        // Outside a jail the drives are links. Nothing is opened through them.
+        let file = rustix::fs::statat(&*process.root, &name, AtFlags::empty())?;
+        if FileType::from_raw_mode(file.st_mode) == FileType::BlockDevice {
+            buffered.insert(file.st_rdev, name);
+        }
+    }
+    let mut descriptors = std::fs::read_dir(process.proc_path("fd"))?;
+    while let Some(missed) = buffered.values().next() {
+        let not_open =
+            || io::Error::other(format!("Firecracker has not opened the drive {missed}"));
+        let number = descriptors.next().ok_or_else(not_open)??.file_name();
+        let number = number.to_string_lossy().parse().map_err(io::Error::other)?;
+        let fd = match pidfd_getfd(&*process.pidfd, number, PidfdGetfdFlags::empty()) {
+            // It has been closed since the listing, as the connections to its API are.
+            Err(Errno::BADF) => continue,
+            fd => fd?,
         };
-        let file = std::fs::File::from(fd);
-        if file.metadata()?.file_type().is_block_device() {
-            let flags = rustix::fs::fcntl_getfl(&file)? | OFlags::DIRECT;
-            rustix::fs::fcntl_setfl(&file, flags)?;
-            drives -= 1;
-            if drives == 0 {
-                break;
-            }
+        let file = rustix::fs::fstat(&fd)?;
+        if FileType::from_raw_mode(file.st_mode) == FileType::BlockDevice {
+            rustix::fs::fcntl_setfl(&fd, rustix::fs::fcntl_getfl(&fd)? | OFlags::DIRECT)?;
+            buffered.remove(&file.st_rdev);
         }
     }
     Ok(())

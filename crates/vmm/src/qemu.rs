@@ -33,7 +33,9 @@ impl Engine for Qemu {
         let (cpus, memory) = (machine.cpus, machine.memory_mib);
         let (board, tap) = (arch::QEMU_MACHINE, device.as_raw_fd());
         let cpu = launch.baseline.and_then(Baseline::qemu_cpu);
-        let cpu = cpu.as_deref().unwrap_or(arch::QEMU_CPU);
+        let mut cpu = cpu.unwrap_or_else(|| arch::QEMU_CPU.to_owned());
+        // No guest may run VMs of its own: it would reach much more of the emulator's code.
+        cpu.extend(arch::VIRTUALISATION.iter().flat_map(|feature| [",", feature, "=off"]));
         let mac = guest_mac();
         // One thread for all vCPUs: in parallel emulation a guest that patches its own kernel
         // code panics.
@@ -55,7 +57,7 @@ impl Engine for Qemu {
             let direct = if kind.is_some_and(|kind| kind.is_block_device()) { "on" } else { "off" };
             line += &format!(
                 " -drive id={name},file={name},format=raw,if=none,cache.direct={direct},\
-                 file.locking=off,werror=report -device virtio-blk-device,drive={name}"
+                 file.locking=off,werror=report,discard=unmap -device virtio-blk-device,drive={name}"
             );
         }
         if machine.balloon {

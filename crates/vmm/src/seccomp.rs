@@ -39,6 +39,7 @@ const ALLOWED: &[c_long] = { use libc::*; &[
 const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
 const FIRST_ARGUMENT: u32 = 16;
+const SECOND_ARGUMENT: u32 = 24;
 const THIRD_ARGUMENT: u32 = 32;
 
 fn load(offset: u32) -> sock_filter {
@@ -79,8 +80,12 @@ pub(crate) fn filter(memory_on_stdin: bool) -> Vec<sock_filter> {
         let zero = verdict(libc::SECCOMP_RET_ERRNO);
         program.extend(by_argument(libc::SYS_openat, THIRD_ARGUMENT, test, zero, allow));
         let stdin = jump_if_equal(0, 0, 1);
-        program.extend(by_argument(libc::SYS_fallocate, FIRST_ARGUMENT, stdin, zero, deny));
+        program.extend(by_argument(libc::SYS_fallocate, FIRST_ARGUMENT, stdin, zero, load(NUMBER)));
     }
+    // Holes are how a guest's discards reach its disk. Other modes could fill the host's.
+    let punch = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE).cast_unsigned();
+    let hole = jump_if_equal(punch, 0, 1);
+    program.extend(by_argument(libc::SYS_fallocate, SECOND_ARGUMENT, hole, allow, deny));
     // Threads but no processes, so that nothing outlives the VMM under its uid.
     let thread = jump_if_set(libc::CLONE_THREAD.cast_unsigned(), 0, 1);
     program.extend(by_argument(libc::SYS_clone, FIRST_ARGUMENT, thread, allow, deny));
