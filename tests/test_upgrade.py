@@ -1,5 +1,6 @@
 """Stored data under another release, CPU or Firecracker."""
 
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import pytest
 from e2b import Volume
 
 from lab.census import vmm
-from lab.guest import boot_id, connect, create, mark, marks, sh
+from lab.guest import booted_at, connect, create, mark, marks, sh
+from lab.memory import memory
 from lab.node import Node
 from lab.util import until
 
 FORMATS = sorted(Path(__file__).with_name("formats").glob("*.tar.gz"))
+OLD_FIRECRACKER = os.environ.get("LAB_OLD_FIRECRACKER", "")
 
 
 @pytest.mark.boots
@@ -85,7 +88,7 @@ def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
         return node.api("GET", "/v2/templates/base")["updatedAt"]
 
     first = create()
-    before = boot_id(first)
+    before = booted_at(first)
     first.kill()
     first_built = built()
     with another_cpu(node):
@@ -97,7 +100,7 @@ def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
                 timeout=0.5,
             )
         until("the boot that its client gave up", lambda: built() != first_built)
-        boots = {boot_id(create()) for _ in range(2)}
+        boots = {booted_at(create()) for _ in range(2)}
         assert len(boots - {before}) == 1
         node.clear()
     assert sh(create(), "echo back") == "back"
@@ -121,3 +124,34 @@ def test_a_snapshot_keeps_its_firecracker(node, host):
     finally:
         node.stop()
         node.start(env="COPPICE_FIRECRACKER=$(which firecracker)")
+
+
+@pytest.mark.testhost("it needs Firecracker")
+@pytest.mark.skipif(not OLD_FIRECRACKER, reason="LAB_OLD_FIRECRACKER names no Firecracker 1.16.1")
+def test_what_firecracker_1_16_saved_still_restores(node, host):
+    """That release has no discard, and a snapshot format that later ones refuse."""
+
+    def version(sandbox):
+        return host.run(f"/proc/{vmm(host, sandbox.sandbox_id)}/exe --version").split()[1]
+
+    old = f"{host.home}/firecracker-old"
+    host.put(old, Path(OLD_FIRECRACKER).read_bytes(), 0o755)
+    with node.configured("", f"COPPICE_FIRECRACKER={old}"):
+        booted = node.api(
+            "POST", "/v2/sandboxes", {"templateID": "base", "memory": False}, status=201
+        )
+        sandbox = connect(booted["sandboxID"])
+        assert version(sandbox) == "v1.16.1"
+        written = mark(sandbox)
+        snapshot = sandbox.create_snapshot().snapshot_id
+        sandbox.pause()
+    with node.configured("--pool 1 --spares 1", "COPPICE_FIRECRACKER=$(which firecracker)"):
+        assert version(create()) != "v1.16.1"
+        for _ in range(4):
+            create(snapshot).kill()
+        until("a warm VM and a spare", lambda: memory(node)["warm"] and memory(node)["spares"])
+        warm = create(snapshot)
+        assert (marks(warm), marks(connect(sandbox.sandbox_id))) == (written, written)
+        assert sandbox.sandbox_id in host.run(f"grep 'takes a spare' {node.log}")
+        assert version(warm) == "v1.16.1"
+        node.clear()

@@ -20,14 +20,14 @@ const X86_64: Arch = Arch {
     name: "x86_64",
     debian: "amd64",
     kernel: KernelFormat::X86Elf,
-    firecracker_sha256: "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+    firecracker_sha256: "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558",
 };
 
 const AARCH64: Arch = Arch {
     name: "aarch64",
     debian: "arm64",
     kernel: KernelFormat::Arm64Image,
-    firecracker_sha256: "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
+    firecracker_sha256: "e351ebe4f7a16b5873bbd51005d2e6767103cff4d5ebc829df2d3f95a93e2256",
 };
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

@@ -1,26 +1,81 @@
-//! Checks a Firecracker binary, and downloads the pinned release.
+//! Checks and chooses a Firecracker binary, and downloads the pinned release.
 
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use coppice_protocol::error_chain;
+
 use crate::arch::HOST;
 use crate::error::Context;
-use crate::{Digest, Error, Progress, Result};
+use crate::{Assets, Digest, Error, Progress, Result};
 
-pub const VERSION: &str = "v1.16.1";
+pub const VERSION: &str = "v1.17.0";
+/// The first release whose drives take discards, and so give freed space back to the host.
+const WITH_DISCARD: (u32, u32) = (1, 17);
 const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
 const MAX_ARCHIVE: usize = 128 << 20;
 
-pub fn check(binary: &Path) -> Result<()> {
-    let output = Command::new(binary).arg("--version").output().cannot("run", binary)?;
-    if output.status.success() && output.stdout.starts_with(b"Firecracker v") {
-        return Ok(());
+impl Assets {
+    /// Sets the Firecracker of new VMs, and returns what the user must be warned of. Binaries that
+    /// were in use stay in the folder, since each snapshot needs the one that made it.
+    pub(crate) async fn choose_firecracker(
+        &self,
+        mirror: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Option<String> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let mut candidates = std::env::split_paths(&path).map(|dir| dir.join("firecracker"));
+        let pinned = download(mirror, HOST.firecracker_sha256, progress);
+        let chosen = self.choose(candidates.find(|file| file.is_file()), pinned).await;
+        let error = error_chain(&chosen.err()?);
+        Some(match self.firecracker().and_then(|binary| check(&binary).ok()) {
+            Some((major, minor)) if (major, minor) < WITH_DISCARD => format!(
+                "could not get Firecracker {VERSION}, so {major}.{minor} stays, under which disk \
+                 space that guests free does not go back to the host: {error}"
+            ),
+            _ => format!("could not get Firecracker: {error}"),
+        })
     }
+
+    /// The one on PATH or else the one from last time, if it has discard. Otherwise the pinned
+    /// release. If that cannot be had, an older one is still better than none.
+    async fn choose(
+        &self,
+        on_path: Option<PathBuf>,
+        pinned: impl Future<Output = Result<Vec<u8>>>,
+    ) -> Result<()> {
+        if let Some(binary) = &on_path
+            && check(binary)? >= WITH_DISCARD
+        {
+            return self.set_firecracker(binary).map(drop);
+        }
+        if self.firecracker().is_some_and(|known| check(&known).is_ok_and(|it| it >= WITH_DISCARD))
+        {
+            return Ok(());
+        }
+        match pinned.await {
+            Ok(binary) => self.store_firecracker(&binary).map(drop),
+            Err(error) => {
+                on_path.map(|binary| self.set_firecracker(&binary)).transpose()?;
+                Err(error)
+            }
+        }
+    }
+}
+
+/// Returns its major and minor version.
+pub fn check(binary: &Path) -> Result<(u32, u32)> {
+    let output = Command::new(binary).arg("--version").output().cannot("run", binary)?;
     let text = String::from_utf8_lossy(&output.stdout);
-    let output = text.lines().next().unwrap_or_default().into();
-    Err(Error::NotFirecracker { path: binary.into(), output })
+    let line = text.lines().next().unwrap_or_default();
+    let version = || {
+        let mut numbers = line.strip_prefix("Firecracker v")?.split('.').map(str::parse);
+        numbers.next()?.ok().zip(numbers.next()?.ok())
+    };
+    let version = version().filter(|_| output.status.success());
+    version.ok_or_else(|| Error::NotFirecracker { path: binary.into(), output: line.into() })
 }
 
 /// Returns the binary. `mirror` is the URL of a folder with the release's files.
@@ -80,7 +135,6 @@ fn member(archive: &[u8], name: &str) -> io::Result<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
-    use coppice_protocol::error_chain;
     use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
     use tokio::net::TcpListener;
 
@@ -115,6 +169,28 @@ mod tests {
 
     async fn failure(url: &str, sha256: &str) -> String {
         error_chain(&download(Some(url), sha256, &Steps::default()).await.unwrap_err())
+    }
+
+    #[tokio::test]
+    async fn setup_moves_to_a_release_with_discard_and_keeps_the_old_binary() {
+        let script = |version| format!("#!/bin/sh\necho Firecracker v{version}\n").into_bytes();
+        let dir = tempfile::tempdir().unwrap();
+        let [assets, path] =
+            ["assets", "path"].map(|name| Assets::open(&dir.path().join(name)).unwrap());
+        let [old, newer] = ["1.16.1", "1.18.0-dev"]
+            .map(|version| Some(path.path(&path.store_firecracker(&script(version)).unwrap())));
+        let offline = async || Err(Error::TooLarge("the archive".into()));
+        let current = || check(&assets.firecracker().unwrap()).unwrap();
+
+        assert!(matches!(assets.choose(old.clone(), offline()).await, Err(Error::TooLarge(_))));
+        let before = assets.firecracker().unwrap();
+        assert_eq!(current(), (1, 16));
+        assets.choose(None, async { Ok(script("1.17.0")) }).await.unwrap();
+        assert_eq!((current(), before.exists()), ((1, 17), true));
+        assets.choose(old, offline()).await.unwrap();
+        assert_eq!(current(), (1, 17));
+        assets.choose(newer, offline()).await.unwrap();
+        assert_eq!(current(), (1, 18));
     }
 
     #[tokio::test]
