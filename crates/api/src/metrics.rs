@@ -6,17 +6,18 @@ use axum::Extension;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use coppice_orchestrator::Node;
+use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::{Registry, Unit};
 
-use crate::auth::Operator;
+use crate::auth::Scraper;
 use crate::traffic::Traffic;
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub(crate) async fn scrape(
-    Operator(api): Operator,
+    Scraper(api): Scraper,
     Extension(traffic): Extension<Arc<Traffic>>,
 ) -> Response {
     page(&traffic, Some(&api.node))
@@ -26,6 +27,8 @@ pub(crate) async fn scrape(
 pub(crate) fn page(traffic: &Traffic, node: Option<&Node>) -> Response {
     let (mut registry, mut text) = (Registry::with_prefix("coppice"), String::new());
     traffic.register(&mut registry);
+    let panics = ConstCounter::new(coppice_supervise::panics());
+    registry.register("panics", "Panics in background work, which was started again", panics);
     node.into_iter().for_each(|node| register(node, &mut registry));
     // Writing to a string cannot fail.
     let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
@@ -66,4 +69,27 @@ fn register(node: &Node, registry: &mut Registry) {
     ] {
         registry.register(name, help, ConstGauge::new(value));
     }
+    let lost = ConstCounter::new(node.lost_sandboxes());
+    registry.register("lost_sandboxes", "Sandboxes that ended as lost", lost);
+    register_storage(node, registry);
+}
+
+fn register_storage(node: &Node, registry: &mut Registry) {
+    let (disk, (unsent_layers, unsent_bytes)) = (node.disk(), node.unsent());
+    for (name, help, bytes) in [
+        ("disk_total", "Of the data folder's file system", disk.total_bytes),
+        ("disk_available", "What is left of it", disk.available_bytes),
+        ("disk_reserved", "New work is refused while less is left", disk.reserved_bytes),
+        ("unsent", "The size of the layers that wait for their upload", unsent_bytes),
+    ] {
+        registry.register_with_unit(name, help, Unit::Bytes, ConstGauge::new(bytes));
+    }
+    for (name, help, count) in [
+        ("disk_waiting", "Guests' disks whose writes wait for space", disk.waiting),
+        ("unsent_layers", "Layers that wait for their upload to the repository", unsent_layers),
+    ] {
+        registry.register(name, help, ConstGauge::new(count));
+    }
+    let evictions = ConstCounter::new(disk.evictions);
+    registry.register("disk_evictions", "VMs that were ended for filling the disk", evictions);
 }

@@ -1,8 +1,10 @@
-//! Keeps chains short, so that a late generation costs what an early one does.
+//! Keeps chains short, so that a late generation costs what an early one does, and drops the data
+//! that a guest has deleted from the layers that only its sandbox has.
 
 use std::sync::Arc;
 
-use coppice_layers::LayerId;
+use coppice_catalog::Holder;
+use coppice_layers::{LayerDir, LayerId};
 
 use crate::blocking;
 use crate::error::{Context, Result};
@@ -17,6 +19,9 @@ const TIDY: usize = 4;
 const LONGEST: usize = 24;
 /// The same where a merge may have to wait for the repository.
 const LONGEST_REMOTE: usize = 96;
+/// A merge that only frees space must free this much, and copy at most this many times as much.
+pub(crate) const LEAST_FREED: u64 = 16 << 20;
+const COPIED_FOR_FREED: u64 = 4;
 
 /// Where the run of layers to merge begins, given their sizes from the bottom up.
 ///
@@ -35,6 +40,46 @@ fn plan(sizes: &[u64]) -> Option<usize> {
     (start + 1 < sizes.len()).then_some(start)
 }
 
+/// Where the run of layers begins whose merge pays best, if any frees enough for what it copies.
+fn plan_to_free(dir: &LayerDir, layers: &[LayerId]) -> coppice_layers::Result<Option<usize>> {
+    let mut gains = Vec::new();
+    for start in 0..layers.len().saturating_sub(1) {
+        let stack = dir.stack(&layers[start..])?;
+        let stored: u64 = stack.layers().iter().map(|layer| layer.data_bytes()).sum();
+        let copied: u64 = stack.extents().filter(|it| !it.zeroed).map(|it| it.len).sum();
+        let freed = stored.saturating_sub(copied);
+        let gain = (freed * COPIED_FOR_FREED).checked_sub(copied).filter(|_| freed >= LEAST_FREED);
+        gains.extend(gain.map(|gain| (gain, start)));
+    }
+    Ok(gains.into_iter().max().map(|(_, start)| start))
+}
+
+impl Node {
+    /// The first of the layers at the top of a disk that nothing but one sandbox and its volume
+    /// has. Merging a layer that others keep would take more space, and free none.
+    async fn first_unshared(&self, layers: &[LayerId]) -> Result<usize> {
+        let (holders, sandboxes) = (self.store.catalog.holders(layers).await?, self.records());
+        let is_shared = |(layer, holder): (&LayerId, &Option<Holder>)| {
+            let has = |manifest: &Manifest| manifest.disks().any(|it| it.layers.contains(layer));
+            matches!(holder, Some(Holder::Template | Holder::Cache))
+                || sandboxes.iter().filter(|record| has(&record.manifest)).nth(1).is_some()
+        };
+        Ok(layers.iter().zip(&holders).rposition(is_shared).map_or(0, |shared| shared + 1))
+    }
+
+    /// The part of a disk's chain to merge for the space that this frees, if any.
+    async fn wasteful<'a>(&self, layers: &'a [LayerId]) -> Result<Option<&'a [LayerId]>> {
+        let below_top = layers.iter().rev().skip(1);
+        // Most chains are small, and cost no query.
+        if below_top.flat_map(|&it| self.store.local.stored_bytes(it)).sum::<u64>() < LEAST_FREED {
+            return Ok(None);
+        }
+        let own = &layers[self.first_unshared(layers).await?..];
+        let (dir, ids) = (self.store.dir.clone(), own.to_vec());
+        Ok(blocking(move || plan_to_free(&dir, &ids)).await?.map(|start| &own[start..]))
+    }
+}
+
 fn is_overlong(chain: &Chain) -> bool {
     chain.layers.len() - chain.base > LONGEST
 }
@@ -46,15 +91,20 @@ impl Manifest {
         self.disks().chain(memory).any(|chain| chain.layers.len() - chain.base > longest)
     }
 
-    /// The layers of each chain that may be merged, if they are many.
-    fn untidy(&self) -> Vec<Vec<LayerId>> {
+    /// The layers that may be merged, of each chain that has many or may hold deleted data. With
+    /// each comes whether it is a disk that the guest writes.
+    fn untidy(&self) -> Vec<(Vec<LayerId>, bool)> {
         // Merging layers that are mapped costs the next restore its warm view.
         let memory = self.memory.iter().map(|memory| {
             let floor = if is_overlong(&memory.chain) { memory.chain.base } else { memory.mapped };
-            &memory.chain.layers[floor..]
+            (&memory.chain.layers[floor..], false)
         });
-        let chains = memory.chain(self.disks().map(|disk| &disk.layers[disk.base..]));
-        chains.filter(|layers| layers.len() > TIDY).map(<[_]>::to_vec).collect()
+        let written = [true].into_iter().chain(self.drives.iter().map(|drive| !drive.read_only));
+        let disks = self.disks().map(|disk| &disk.layers[disk.base..]).zip(written);
+        (memory.chain(disks))
+            .filter(|&(layers, is_written)| layers.len() > if is_written { 1 } else { TIDY })
+            .map(|(layers, is_written)| (layers.to_vec(), is_written))
+            .collect()
     }
 }
 
@@ -73,17 +123,36 @@ impl Merged {
         must_send: bool,
     ) -> Option<impl Future<Output = Result<Self>> + use<>> {
         let chains = Some(manifest.untidy()).filter(|chains| !chains.is_empty())?;
-        let (node, pins) = (node.clone(), node.store.pin(&chains.concat()));
+        let all: Vec<_> = chains.iter().flat_map(|(layers, _)| layers).copied().collect();
+        let (node, pins) = (node.clone(), node.store.pin(&all));
         Some(async move {
+            // Each chain, with where a run begins that is worth merging for its space.
+            let mut work = Vec::new();
+            for (layers, is_written) in chains {
+                let wasteful = if is_written { node.wasteful(&layers).await? } else { None };
+                let freeing = wasteful.map(|run| layers.len() - run.len());
+                if freeing.is_some() || layers.len() > TIDY {
+                    work.push((layers, freeing));
+                }
+            }
+            if work.is_empty() {
+                return Ok(Self { runs: Vec::new(), is_sent: true });
+            }
             let turn = node.merges.acquire().await.step("wait for a turn to merge")?;
             let (store, mut steps) = (node.store.clone(), node.steps("merge"));
             let runs = blocking(move || {
                 let (_pins, mut merged) = (pins, Vec::new());
-                for layers in chains {
+                for (layers, freeing) in work {
                     let sizes = layers.iter().map(|&layer| store.dir.stored_bytes(layer));
                     let sizes = sizes.collect::<std::result::Result<Vec<_>, _>>()?;
-                    let Some(start) = plan(&sizes) else { continue };
-                    let new = store.dir.merge(&layers[start..])?;
+                    let Some(start) = plan(&sizes).into_iter().chain(freeing).min() else {
+                        continue;
+                    };
+                    let new = match store.dir.merge(&layers[start..]) {
+                        // A chain may stay long for now, and a pause must not fail for that.
+                        Err(error) if error.is_out_of_space() => continue,
+                        new => new?,
+                    };
                     let pins = store.pin(&new);
                     store.dir.sync(&new)?;
                     merged.push((layers[start..].to_vec(), new, pins));
@@ -152,6 +221,23 @@ mod tests {
     fn a_large_layer_is_not_copied_for_small_ones() {
         let (_, copied) = simulate([1 << 30].into_iter().chain(std::iter::repeat_n(1, 200)));
         assert!(copied < 1 << 20);
+    }
+
+    #[test]
+    fn deleted_data_is_merged_away_unless_too_much_would_be_copied() {
+        let folder = tempfile::tempdir().unwrap();
+        let dir = LayerDir::open(folder.path()).unwrap();
+        let layer = |from_mib: u64, mib: usize, byte| {
+            let mut writer = dir.writer(LayerId::random(), 1 << 30).unwrap();
+            writer.write(from_mib << 20, &vec![byte; mib << 20]).unwrap();
+            writer.finish().unwrap()[0]
+        };
+        let (kept, deleted) = (layer(0, 90, 1), layer(100, 16, 2));
+        let plan = |top| plan_to_free(&dir, &[kept, deleted, top]).unwrap();
+        assert_eq!(plan(layer(100, 16, 0)), Some(1));
+        assert_eq!(plan(layer(100, 15, 0)), None);
+        assert_eq!(plan(layer(0, 16, 0)), None);
+        assert_eq!(plan(layer(0, 30, 0)), Some(0));
     }
 
     #[test]

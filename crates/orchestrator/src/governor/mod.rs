@@ -1,6 +1,8 @@
-//! Keeps the host from running out of memory. `docs/memory.md` says how, and what guests notice.
+//! Keeps the host from running out of memory or disk space. `docs/memory.md` says how, and what
+//! guests notice.
 
 mod admission;
+mod disk;
 mod gauge;
 mod policy;
 mod relief;
@@ -17,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 use self::admission::Admission;
+use self::disk::DiskGovernor;
 use crate::error::{Context, Error, Result};
 use crate::node::Node;
 
@@ -28,6 +31,7 @@ pub(crate) struct Governor {
     rules: Mutex<Rules>,
     admission: Admission,
     hibernations: Semaphore,
+    disk: DiskGovernor,
     /// The latest reading. It has no counts of sandboxes.
     latest: watch::Sender<NodeMemory>,
 }
@@ -35,7 +39,8 @@ pub(crate) struct Governor {
 impl Governor {
     pub(crate) fn new(rules: Rules, cores: usize) -> Self {
         let (hibernations, latest) = (Semaphore::new(cores), watch::Sender::default());
-        Self { rules: rules.into(), admission: Admission::new(), hibernations, latest }
+        let (admission, disk) = (Admission::new(), DiskGovernor::default());
+        Self { rules: rules.into(), admission, hibernations, disk, latest }
     }
 
     fn rules(&self) -> Rules {
@@ -69,18 +74,31 @@ impl Governor {
 }
 
 impl Node {
-    /// Whether a start would not have to wait for memory.
+    /// Whether a start would neither have to wait for memory nor lack disk space.
     pub fn has_room(&self) -> bool {
-        self.governor.admission.is_clear()
+        self.governor.admission.is_clear() && self.disk_refusal().is_none()
     }
 
-    /// Waits for the memory that a new VM needs, for a request that came at `asked`.
+    /// Waits for the memory that a new VM needs, for a request that came at `asked`. It fails at
+    /// once if the disk is nearly full.
     pub(crate) async fn room(&self, owner: &str, asked: Instant) -> Result<Ticket> {
-        self.room_by(owner, asked + Duration::from_secs(self.config.queue_seconds.into())).await
+        self.ensure_disk_room()?;
+        self.room_by(owner, asked + self.queue_time()).await
+    }
+
+    /// A paused sandbox has its place on the disk already, so a nearly full one does not stop it.
+    pub(crate) async fn room_to_resume(&self, owner: &str) -> Result<Ticket> {
+        self.ensure_above_last_reserve("a resume")?;
+        self.room_by(owner, Instant::now() + self.queue_time()).await
+    }
+
+    fn queue_time(&self) -> Duration {
+        Duration::from_secs(self.config.queue_seconds.into())
     }
 
     /// Builds take their turns together, as if they were one more owner.
     pub(crate) async fn room_to_build(&self) -> Result<Ticket> {
+        self.ensure_disk_room()?;
         self.room_by("", Instant::now() + BUILD_LIMIT).await
     }
 

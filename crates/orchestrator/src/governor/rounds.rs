@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use coppice_protocol::error_chain;
@@ -24,6 +25,10 @@ const SHORTEST_REST: Duration = Duration::from_millis(40);
 impl Node {
     /// It never returns.
     pub(crate) async fn keep_governing(self: Arc<Self>) {
+        tokio::join!(self.clone().keep_governing_disk(), self.keep_governing_memory());
+    }
+
+    async fn keep_governing_memory(self: Arc<Self>) {
         let (node, (tracked, steps, surveyed, braked)) = (self.clone(), Default::default());
         let mut run = Run { node, tracked, steps, surveyed, braked };
         loop {
@@ -80,6 +85,8 @@ impl Run {
             since_brake_ms: self.braked.and_then(|at| at.elapsed().as_millis().try_into().ok()),
             ..host
         };
+        let private_bytes = reading.guests.iter().map(|guest| u64::from(guest.private_mib) << 20);
+        governor.disk.guests_bytes.store(private_bytes.sum(), Relaxed);
         let plan = policy::decide(&rules, &reading);
         governor.admission.allow(plan.starts, plan.cost_mib);
         let (&Reading { total_mib, available_mib, .. }, pressure) = (&reading, plan.pressure);

@@ -71,7 +71,7 @@ impl Node {
         let (mut making, mut rest) = (JoinSet::new(), Rest::new(Instant::now()));
         while !self.closing.is_cancelled() {
             let is_open = self.takes_work() && self.open.try_read().is_ok_and(|open| *open);
-            let is_at_ease = self.governor.is_at_ease();
+            let is_at_ease = self.governor.is_at_ease() && self.disk_refusal().is_none();
             if !is_at_ease && shelves.len() > 0 {
                 rest.begin(Instant::now());
             }

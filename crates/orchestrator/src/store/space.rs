@@ -6,9 +6,10 @@ use std::path::Path;
 use coppice_catalog::Holder;
 use coppice_protocol::storage::{Cache, Local, NodeStorage, Registries, Repository};
 
+use super::Store;
 use crate::blocking;
 use crate::data_dir::DataDir;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::node::Node;
 
 /// The disk space of a file, or of all that is in a folder. What vanishes meanwhile takes none.
@@ -19,7 +20,20 @@ fn bytes_in(path: &Path) -> u64 {
     entries.flatten().map(|entry| bytes_in(&entry.path())).sum()
 }
 
+impl Store {
+    /// Evicts up to `bytes` of what can be fetched again.
+    pub(crate) async fn shed_cache(&self, bytes: u64) -> Result<()> {
+        self.cache.shed(bytes).await.step("evict cached layers")
+    }
+}
+
 impl Node {
+    /// How many layers wait for their upload to the repository, and their bytes.
+    pub fn unsent(&self) -> (u64, u64) {
+        let unsent = self.store.outbox.unsent.borrow();
+        (unsent.sizes.len() as u64, unsent.bytes)
+    }
+
     pub async fn storage(&self) -> Result<NodeStorage> {
         let (store, data_dir) = (&self.store, self.data_dir.path().to_owned());
         let dir = store.dir.clone();
