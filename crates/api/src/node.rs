@@ -41,6 +41,9 @@ pub(crate) async fn collect(
 }
 
 pub(crate) async fn ready(State(api): State<Api>) -> Result<Json<Value>> {
+    if let Some(why) = api.node.disk_refusal() {
+        return readiness(false, &why);
+    }
     readiness(api.node.takes_work(), "this node takes no new sandboxes")
 }
 

@@ -4,14 +4,13 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use coppice_protocol::error_chain;
 use tempfile::TempDir;
 
 use crate::arch::HOST;
 use crate::error::Context;
 use crate::record::{Debian, Kernel, Module};
 use crate::store::DATA;
-use crate::{Assets, Digest, Error, Result, Runtime, debian, firecracker, kernel, modules};
+use crate::{Assets, Digest, Error, Result, Runtime, debian, kernel, modules};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct SetupOptions {
@@ -66,8 +65,9 @@ impl Assets {
         let mut warnings = Vec::new();
         if let Some(binary) = options.firecracker.clone() {
             self.blocking(move |this| this.set_firecracker(&binary)).await?;
-        } else if let Err(error) = self.find_firecracker(options, progress).await {
-            warnings.push(format!("could not get Firecracker: {}", error_chain(&error)));
+        } else {
+            let mirror = options.firecracker_url.as_deref();
+            warnings.extend(self.choose_firecracker(mirror, progress).await);
         }
 
         let debian = self.install_debian(work, options, progress).await?;
@@ -85,25 +85,6 @@ impl Assets {
             this.current()
         });
         Ok(Installed { runtime: runtime.await?, base_rootfs: self.path(&debian.rootfs), warnings })
-    }
-
-    /// The one on PATH, or else the one from last time, or else the pinned release.
-    async fn find_firecracker(
-        &self,
-        options: &SetupOptions,
-        progress: &dyn Progress,
-    ) -> Result<Digest> {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let mut candidates = std::env::split_paths(&path).map(|dir| dir.join("firecracker"));
-        if let Some(binary) = candidates.find(|file| file.is_file()) {
-            return self.blocking(move |this| this.set_firecracker(&binary)).await;
-        }
-        if let Some(known) = self.record()?.firecracker.filter(|file| self.has([file])) {
-            return Ok(known);
-        }
-        let mirror = options.firecracker_url.as_deref();
-        let binary = firecracker::download(mirror, HOST.firecracker_sha256, progress).await?;
-        self.blocking(move |this| this.store_firecracker(&binary)).await
     }
 
     async fn install_debian(

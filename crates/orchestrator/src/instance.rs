@@ -261,11 +261,12 @@ impl Instance {
             }
         };
         tokio::select! {
+            biased;
+            (why, ..) = select_all(disks_lost) => why,
             words = self.vm.exited() => match words.is_empty() {
                 true => "its VM ended".to_owned(),
                 false => format!("its VM ended: {words}"),
             },
-            _ = select_all(disks_lost) => "the block daemon lost its disk".to_owned(),
             () = view_lost => "the block daemon lost its memory".to_owned(),
         }
     }

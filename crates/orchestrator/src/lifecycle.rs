@@ -1,7 +1,6 @@
 //! The operations on sandboxes that a node offers.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use coppice_protocol::error_chain;
 use coppice_protocol::records::EndReason;
@@ -33,6 +32,7 @@ impl Node {
         memory: bool,
     ) -> Result<Template> {
         let source = self.table.owned(owner, id)?;
+        self.ensure_disk_room()?;
         let name = name.map(|name| Reference::for_new(owner, name)).transpose()?;
         self.detached(|node| async move {
             let (keep, flush) =
@@ -60,7 +60,7 @@ impl Node {
         let status = self.table.owned(owner, id)?;
         let (_, snapshot) = self.runnable(owner, snapshot).await?;
         let _room = match status.record.is_paused() {
-            true => Some(self.room(owner, Instant::now()).await?),
+            true => Some(self.room_to_resume(owner).await?),
             false => None,
         };
         status.ask(self, move |s| Box::pin(s.rollback(snapshot, reboot))).await
@@ -76,7 +76,7 @@ impl Node {
         let status = self.table.owned(owner, id)?;
         let mut steps = self.steps("resume");
         let _room = match status.record.is_paused() {
-            true => Some(self.room(owner, Instant::now()).await.inspect(|_| steps.lap("queue"))?),
+            true => Some(self.room_to_resume(owner).await.inspect(|_| steps.lap("queue"))?),
             false => None,
         };
         status.ask(self, |s| Box::pin(s.connect(resume))).await

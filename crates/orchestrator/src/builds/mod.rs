@@ -132,6 +132,7 @@ fn describe(defaults: &Defaults, startup: &Startup) -> BuiltConfig {
 impl Node {
     /// Names a build. Nothing by that name can be found or started until the build is ready.
     pub async fn reserve_build(&self, owner: &str, request: NewBuild) -> Result<Reserved> {
+        self.ensure_disk_room()?;
         let name = request.name.as_ref().or(request.alias.as_ref());
         let name = Reference::for_new(
             owner,

@@ -52,6 +52,7 @@ impl Node {
     }
 
     pub async fn upload(&self, ticket: &str, length: Option<u64>, mut body: Body) -> Result<()> {
+        self.ensure_disk_room()?;
         let signed = |(claim, signature): &(&str, &str)| {
             hex::decode(signature)
                 .is_ok_and(|tag| hmac::verify(&self.ticket_key, claim.as_bytes(), &tag).is_ok())

@@ -71,6 +71,10 @@ impl Sandbox {
             self.rouse().await?;
         }
         self.shorten().await?;
+        if let State::Running(instance) = &self.state {
+            // On a full disk the flush fails by itself, and the caller goes on without it.
+            let _ = self.node.room_to_capture(instance).await;
+        }
         self.flush(flush).await?;
         if let State::Running(instance) = &mut self.state {
             instance.seal(&self.node).await?;

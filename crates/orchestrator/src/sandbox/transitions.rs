@@ -217,8 +217,10 @@ impl Sandbox {
     pub(super) async fn prepare_capture(&mut self, flush: Flush) -> Result<OwnedSemaphorePermit> {
         self.rouse().await?;
         let mut steps = self.node.steps("capture");
-        self.running()?;
+        let node = self.node.clone();
+        node.room_to_capture(self.running()?).await?;
         self.flush(flush).await?;
+        node.room_to_capture(self.running()?).await?;
         steps.lap("flush");
         self.shorten().await?;
         let turn = self.node.captures.clone().acquire_owned().await;

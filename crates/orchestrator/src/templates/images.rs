@@ -120,6 +120,7 @@ impl Node {
     ) -> Result<impl Future<Output = Result<Template>> + use<>> {
         size.check()?;
         let name = Reference::for_new(owner, name)?;
+        self.ensure_disk_room()?;
         self.claim(owner, &name.name, true).await?;
         let (node, owner) = (self.clone(), owner.to_owned());
         let work = async move {

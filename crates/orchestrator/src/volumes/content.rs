@@ -126,7 +126,10 @@ impl Node {
         let identity = guest::identity("volume", &ids::token(), &base.manifest);
         let network = async { Ok(Attached::isolated().await?) };
         let mut helper = Instance::start(self, &base, Mode::Shared, identity, network).await?;
-        let response = helper.link.control(request).await.step("reach the volume")?;
+        let response = tokio::select! {
+            response = helper.link.control(request) => response.step("reach the volume")?,
+            reason = helper.lost() => return Err(reason).step("reach the volume"),
+        };
         // A write that failed half way is dropped with the VM.
         if writes && response.status().is_success() {
             helper.flush(Flush::Must).await?;
