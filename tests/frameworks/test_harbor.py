@@ -79,6 +79,7 @@ exec "$@"
 @pytest.mark.boots
 def test_a_trial_finds_what_it_would_under_docker(node, host, task):
     files = {"start.sh": ENTRYPOINT, "etc/profile.d/login.sh": b"export LOGIN=yes"}
+    files["etc/passwd"] = b"root:x:0:0::/root:/bin/bash\n"
     check = {"Test": ["CMD-SHELL", "test -e /tmp/healthy"]}
     layers = images.debian_layer(), images.layer(files)
     config = {"Entrypoint": ["/start.sh"], "Cmd": ["unused"], "Healthcheck": check}
@@ -88,7 +89,7 @@ def test_a_trial_finds_what_it_would_under_docker(node, host, task):
         file.write('env = { GIVEN = "given", ANSWER = "/app/answer" }\n')
     require(task, """[ "$(cat /tmp/prepared)" = '0 /app given sh -c sleep infinity' ]""")
     require(task, '[ "$(stat -c %Y numbers.txt)$LOGIN" = 1600000000 ] && [ -e /tmp/healthy ]')
-    require(task, "useradd --uid 1000 user")
+    require(task, "! id 1000")
     harbor(task, "--n-attempts=2")
     assert rewards(task.parent) == [("task", 1)] * 2
     assert len({path.read_text() for path in task.parent.glob("jobs/*/*/agent/drawn")}) == 2
