@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
-from e2b import Template, Volume
+from e2b import BuildException, Template, Volume
 
 from lab.guest import MIB, connect, create, detach, mark, marks, sh
 from lab.host import Host
@@ -59,7 +59,8 @@ def test_freed_space_goes_back_to_the_host(node, scale):
 
 class TestOnASmallFileSystem:
     @pytest.fixture(scope="class", autouse=True)
-    def small(self, node, host):
+    @classmethod
+    def small(cls, node, host):
         node.stop()
         # Also in the test host, whose own disk has marks that its guests are too slow to reach.
         with Host.fillable(host, node.data):
@@ -133,5 +134,5 @@ class TestOnASmallFileSystem:
     @pytest.mark.boots
     def test_a_build_that_fills_it_fails_and_says_why(self, node):
         template = Template().from_template("base").run_cmd(FLOOD.format(mib=8192, path="~/flood"))
-        with self.leaving(node, 64), pytest.raises(Exception, match="disk was nearly full"):
+        with self.leaving(node, 64), pytest.raises(BuildException, match="disk was nearly full"):
             Template.build(template, "flood")
