@@ -196,6 +196,18 @@ def test_a_build_agrees_with_buildkit(node, host, tmp_path):
     assert found == facts
 
 
+@pytest.mark.boots
+def test_a_build_that_changes_nothing_keeps_the_booted_template(node, tmp_path):
+    def layers_after(text):
+        (tmp_path / "Dockerfile").write_text(text)
+        node.cli(f"build {tmp_path} --name same {SMALL}")
+        return node.layers()
+
+    assert layers_after("FROM base\nENV A=1") == layers_after("FROM base\nENV A=1")
+    layers_after("FROM base\nENV A=2")
+    assert sh(create("same"), "echo $A") == "2"
+
+
 def test_errors_name_their_line(node, tmp_path):
     for text, cause in (
         ("FROM base\n\nONBUILD FROM base", "line 3: FROM cannot follow ONBUILD"),

@@ -31,8 +31,6 @@ pub fn too_large(what: &str) -> Error {
 pub struct Descriptor {
     #[serde(default)]
     pub media_type: String,
-    #[serde(default)]
-    pub artifact_type: String,
     pub digest: Digest,
     pub size: u64,
     platform: Option<Platform>,

@@ -22,7 +22,7 @@ use crate::exec::{Command, Shell, in_memory};
 use crate::manifest::{Defaults, Manifest};
 use crate::node::Node;
 use crate::store::Snapshot;
-use crate::templates::{Image, Origin, Progress, Reference, Size, Source};
+use crate::templates::{Fallback, Image, Origin, Progress, Reference, Size, Source};
 
 const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
 const PROVISION: &str = include_str!("scripts/provision.sh");
@@ -160,6 +160,7 @@ impl Build<'_> {
                     label,
                     disk_mib: *disk_mib,
                     is_forced: *is_forced,
+                    image_digest: self.stages[index].image_digest.clone(),
                     vm: None,
                     has_run: false,
                 });
@@ -169,7 +170,9 @@ impl Build<'_> {
 
         // The disk is cached so that its top layer, which the steps' keys hold, stays the same.
         let (mut disk_mib, mut startup) = (size.disk_mib, Startup::default());
+        let image_digest;
         let (disk, config) = if let Some((template, pins)) = template {
+            image_digest = template.record.manifest.image_digest.clone();
             let Defaults { env, user, workdir } = template.record.manifest.defaults.clone();
             let mut asked = self.job.wanted.disk_mib.map(|_| size.disk_mib);
             if recipe.is_sdk() && template.record.image.as_ref().is_none_or(|image| image.is_built)
@@ -194,22 +197,29 @@ impl Build<'_> {
                 Config { env, user, workdir, directives: startup.directives.clone() },
             )
         } else {
-            let source = match base {
-                Base::Scratch => Source::Empty(0o755),
-                _ => Source::Registry(self.order.logins.get(&label).cloned()),
-            };
             let job = self.job.clone();
             let progress: Progress = Arc::new(move |step, done, total| {
                 if done == 0 {
                     job.say(format!("Pulling {step}: {} MiB", total.div_ceil(1 << 20)));
                 }
             });
-            let (image, pins) = match source {
-                Source::Registry(login) => {
-                    node.resolve(owner, &label, login, Some(progress)).await?
+            let (image, pins) = if *base == Base::Scratch {
+                let (image, conversion) =
+                    node.convert(owner, &label, Source::Empty(0o755), None).await?;
+                (image, (Some(conversion), None))
+            } else {
+                let login = self.order.logins.get(&label).cloned();
+                let fallback = if self.order.force { Fallback::Never } else { Fallback::LastSeen };
+                let found =
+                    node.resolve_image(owner, &label, login, fallback, Some(progress)).await?;
+                if let Some(why) = found.unverified {
+                    self.job.say(format!(
+                        "Using {label} as it was last seen, since its registry failed: {why}"
+                    ));
                 }
-                source => node.convert(owner, &label, source, Some(progress)).await?,
+                (found.image, (None, Some(found.pins)))
             };
+            image_digest = image.digest;
             let (key, this) = (cache::key(json!(["grow", image.layers, disk_mib])), node.clone());
             let make =
                 async move { (this.grow(image.layers, size, Defaults::default()).await, pins).0 };
@@ -223,6 +233,7 @@ impl Build<'_> {
             label,
             disk_mib,
             is_forced: self.order.force,
+            image_digest,
             vm: None,
             has_run: false,
         })
@@ -362,6 +373,7 @@ impl Build<'_> {
             && startup.runs_nothing()
             && image.startup == *startup
             && old.disk.layers.get(..image.layers) == Some(&new.disk.layers)
+            && old.image_digest == new.image_digest
             && old.machine == new.machine
             && json!(old.defaults) == json!(new.defaults)
             && self.node.host.is_current(&old.memory.as_ref()?.runtime);
@@ -381,8 +393,11 @@ impl Build<'_> {
         }
         let is_default = |user: &String| user.split(':').next() == Some("user");
         startup.adds_no_user = self.order.adds_no_user && !user.as_ref().is_some_and(is_default);
-        let manifest =
-            Manifest { defaults: Defaults { env, user, workdir }, ..stage.disk.manifest.clone() };
+        let manifest = Manifest {
+            defaults: Defaults { env, user, workdir },
+            image_digest: stage.image_digest,
+            ..stage.disk.manifest.clone()
+        };
         let disk = node.store.snapshot(manifest, Arc::default());
         let booted = match self.unchanged(&disk, &startup).await {
             Some(booted) => booted,

@@ -32,6 +32,8 @@ pub(super) struct Stage {
     /// What it began as, and the free space that it had then.
     pub(super) label: String,
     pub(super) disk_mib: u64,
+    /// Of the image that it began as, if that is known.
+    pub(super) image_digest: Option<String>,
     /// No step comes from the cache any more.
     pub(super) is_forced: bool,
     pub(super) vm: Option<(Instance, Shell)>,
