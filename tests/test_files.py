@@ -68,6 +68,12 @@ def test_names_and_contents_pass_unchanged(node, sandbox, way):
     assert {entry.name for entry in sandbox.files.list(way)} == set(files)
 
 
+def test_only_a_tilde_by_itself_is_expanded(sandbox):
+    paths = ["~/plain", "~$lock.docx", "$HOME"]
+    written = sandbox.files.write_files([{"path": path, "data": ""} for path in paths])
+    assert [it.path for it in written] == [f"/home/user/{it.removeprefix('~/')}" for it in paths]
+
+
 def test_names_and_contents_pass_unchanged_through_the_cli(node, sandbox, tmp_path):
     def cli(verb, *paths):
         node.cli(shlex.join([verb, sandbox.sandbox_id, *map(str, paths)]))
