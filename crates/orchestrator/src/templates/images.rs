@@ -55,17 +55,6 @@ pub(crate) struct Conversion {
     progress: Option<Progress>,
 }
 
-impl Conversion {
-    pub(super) fn new(
-        node: &Arc<Node>,
-        owner: &str,
-        pins: Vec<Pins>,
-        progress: Option<Progress>,
-    ) -> Arc<Self> {
-        Arc::new(Self { node: node.clone(), owner: owner.to_owned(), pins: pins.into(), progress })
-    }
-}
-
 /// In a cluster it lasts until the layer is in the repository, where the next node finds it.
 struct Turn {
     store: Arc<Store>,
@@ -232,7 +221,12 @@ impl Node {
         if !matches!(source, Source::Empty(_)) {
             self.store.keep_pace().await;
         }
-        let conversion = Conversion::new(self, owner, Vec::new(), progress);
+        let conversion = Arc::new(Conversion {
+            node: self.clone(),
+            owner: owner.to_owned(),
+            pins: Mutex::default(),
+            progress,
+        });
         let (dir, observer) = (self.store.dir.clone(), conversion.clone());
         let image = match source {
             Source::Registry(credentials) | Source::RegistryIfChanged(credentials) => {

@@ -171,18 +171,6 @@ impl Node {
         Box::pin(self.ask_registry(owner, label, credentials, how, progress)).await
     }
 
-    pub(crate) async fn resolve(
-        self: &Arc<Self>,
-        owner: &str,
-        label: &str,
-        credentials: Option<Credentials>,
-        progress: Option<Progress>,
-    ) -> Result<(Converted, Arc<super::images::Conversion>)> {
-        let found =
-            self.resolve_image(owner, label, credentials, Fallback::LastSeen, progress).await?;
-        Ok((found.image, super::images::Conversion::new(self, owner, vec![found.pins], None)))
-    }
-
     async fn ask_registry(
         self: &Arc<Self>,
         owner: &str,
