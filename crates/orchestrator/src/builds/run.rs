@@ -416,7 +416,7 @@ impl Build<'_> {
         for tag in &job.tags {
             let name = Reference { name: job.name.clone(), tag: Some(tag.clone()) };
             let origin =
-                Origin::Image { image: image.clone(), id: job.id.clone(), is_again: false };
+                Origin::Image { image: image.clone().into(), id: job.id.clone(), is_again: false };
             node.keep(&job.owner, Some(name), origin, &booted).await?;
         }
         job.say(format!("{} is ready", job.name));

@@ -99,7 +99,7 @@ impl Node {
         let booted = self.boot(&disk, &image.startup, &|_| {}).await?;
         let Template { key, record, .. } = template;
         let name = key.name.map(|name| Reference { name, tag: Some(key.tag) });
-        let origin = Origin::Image { image, id: record.id, is_again: true };
+        let origin = Origin::Image { image: image.into(), id: record.id, is_again: true };
         Ok((self.keep(&key.owner, name, origin, &booted).await?, booted))
     }
 

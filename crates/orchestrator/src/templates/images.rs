@@ -184,7 +184,7 @@ impl Node {
         image.startup.directives = directives;
         progress("boot", 0, 0);
         let booted = self.boot(&disk, &image.startup, &|_| {}).await?;
-        let origin = Origin::Image { image, id: ids::uuid(), is_again: false };
+        let origin = Origin::Image { image: image.into(), id: ids::uuid(), is_again: false };
         self.keep(owner, Some(name), origin, &booted).await
     }
 

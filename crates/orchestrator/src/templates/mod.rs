@@ -242,7 +242,7 @@ impl Node {
         }
         let (source, image, build) = match origin {
             Origin::Sandbox(id) => (Some(id), None, ids::uuid()),
-            Origin::Image { image, id, .. } => (None, Some(image), id),
+            Origin::Image { image, id, .. } => (None, Some(*image), id),
         };
         self.keep_replaced(&existing, &tag, &build).await?;
         let new_id = || name.as_ref().map_or_else(ids::id, |name| ids::id_of(owner, name));
@@ -310,7 +310,7 @@ pub(crate) enum Origin {
     Sandbox(String),
     /// `id` is the build's. With `is_again` it only takes the place of that very build.
     Image {
-        image: Image,
+        image: Box<Image>,
         id: String,
         is_again: bool,
     },
