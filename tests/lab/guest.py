@@ -50,7 +50,10 @@ def boot_id(sandbox: Sandbox) -> str:
 
 def booted_at(sandbox: Sandbox) -> str:
     """When the kernel booted. Clones share that, whereas each has a boot ID of its own."""
-    return sh(sandbox, "/.coppice/bin/stat -c %y /.coppice/bin/bash")
+    # The boot made this link, whereas the files beside it have the initramfs' date.
+    date = sh(sandbox, "/.coppice/bin/stat -c %z /.coppice/bin/ls")
+    assert not date.startswith("1970-01-01 00:00:00.000"), date
+    return date
 
 
 @dataclass(frozen=True)
