@@ -71,7 +71,8 @@ def census(node: Node) -> Counter[str]:
     probes = {
         "zombies": "cat /proc/[0-9]*/stat | grep ') Z '",
         "interfaces": "ip -o link | grep ' cop[0-9]'",
-        "firewall lines": "nft list ruleset",
+        # Without the elements of sets, which are counters that the kernel drops by itself.
+        "firewall lines": "nft --terse list ruleset",
         "ublk devices": "ls /dev | grep '^ublk[bc]'" if host.block == "ublk" else "true",
         "cgroups": f"find /sys/fs/cgroup -type d -path '*/{host.cgroup}/*'",
         "mounts": f"grep {node.data}/ /proc/mounts",
