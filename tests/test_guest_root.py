@@ -48,7 +48,10 @@ def test_modules_load_on_demand(machine):
     assert root(machine, script).split() == ["204", "DPT=81", "msdos", "enabled"]
     # `base` has no programs for these two, so they are asked for as the kernel would.
     names = "for name in fs-squashfs ip_set_hash:ip; do /.coppice/modules/load -q -- $name; done"
-    assert {"squashfs", "ip_set_hash_ip"} <= set(root(machine, f"{names}; ls /sys/module").split())
+    # This is how iptables-legacy asks.
+    loaded = root(machine, f"{names}; /.coppice/modules/load ip6_tables -q; ls /sys/module")
+    assert {"squashfs", "ip_set_hash_ip", "ip6_tables"} <= set(loaded.split())
+    assert "no module 'nope'" in root(machine, "! /.coppice/modules/load nope 2>&1")
 
 
 def test_a_user_namespace_can_mount_proc():
@@ -110,4 +113,4 @@ def test_a_wrecked_guest_with_a_stuck_mount_leaves_a_disk_that_boots():
     root(sandbox, script)
     clone = create(sandbox.create_snapshot(mode="filesystem").snapshot_id)
     assert sh(clone, "cat /run/web.pid; ls /etc/passwd || :", user="root") == "work"
-    assert sh(clone, "echo $USER") == "user"
+    assert sh(clone, "echo $USER $UID") == "user 1000"

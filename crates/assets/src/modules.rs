@@ -21,14 +21,14 @@ const ON_DEMAND: &str = "overlay fuse cuse binfmt_misc squashfs erofs isofs udf 
     xts essiv af_alg algif_hash algif_skcipher tun dummy ifb macvlan ipvlan 8021q bonding vrf vxlan \
     ipip ip_gre sit wireguard xfrm_user sctp tls tcp_bbr tcp_diag udp_diag raw_diag unix_diag \
     netlink_diag af_packet_diag ts_bm ts_kmp";
-/// What the kernel runs to load a module: `load -q -- NAME`. Each line of the index has a name or
-/// an alias, and then the files to load for it, in order.
+/// What loads a module. The kernel runs `load -q -- NAME`, and iptables `load NAME -q`. Each line
+/// of the index has a name or an alias, and then the files to load for it, in order.
 const LOADER: &str = r#"#!/.coppice/bin/sh
 PATH=/.coppice/bin
 cd /.coppice/modules
-shift $(($# - 1))
-files=$(awk -v name="$1" '$1 == name { $1 = ""; print }' index)
-[ -n "$files" ] || exit 1
+for word; do case $word in -*) ;; *) name=$word; break ;; esac; done
+files=$(awk -v name="$name" '$1 == name { $1 = ""; print }' index)
+[ -n "$files" ] || { echo "there is no module '$name' in /.coppice/modules/index" >&2; exit 1; }
 for file in $files; do
     grep -qs live "/sys/module/${file%%.*}/initstate" || insmod "$file"
 done
