@@ -121,7 +121,9 @@ impl Accounts {
     /// The first number from 1000 that is neither a user's nor a group's.
     pub fn free_id(&self) -> u32 {
         let mut id = 1000;
-        while records(&self.passwd).chain(records(&self.group)).any(|record| record.id == id) {
+        // The group may have outlived its account, whose files still have that number.
+        let groups = || records(&self.group).filter(|group| group.name != DEFAULT_USER);
+        while records(&self.passwd).chain(groups()).any(|record| record.id == id) {
             id += 1;
         }
         id
