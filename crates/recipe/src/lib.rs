@@ -161,8 +161,10 @@ pub fn decode(bytes: &[u8]) -> std::io::Result<String> {
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         _ => str::from_utf8(bytes).ok().map(str::to_owned),
     };
-    let text = text.filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| std::io::Error::other("it is not UTF-8: save it as UTF-8"))?;
+    if text.contains('\0') {
+        return Err(std::io::Error::other("it has NUL bytes, as UTF-16 has: save it as UTF-8"));
+    }
     Ok(tidy(&text))
 }
 
