@@ -2,6 +2,7 @@
 
 import copy
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -115,9 +116,16 @@ def test_a_pause_resumes_on_every_node_and_a_large_fork_spreads(cluster):
 
 def test_placement_prefers_a_warm_node_and_passes_over_a_full_one(cluster):
     a, b, _ = cluster.nodes
-    snapshot = a.create().create_snapshot().snapshot_id
-    b.create(snapshot)
-    until("a gateway to hear of it", lambda: cluster.holder(create(snapshot)) == "b")
+    source = a.create()
+
+    def warm_on_b():
+        # A create that comes too soon warms another node for good, so each try takes a snapshot.
+        snapshot = source.create_snapshot().snapshot_id
+        b.create(snapshot)
+        time.sleep(3)
+        return cluster.holder(create(snapshot)) == "b" and snapshot
+
+    snapshot = until("a gateway to hear of it", warm_on_b)
     usual = b.more
     b.stop()
     b.more = (f"{usual[0]} --memory-limit 384 --hibernate never --queue-time 0", usual[1])
