@@ -36,9 +36,10 @@ demo: NEEDS = demo
 demo: seed
 	scripts/demo
 
-# Building every target at once gives the binary and the unit tests one set of dependencies.
+# Building every target at once gives the binary and the unit tests one set of dependencies. The
+# suites often wait, so three jobs keep two cores busy.
 test:
-	$(MAKE) --no-print-directory -j2 LAB_PROFILE=quick CARGO_TARGETS=--all-targets \
+	$(MAKE) --no-print-directory -j3 LAB_PROFILE=quick CARGO_TARGETS=--all-targets \
 		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-early test-qemu-late \
 		test-cluster test-firecracker-if-present lint test-unit
 	@scripts/has-test-host || true
@@ -65,8 +66,7 @@ suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 
 test-qemu: seed $(VENV)/installed harbor
 	$(call suite,qemu)
 
-# A run keeps one core busy, so `make test` splits the suite in two. The cluster's tests follow
-# the shorter part.
+# A run keeps at most one core busy, so `make test` splits the suite in two.
 test-qemu-early: seed $(VENV)/installed harbor
 	$(call suite,qemu,tests/test_[a-n]*.py)
 
