@@ -81,12 +81,13 @@ def test_a_guest_that_stopped_answering_can_be_booted_from_its_disk(node, pytest
     sandbox = create()
     written = mark(sandbox)
     sh(sandbox, "sync")
-    detach(sandbox, "sleep 1; ip link set eth0 down", user="root")
+    detach(sandbox, "sleep 1; /.coppice/bin/rmmod virtio_net", user="root")
     time.sleep(5)
     path = f"/sandboxes/{sandbox.sandbox_id}"
     children = node.api("POST", f"{path}/fork", {"count": 2}, status=201)
     assert [child["error"]["code"] for child in children] == [409, 409]
     sandbox.pause()
+    assert "may lack files" in node.cli(f"logs {sandbox.sandbox_id}")
     refusal = node.api("POST", f"{path}/connect", {}, status=409)
     assert refusal["error_code"] == "sandbox_snapshot_guest_agent_unresponsive"
     node.api("POST", f"{path}/connect", {"memory": False}, status=201)
