@@ -8,7 +8,7 @@ import httpx
 import pytest
 from e2b import Volume
 
-from lab.census import vmm
+from lab.census import vmm, vmms
 from lab.guest import booted_at, connect, create, mark, marks, sh
 from lab.memory import memory
 from lab.node import Node
@@ -131,8 +131,10 @@ def test_a_snapshot_keeps_its_firecracker(node, host):
 def test_what_firecracker_1_16_saved_still_restores(node, host):
     """That release has no discard, and a snapshot format that later ones refuse."""
 
-    def version(sandbox):
-        return host.run(f"/proc/{vmm(host, sandbox.sandbox_id)}/exe --version").split()[1]
+    def versions():
+        # A spare's VMM does not bear the name of the sandbox that took it.
+        asked = [host.attempt(f"/proc/{pid}/exe --version") for pid in vmms(host, "--api-sock")]
+        return {it.out.split()[1] for it in asked if it.out}
 
     old = f"{host.home}/firecracker-old"
     host.put(old, Path(OLD_FIRECRACKER).read_bytes(), 0o755)
@@ -141,17 +143,18 @@ def test_what_firecracker_1_16_saved_still_restores(node, host):
             "POST", "/v2/sandboxes", {"templateID": "base", "memory": False}, status=201
         )
         sandbox = connect(booted["sandboxID"])
-        assert version(sandbox) == "v1.16.1"
+        assert versions() == {"v1.16.1"}
         written = mark(sandbox)
         snapshot = sandbox.create_snapshot().snapshot_id
         sandbox.pause()
-    with node.configured("--pool 1 --spares 1", "COPPICE_FIRECRACKER=$(which firecracker)"):
-        assert version(create()) != "v1.16.1"
-        for _ in range(4):
+    with node.configured("--spares 3", "COPPICE_FIRECRACKER=$(which firecracker)"):
+        for _ in range(3):
             create(snapshot).kill()
-        until("a warm VM and a spare", lambda: memory(node)["warm"] and memory(node)["spares"])
-        warm = create(snapshot)
-        assert (marks(warm), marks(connect(sandbox.sandbox_id))) == (written, written)
+        clone = create(snapshot)
+        until("a spare", lambda: memory(node)["spares"])
+        assert (marks(connect(sandbox.sandbox_id)), marks(clone)) == (written, written)
         assert sandbox.sandbox_id in host.run(f"grep 'takes a spare' {node.log}")
-        assert version(warm) == "v1.16.1"
+        assert versions() == {"v1.16.1"}
+        create()
+        assert len(versions()) == 2
         node.clear()
