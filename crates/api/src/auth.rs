@@ -5,7 +5,9 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, header};
-use coppice_orchestrator::{Node, OPERATOR, digest};
+use coppice_model::OPERATOR;
+use coppice_model::ids::digest;
+use coppice_orchestrator::Node;
 use coppice_protocol::api::API_KEY_HEADER;
 use coppice_protocol::watching::OWNER_HEADER;
 
@@ -61,7 +63,7 @@ impl Caller {
         let key = key(headers)?;
         let mut owner = match same_secret(key, &api.key) {
             true => OPERATOR.to_owned(),
-            false => api.node.owner_of(key).await.ok_or_else(|| {
+            false => api.node.keys.owner_of(key).await.ok_or_else(|| {
                 match same_secret(key, &metrics_key(&api.key)) {
                     true => ApiError::new(StatusCode::FORBIDDEN, "this key can only read /metrics"),
                     false => wrong_key(),
@@ -73,7 +75,7 @@ impl Caller {
                 return Err(not_the_operator());
             }
             let other =
-                other.to_str().ok().filter(|other| may_be_revoked || api.node.has_key(other));
+                other.to_str().ok().filter(|other| may_be_revoked || api.node.keys.exists(other));
             owner = other.ok_or_else(|| ApiError::invalid("X-Coppice-Owner names no key"))?.into();
         }
         Ok(Self { node: api.node.clone(), owner, options: api.options.clone() })

@@ -44,7 +44,7 @@ pub(crate) async fn reserve(
     Caller { node, owner, .. }: Caller,
     Body(new): Body<NewBuild>,
 ) -> Result<(StatusCode, Json<Reserved>)> {
-    Ok((StatusCode::ACCEPTED, Json(node.reserve_build(&owner, new).await?)))
+    Ok((StatusCode::ACCEPTED, Json(node.library.builds.reserve(&owner, new).await?)))
 }
 
 pub(crate) async fn upload_link(
@@ -52,21 +52,21 @@ pub(crate) async fn upload_link(
     Id((template, hash)): BuildId,
     head: Parts,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
-    node.check_home(&owner, &template, None).await?;
-    let (present, ticket) = node.upload_ticket(&owner, &hash)?;
+    node.library.builds.check_home(&owner, &template, None).await?;
+    let (present, ticket) = node.library.builds.upload_ticket(&owner, &hash)?;
     let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str())
         .ok_or_else(|| ApiError::invalid("the header Host is missing"))?;
     let is_secure =
         head.extensions.get::<Secure>().is_some() || text("x-forwarded-proto") == Some("https");
     let mut url = format!("{}://{host}/uploads/{ticket}", if is_secure { "https" } else { "http" });
-    url.extend(node.cluster().map(|(name, _)| format!("?node={name}")));
+    url.extend(node.store.ownership.node_name().map(|name| format!("?node={name}")));
     Ok((StatusCode::CREATED, Json(UploadLink { present, url })))
 }
 
 pub(crate) async fn upload(State(api): State<Api>, Id(ticket): Id, request: Request) -> Result<()> {
     let length = request.body().size_hint().exact();
-    Ok(api.node.upload(&ticket, length, boxed(request).into_body()).await?)
+    Ok(api.node.library.builds.upload(&ticket, length, boxed(request).into_body()).await?)
 }
 
 pub(crate) async fn start(
@@ -74,8 +74,8 @@ pub(crate) async fn start(
     Id((template, build)): BuildId,
     Body(start): Body<StartBuild, MAX_START>,
 ) -> Result<StatusCode> {
-    node.check_home(&owner, &template, Some(&build)).await?;
-    node.start_build(&owner, &build, start)?;
+    node.library.builds.check_home(&owner, &template, Some(&build)).await?;
+    node.library.builds.start(&owner, &build, start)?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -83,8 +83,8 @@ pub(crate) async fn cancel(
     Caller { node, owner, .. }: Caller,
     Id((template, build)): BuildId,
 ) -> Result<StatusCode> {
-    node.check_home(&owner, &template, Some(&build)).await?;
-    node.build(&owner, &build)?.cancel.cancel();
+    node.library.builds.check_home(&owner, &template, Some(&build)).await?;
+    node.library.builds.job(&owner, &build)?.cancel.cancel();
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -93,9 +93,9 @@ pub(crate) async fn status(
     Id((template, build)): BuildId,
     Query(query): Query<StatusQuery>,
 ) -> Result<Json<BuildStatus>> {
-    node.check_home(&owner, &template, Some(&build)).await?;
+    node.library.builds.check_home(&owner, &template, Some(&build)).await?;
     let (offset, limit) = (query.logs_offset.unwrap_or(0), query.limit.unwrap_or(MAX_LOG_PAGE));
-    Ok(Json(node.build_status(&owner, &template, &build, offset, limit.into()).await?))
+    Ok(Json(node.library.builds.status(&owner, &template, &build, offset, limit.into()).await?))
 }
 
 pub(crate) async fn list(
@@ -108,8 +108,8 @@ pub(crate) async fn list(
     let lists = |list: &Option<String>, has: &dyn Fn(&str) -> bool| {
         list.as_ref().is_none_or(|list| list.split(',').any(has))
     };
-    node.check_home(&owner, &template, None).await?;
-    let mut builds = node.builds(&owner, &template).await?;
+    node.library.builds.check_home(&owner, &template, None).await?;
+    let mut builds = node.library.builds.list(&owner, &template).await?;
     builds.retain(|build| {
         lists(&query.statuses, &|status| serde_json::json!(build.status) == status)
             && lists(&query.tags, &|tag| build.tags.iter().any(|own| own == tag))

@@ -5,7 +5,7 @@
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use coppice_orchestrator::{OPERATOR, Record, Selection};
+use coppice_model::{OPERATOR, Page, Record, Selection};
 use coppice_protocol::watching::{Activity, Glance, RecentBuild, Stage};
 
 use crate::auth::{Caller, Operator};
@@ -59,10 +59,8 @@ pub(crate) async fn file(Id(name): Id) -> Result<Response> {
 }
 
 pub(crate) async fn overview(Caller { node, owner, .. }: Caller) -> Result<Json<Vec<Glance>>> {
-    let mut records = match owner == OPERATOR {
-        true => node.select_all().await?,
-        false => node.select(&Selection::all_of(&owner), false, None, usize::MAX).await?,
-    };
+    let wanted = Selection { owner: (owner != OPERATOR).then_some(owner), ..Selection::default() };
+    let mut records = node.sandboxes.select(&wanted, Page::ALL).await?;
     records.sort_by_key(|record| std::cmp::Reverse(record.started_at));
     Ok(Json(records.iter().map(|record| glance(record)).collect()))
 }
@@ -96,9 +94,9 @@ fn glance(record: &Record) -> Glance {
 }
 
 pub(crate) async fn builds(Caller { node, owner, .. }: Caller) -> Json<Vec<RecentBuild>> {
-    Json(node.recent_builds(Some(&*owner).filter(|&owner| owner != OPERATOR)))
+    Json(node.library.builds.recent(Some(&*owner).filter(|&owner| owner != OPERATOR)))
 }
 
 pub(crate) async fn stages(Operator(api): Operator) -> Json<Vec<Stage>> {
-    Json(api.node.stages.summary())
+    Json(api.node.store.tasks.stages.summary())
 }

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use coppice_orchestrator::{Elsewhere, Error};
+use coppice_model::{Elsewhere, Error};
 use coppice_protocol::api::ErrorBody;
 use coppice_protocol::error_chain;
 
@@ -94,9 +94,9 @@ impl From<Error> for ApiError {
     }
 }
 
-impl From<coppice_cluster::Error> for ApiError {
-    fn from(error: coppice_cluster::Error) -> Self {
-        let is_missing = matches!(error, coppice_cluster::Error::NoSuchNode(_));
+impl From<coppice_cluster::RoutingError> for ApiError {
+    fn from(error: coppice_cluster::RoutingError) -> Self {
+        let is_missing = matches!(error, coppice_cluster::RoutingError::NoSuchNode(_));
         let status =
             if is_missing { StatusCode::NOT_FOUND } else { StatusCode::SERVICE_UNAVAILABLE };
         Self::new(status, error_chain(&error))

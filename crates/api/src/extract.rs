@@ -52,7 +52,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
 }
 
 /// A request as the orchestrator takes it.
-pub(crate) fn boxed(request: Request) -> Request<coppice_orchestrator::Body> {
+pub(crate) fn boxed(request: Request) -> Request<coppice_machine::Body> {
     request.map(|body| body.map_err(Into::into).boxed_unsync())
 }
 

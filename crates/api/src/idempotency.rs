@@ -8,7 +8,8 @@ use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use coppice_orchestrator::{Error, Idempotency, digest};
+use coppice_model::ids::digest;
+use coppice_model::{Error, Idempotency};
 use coppice_protocol::api::IDEMPOTENCY_HEADER;
 use serde_json::{Value, json};
 
@@ -90,7 +91,7 @@ pub(crate) async fn once(
         let body = to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
         Ok(json!([status, String::from_utf8_lossy(&body)]).to_string())
     };
-    match node.once(owner, asked, work).await? {
+    match node.history.once(owner, asked, work).await? {
         Ok(answer) => Ok(replay(&answer).ok_or(Error::OutcomeUnknown)?),
         Err(refusal) => Ok(refusal),
     }

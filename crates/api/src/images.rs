@@ -1,7 +1,7 @@
 //! The routes that convert and publish images.
 
 use axum::Json;
-use coppice_orchestrator::Pushed as What;
+use coppice_library::Pushed as What;
 use coppice_protocol::storage::{Convert, Converted, Push, Pushed};
 
 use crate::auth::Caller;
@@ -13,8 +13,11 @@ pub(crate) async fn convert(
     Caller { node, owner, .. }: Caller,
     Body(Convert { image, credentials: login, refresh }): Body<Convert>,
 ) -> Result<Json<Converted>> {
-    let (layers, was_known) =
-        node.convert_ahead(owner, image.clone(), credentials(login), refresh).await?;
+    let (layers, was_known) = node
+        .library
+        .images
+        .convert_ahead(owner, image.clone(), credentials(login), refresh)
+        .await?;
     Ok(Json(Converted { image, layers, was_known }))
 }
 
@@ -27,6 +30,7 @@ pub(crate) async fn push(
         (None, Some(image), login) => What::Image(image, credentials(login)),
         _ => return Err(ApiError::invalid("give either template, or image and its credentials")),
     };
-    let image = node.push(&owner, what, &push.target, credentials(push.credentials)).await?;
+    let image =
+        node.library.push(&owner, what, &push.target, credentials(push.credentials)).await?;
     Ok(Json(Pushed { image }))
 }

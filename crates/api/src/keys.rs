@@ -12,15 +12,15 @@ pub(crate) async fn create(
     Operator(api): Operator,
     Body(new): Body<NewKey>,
 ) -> Result<(StatusCode, Json<Key>)> {
-    Ok((StatusCode::CREATED, Json(api.node.create_key(new).await?)))
+    Ok((StatusCode::CREATED, Json(api.node.keys.create(new).await?)))
 }
 
 pub(crate) async fn list(Operator(api): Operator) -> Result<Json<Vec<Key>>> {
-    Ok(Json(api.node.keys().await?))
+    Ok(Json(api.node.keys.list().await?))
 }
 
 pub(crate) async fn revoke(Operator(api): Operator, Id(name): Id) -> Result<StatusCode> {
-    api.node.revoke_key(name).await?;
+    api.node.keys.revoke(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

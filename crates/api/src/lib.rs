@@ -37,7 +37,8 @@ pub use tls::Tls;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use coppice_orchestrator::{Node, Wanted};
+use coppice_model::Wanted;
+use coppice_orchestrator::Node;
 use subtle::ConstantTimeEq;
 use tokio_util::sync::CancellationToken;
 
@@ -48,9 +49,15 @@ pub struct Api {
     pub key: Arc<str>,
     pub options: Arc<Options>,
     /// Present in a cluster.
-    pub front: Option<Arc<coppice_cluster::Front>>,
+    pub cluster: Option<Cluster>,
     /// Cancelled to stop the server, also by the server itself after a drain.
     pub stop: CancellationToken,
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub front: Arc<coppice_cluster::Front>,
+    pub node: Arc<coppice_cluster::ClusterNode>,
 }
 
 #[derive(Default)]

@@ -2,8 +2,10 @@
 
 use axum::Json;
 use axum::response::Response;
-use coppice_orchestrator::{Error, Reference, Safety, Selection, Template, TemplateFilter};
+use coppice_library::{Filter, Template};
+use coppice_model::{Error, Page, Reference, Selection};
 use coppice_protocol::api::SandboxInfo;
+use coppice_store::Safety;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -53,9 +55,13 @@ pub(crate) async fn sandboxes(
 ) -> Result<Response> {
     let (limit, after) = bounds(query.limit, query.next_token.as_deref())?;
     let (wanted, ascending) = (selection(&caller, &query).await?, query.order == Some(Order::Asc));
-    let records = caller.node.select(&wanted, ascending, after, usize::from(limit) + 1).await?;
+    let records = caller
+        .node
+        .sandboxes
+        .select(&wanted, Page { ascending, after, limit: usize::from(limit) + 1 })
+        .await?;
     let paused = records.iter().filter(|record| record.is_paused());
-    let safety = caller.node.safety(paused.map(|record| &record.manifest).collect()).await?;
+    let safety = caller.node.store.safety(paused.map(|record| &record.manifest).collect()).await?;
     Ok(page(
         records,
         limit,
@@ -73,8 +79,11 @@ pub(crate) async fn running_sandboxes(
         return Err(ApiError::invalid("limit, nextToken and state need GET /v2/sandboxes"));
     }
     let wanted = Selection { is_paused: Some(false), ..selection(&caller, &query).await? };
-    let records =
-        caller.node.select(&wanted, query.order == Some(Order::Asc), None, usize::MAX).await?;
+    let records = caller
+        .node
+        .sandboxes
+        .select(&wanted, Page { ascending: query.order == Some(Order::Asc), ..Page::ALL })
+        .await?;
     Ok(Json(records.iter().map(|record| views::listed(record, &caller.options, None)).collect()))
 }
 
@@ -116,10 +125,10 @@ async fn template_page<V: Serialize>(
     };
     let (name, tag) = query.name.map(parse).unzip();
     let (source, tag) = (query.sandbox_id, tag.flatten());
-    let filter =
-        TemplateFilter { snapshots, source, name, tag, after, limit: limit.saturating_add(1) };
-    let rows = caller.node.templates(&caller.owner, &filter).await?;
-    let safety = caller.node.safety(rows.iter().map(|row| &row.record.manifest).collect()).await?;
+    let filter = Filter { snapshots, source, name, tag, after, limit: limit.saturating_add(1) };
+    let rows = caller.node.library.templates.list(&caller.owner, &filter).await?;
+    let safety =
+        caller.node.store.safety(rows.iter().map(|row| &row.record.manifest).collect()).await?;
     Ok(page(rows, limit, Template::cursor, |row| view(row, &safety)))
 }
 
@@ -132,12 +141,14 @@ async fn selection(caller: &Caller, query: &SandboxQuery) -> Result<Selection> {
     let states = states.map(is_paused).collect::<Result<Vec<_>>>()?;
     let template_id = match &query.template {
         None => None,
-        Some(reference) => match caller.node.look_up(&caller.owner, reference).await {
-            Ok(template) => Some(template.key.id),
-            // Sandboxes outlive their template, and keep its ID.
-            Err(Error::NotFound(_)) => Some(reference.clone()),
-            Err(error) => return Err(error.into()),
-        },
+        Some(reference) => {
+            match caller.node.library.templates.look_up(&caller.owner, reference).await {
+                Ok(template) => Some(template.key.id),
+                // Sandboxes outlive their template, and keep its ID.
+                Err(Error::NotFound(_)) => Some(reference.clone()),
+                Err(error) => return Err(error.into()),
+            }
+        }
     };
     Ok(Selection {
         metadata: metadata(query.metadata.as_deref().unwrap_or("")),

@@ -1,6 +1,7 @@
 //! `GET /metrics`, for Prometheus.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::Extension;
 use axum::http::header;
@@ -36,10 +37,10 @@ pub(crate) fn page(traffic: &Traffic, node: Option<&Node>) -> Response {
 }
 
 fn register(node: &Node, registry: &mut Registry) {
-    let stages = node.stages.histograms.clone();
+    let stages = node.store.tasks.stages.histograms.clone();
     registry.register_with_unit("stage", "The stages of operations", Unit::Seconds, stages);
-    let (memory, sandboxes) = (node.memory(), Family::<_, Gauge>::default());
-    let paused = node.records().iter().filter(|record| record.is_paused()).count();
+    let (memory, sandboxes) = (node.sandboxes.memory(), Family::<_, Gauge>::default());
+    let paused = node.sandboxes.services.table.paused_count();
     let counts = [
         ("running", memory.awake.into()),
         ("hibernated", memory.hibernated.into()),
@@ -65,31 +66,35 @@ fn register(node: &Node, registry: &mut Registry) {
         ("waiting_starts", "Starts that wait for memory", memory.waiting),
         ("warm_vms", "VMs that wait in the pool", memory.warm),
         ("spares", "Namespaces, disks and VMMs that wait for a restore", memory.spares),
-        ("ready", "Whether the node takes new sandboxes", node.takes_work().into()),
+        ("ready", "Whether the node takes new sandboxes", node.store.ownership.takes_work().into()),
     ] {
         registry.register(name, help, ConstGauge::new(value));
     }
-    let lost = ConstCounter::new(node.lost_sandboxes());
+    let lost = ConstCounter::new(node.sandboxes.services.table.lost_count());
     registry.register("lost_sandboxes", "Sandboxes that ended as lost", lost);
     register_storage(node, registry);
 }
 
 fn register_storage(node: &Node, registry: &mut Registry) {
-    let (disk, (unsent_layers, unsent_bytes)) = (node.disk(), node.unsent());
+    let (disk, (unsent_layers, unsent_bytes)) = (node.capacity.disk(), node.store.unsent());
     for (name, help, bytes) in [
-        ("disk_total", "Of the data folder's file system", disk.total_bytes),
-        ("disk_available", "What is left of it", disk.available_bytes),
-        ("disk_reserved", "New work is refused while less is left", disk.reserved_bytes),
+        ("disk_total", "Of the data folder's file system", disk.space.total),
+        ("disk_available", "What is left of it", disk.space.available),
+        ("disk_reserved", "New work is refused while less is left", disk.reserved()),
         ("unsent", "The size of the layers that wait for their upload", unsent_bytes),
     ] {
         registry.register_with_unit(name, help, Unit::Bytes, ConstGauge::new(bytes));
     }
     for (name, help, count) in [
-        ("disk_waiting", "Guests' disks whose writes wait for space", disk.waiting),
+        (
+            "disk_waiting",
+            "Guests' disks whose writes wait for space",
+            node.governor.waiting_disks.load(Relaxed),
+        ),
         ("unsent_layers", "Layers that wait for their upload to the repository", unsent_layers),
     ] {
         registry.register(name, help, ConstGauge::new(count));
     }
-    let evictions = ConstCounter::new(disk.evictions);
+    let evictions = ConstCounter::new(node.governor.evictions.load(Relaxed));
     registry.register("disk_evictions", "VMs that were ended for filling the disk", evictions);
 }

@@ -3,9 +3,10 @@
 use std::ops::RangeInclusive;
 
 use axum::http::HeaderMap;
-use coppice_orchestrator::{
-    Content, Create, Egress, Idempotency, Ingress, Mount, Policy, StartFrom, Wanted, digest,
-};
+use coppice_library::StartFrom;
+use coppice_model::ids::digest;
+use coppice_model::{Egress, Idempotency, Ingress, Lifecycle, Wanted};
+use coppice_orchestrator::{Content, Create, Mount};
 use coppice_protocol::api::{AttachedDrive, Network, NewSandbox, StringMap, VolumeMount};
 use coppice_protocol::envd;
 use coppice_protocol::templates::BASE;
@@ -81,7 +82,7 @@ pub(crate) fn check(
         checkpoint_seconds != Some(0),
         "checkpointSeconds must be a whole number, and at least 1",
     )?;
-    let policy = Policy {
+    let policy = Lifecycle {
         checkpoint_seconds,
         auto_pause: request.auto_pause.unwrap_or(false),
         auto_pause_disk_only: request.auto_pause_memory == Some(false),

@@ -3,18 +3,17 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use coppice_cluster::Front;
-use coppice_orchestrator::{Elsewhere, Error};
+use coppice_model::{Elsewhere, Error};
 use coppice_protocol::api::{Drained, NodeInfo};
 use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::storage::{Collect, Collected, NodeStorage};
 use serde_json::{Value, json};
 
-use crate::Api;
 use crate::auth::{Caller, Operator};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
+use crate::{Api, Cluster};
 
 pub(crate) async fn info(Caller { node, options, .. }: Caller) -> Json<NodeInfo> {
     Json(NodeInfo {
@@ -26,25 +25,25 @@ pub(crate) async fn info(Caller { node, options, .. }: Caller) -> Json<NodeInfo>
 }
 
 pub(crate) async fn memory(Operator(api): Operator) -> Json<NodeMemory> {
-    Json(api.node.memory())
+    Json(api.node.sandboxes.memory())
 }
 
 pub(crate) async fn storage(Operator(api): Operator) -> Result<Json<NodeStorage>> {
-    Ok(Json(api.node.storage().await?))
+    Ok(Json(api.node.store.space(api.node.data_dir.path()).await?))
 }
 
 pub(crate) async fn collect(
     Operator(api): Operator,
     Body(collect): Body<Collect>,
 ) -> Result<Json<Collected>> {
-    Ok(Json(api.node.collect(collect.unused_seconds).await?))
+    Ok(Json(api.node.library.collect(collect.unused_seconds).await?))
 }
 
 pub(crate) async fn ready(State(api): State<Api>) -> Result<Json<Value>> {
-    if let Some(why) = api.node.disk_refusal() {
-        return readiness(false, &why);
+    if let Err(why) = api.node.capacity.ensure_disk_room() {
+        return readiness(false, &why.to_string());
     }
-    readiness(api.node.takes_work(), "this node takes no new sandboxes")
+    readiness(api.node.store.ownership.takes_work(), "this node takes no new sandboxes")
 }
 
 pub(crate) fn readiness(is_ready: bool, otherwise: &str) -> Result<Json<Value>> {
@@ -52,19 +51,19 @@ pub(crate) fn readiness(is_ready: bool, otherwise: &str) -> Result<Json<Value>> 
     is_ready.then(|| Json(json!({"status": "ok"}))).ok_or_else(unready)
 }
 
-fn front(api: &Api) -> Result<&Front> {
-    api.front
-        .as_deref()
+fn cluster(api: &Api) -> Result<&Cluster> {
+    api.cluster
+        .as_ref()
         .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "this node is in no cluster"))
 }
 
 pub(crate) async fn members(Operator(api): Operator) -> Result<Json<Vec<Member>>> {
-    Ok(Json(front(&api)?.members(None).await?))
+    Ok(Json(cluster(&api)?.front.members(None).await?))
 }
 
 pub(crate) async fn member(Operator(api): Operator, Id(id): Id) -> Result<Json<Member>> {
-    let found = front(&api)?.members(Some(&id)).await?.pop();
-    Ok(Json(found.ok_or(coppice_cluster::Error::NoSuchNode(id))?))
+    let found = cluster(&api)?.front.members(Some(&id)).await?.pop();
+    Ok(Json(found.ok_or(coppice_cluster::RoutingError::NoSuchNode(id))?))
 }
 
 pub(crate) async fn vacate(
@@ -72,22 +71,21 @@ pub(crate) async fn vacate(
     Id(id): Id,
     Body(drain): Body<Drain>,
 ) -> Result<Json<Drained>> {
-    front(&api)?;
-    if api.node.cluster().is_some_and(|(name, _)| name != id) {
+    let node = cluster(&api)?.node.clone();
+    if node.member.name() != id {
         return Err(Error::Elsewhere(Elsewhere::Node(id)).into());
     }
-    let node = api.node.clone();
     stop_after(api, async move { node.vacate(drain).await }).await
 }
 
 pub(crate) async fn drain(Operator(api): Operator) -> Result<Json<Drained>> {
     let node = api.node.clone();
-    stop_after(api, async move { node.drain().await }).await
+    stop_after(api, async move { node.sandboxes.drain().await }).await
 }
 
 async fn stop_after(
     api: Api,
-    drain: impl Future<Output = coppice_orchestrator::Result<Drained>> + Send + 'static,
+    drain: impl Future<Output = coppice_model::Result<Drained>> + Send + 'static,
 ) -> Result<Json<Drained>> {
     // In a task, so that the node stops even if the client has gone.
     let task = tokio::spawn(async move {

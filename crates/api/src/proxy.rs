@@ -9,7 +9,9 @@ use axum::http::{StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use coppice_cluster::{splice, strip_hop_headers};
-use coppice_orchestrator::{Error, Ingress, LinkError, Node};
+use coppice_machine::LinkError;
+use coppice_model::{Error, Ingress};
+use coppice_orchestrator::Node;
 use coppice_protocol::api::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use coppice_protocol::{envd, error_chain};
 use serde_json::json;
@@ -52,7 +54,7 @@ pub(crate) async fn forward(node: &Node, (by, target): Target, request: Request)
 
 async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result<Response> {
     let bad_gateway = |message: &str| ApiError::new(StatusCode::BAD_GATEWAY, message.to_owned());
-    let status = node.status(id).ok_or_else(|| match node.absence(id) {
+    let status = node.sandboxes.status(id).map_err(|error| match error {
         Error::NotFound(_) => bad_gateway(NOT_FOUND),
         moved => moved.into(),
     })?;
@@ -73,11 +75,11 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
         }
     }
     if port == envd::PORT
-        && let Some(why) = node.envd_failure(&status).await
+        && let Some(why) = status.envd_failure().await
     {
         return Err(bad_gateway(&why));
     }
-    let link = match node.reach(&status).await {
+    let link = match node.sandboxes.reach(&status).await {
         Ok(Some(link)) => link,
         Ok(None) | Err(Error::NotFound(_)) => return Err(bad_gateway(NOT_FOUND)),
         Err(error) => return Err(error.into()),
@@ -87,9 +89,9 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
         strip_hop_headers(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
     request.headers_mut().remove(API_KEY_HEADER);
     *request.version_mut() = Version::HTTP_11;
-    let has_moved = || match node.status(id) {
-        Some(status) => status.record.is_hibernated() && !node.takes_work(),
-        None => matches!(node.absence(id), Error::Elsewhere(_)),
+    let has_moved = || match node.sandboxes.status(id) {
+        Ok(status) => status.record.is_hibernated() && !node.store.ownership.takes_work(),
+        Err(error) => matches!(error, Error::Elsewhere(_)),
     };
     let mut response = link.send(port, boxed(request)).await.map_err(|error| match error {
         LinkError::Ended if has_moved() => ApiError::new(

@@ -9,7 +9,8 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use coppice_image::Credentials;
-use coppice_orchestrator::{Source, Wanted};
+use coppice_library::Source;
+use coppice_model::Wanted;
 use coppice_protocol::templates::{self, Pull, PullEvent};
 use futures_util::{StreamExt, stream};
 use tokio::sync::{mpsc, watch};
@@ -66,13 +67,14 @@ pub(crate) async fn from_body(
 async fn build(Caller { node, owner, .. }: Caller, pull: Pull, source: Source) -> Result<Response> {
     let size =
         Wanted { cpus: pull.cpu_count, memory_mib: pull.memory_mb, disk_mib: pull.disk_size_mb }
-            .or(node.config.size);
+            .or(node.config.library.size);
     // Only the latest progress is kept, so a slow client does not slow the build.
     let (latest, mut progress) = watch::channel(None);
     let report = move |step: &str, done, total| {
         latest.send_replace(Some(PullEvent::Progress { step: step.to_owned(), done, total }));
     };
-    let work = node.pull(&owner, &pull.name, size, pull.image, source, Arc::new(report)).await?;
+    let work =
+        node.library.pull(&owner, &pull.name, size, pull.image, source, Arc::new(report)).await?;
 
     let (events, mut lines) = mpsc::channel(1);
     tokio::spawn(async move {

@@ -71,7 +71,7 @@ pub(crate) async fn list(
     let (limit, after) = paging::bounds(query.limit, query.next_token.as_deref())?;
     let metadata =
         listing::metadata(query.metadata.as_deref().unwrap_or_default()).into_iter().collect();
-    let found = node.summaries(&owner, &metadata, after, u32::from(limit) + 1).await?;
+    let found = node.history.summaries(&owner, &metadata, after, u32::from(limit) + 1).await?;
     Ok(paging::page(
         found,
         limit,
@@ -81,7 +81,7 @@ pub(crate) async fn list(
 }
 
 pub(crate) async fn report(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<Json<Report>> {
-    Ok(Json(node.report(&owner, &id).await?))
+    Ok(Json(node.sandboxes.report(&owner, &id).await?))
 }
 
 pub(crate) async fn logs(
@@ -89,7 +89,7 @@ pub(crate) async fn logs(
     Id(id): Id,
     Query(query): Query<LogQuery>,
 ) -> Result<Json<Logs>> {
-    let (_, mut events) = node.events(&owner, &id).await?;
+    let (_, mut events) = node.sandboxes.events(&owner, &id).await?;
     let is_backward = query.direction == Some(Direction::Backward);
     if is_backward {
         events.reverse();
@@ -135,7 +135,7 @@ pub(crate) async fn metrics(
     Id(id): Id,
     Query(span): Query<Span>,
 ) -> Result<Json<Vec<Metric>>> {
-    let mut samples = node.metrics(&owner, &id).await?;
+    let mut samples = node.sandboxes.metrics(&owner, &id).await?;
     let span = span.start.unwrap_or(i64::MIN)..=span.end.unwrap_or(i64::MAX);
     samples.retain(|sample| span.contains(&sample.timestamp_unix));
     Ok(Json(samples))
@@ -152,7 +152,7 @@ pub(crate) async fn latest_metrics(
     }
     let samples = async |id: &str| match others.call(Method::GET, id, "/metrics").await {
         Some(answer) => serde_json::from_slice(&answer.ok()?).ok(),
-        None => node.metrics(&owner, id).await.ok(),
+        None => node.sandboxes.metrics(&owner, id).await.ok(),
     };
     let all: Vec<_> = ids.iter().map(|id| samples(id)).collect();
     let latest =

@@ -4,7 +4,8 @@ use axum::Json;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
-use coppice_orchestrator::{Resume, Wanted};
+use coppice_model::Wanted;
+use coppice_orchestrator::{Command, Resume};
 use coppice_protocol::api::{
     Connect, Fork, Forked, Network, NewSandbox, NewSnapshot, Pause, Refresh, Rollback, Sandbox,
     SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
@@ -27,8 +28,10 @@ pub(crate) async fn create<const TIMEOUT: u32>(
     headers: HeaderMap,
     Body(request): Body<NewSandbox>,
 ) -> Answer<Sandbox> {
-    let record =
-        node.create(&owner, new_sandbox::check(request, &headers, &options, TIMEOUT)?).await?;
+    let record = node
+        .sandboxes
+        .create(&owner, new_sandbox::check(request, &headers, &options, TIMEOUT)?)
+        .await?;
     Ok((StatusCode::CREATED, Json(views::sandbox(&record, &options))))
 }
 
@@ -36,15 +39,17 @@ pub(crate) async fn info(
     Caller { node, owner, options }: Caller,
     Id(id): Id,
 ) -> Result<Json<SandboxInfo>> {
-    let record = node.info(&owner, &id)?;
+    let record = node.sandboxes.info(&owner, &id)?;
     let envd_access_token = Some(record.access_token.clone());
-    let safety =
-        node.safety(record.is_paused().then_some(&record.manifest).into_iter().collect()).await?;
+    let safety = node
+        .store
+        .safety(record.is_paused().then_some(&record.manifest).into_iter().collect())
+        .await?;
     Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record, &options, Some(&safety)) }))
 }
 
 pub(crate) async fn kill(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<StatusCode> {
-    node.kill(&owner, &id).await?;
+    node.sandboxes.kill(&owner, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -59,7 +64,7 @@ pub(crate) async fn connect(
         reboot: request.memory == Some(false),
         auto_pause: request.auto_pause,
     };
-    let (record, resumed) = node.connect(&owner, &id, resume).await?;
+    let (record, resumed) = node.sandboxes.connect(&owner, &id, resume).await?;
     Ok((
         if resumed { StatusCode::CREATED } else { StatusCode::OK },
         Json(views::sandbox(&record, &options)),
@@ -68,7 +73,7 @@ pub(crate) async fn connect(
 
 /// Like `connect`, but only for a paused sandbox.
 pub(crate) async fn resume(caller: Caller, id: Id, request: Body<Connect>) -> Answer<Sandbox> {
-    if !caller.node.info(&caller.owner, &id.0)?.is_paused() {
+    if !caller.node.sandboxes.info(&caller.owner, &id.0)?.is_paused() {
         return Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox {} is running", id.0)));
     }
     Ok((StatusCode::CREATED, connect(caller, id, request).await?.1))
@@ -79,7 +84,7 @@ pub(crate) async fn refresh(
     Id(id): Id,
     Body(request): Body<Refresh>,
 ) -> Result<StatusCode> {
-    node.refresh(&owner, &id, request.duration.unwrap_or(15)).await?;
+    node.sandboxes.command(&owner, &id, Command::Refresh(request.duration.unwrap_or(15))).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -88,7 +93,9 @@ pub(crate) async fn set_network(
     Id(id): Id,
     Body(network): Body<Network>,
 ) -> Result<StatusCode> {
-    node.set_egress(&owner, &id, new_sandbox::check_egress(network)?).await?;
+    node.sandboxes
+        .command(&owner, &id, Command::SetEgress(new_sandbox::check_egress(network)?))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -101,11 +108,8 @@ pub(crate) async fn tunnel(
         return Err(ApiError::invalid("this route needs HTTP/1.1 and `Upgrade: tcp`"));
     }
     let conflict = |why: &str| ApiError::new(StatusCode::CONFLICT, format!("sandbox {id}: {why}"));
-    let status = node
-        .info(&owner, &id)
-        .map(|_| node.status(&id))?
-        .ok_or_else(|| conflict("it has ended"))?;
-    let link = node.reach(&status).await?.ok_or_else(|| conflict("it is paused"))?;
+    let status = node.sandboxes.services.table.owned(&owner, &id)?;
+    let link = node.sandboxes.reach(&status).await?.ok_or_else(|| conflict("it is paused"))?;
     let mut guest =
         link.open(port).await.map_err(|_| conflict(&format!("nothing listens on port {port}")))?;
     tokio::spawn(async move {
@@ -124,7 +128,7 @@ pub(crate) async fn set_timeout(
     Id(id): Id,
     Body(request): Body<SetTimeout>,
 ) -> Result<StatusCode> {
-    node.set_timeout(&owner, &id, request.timeout).await?;
+    node.sandboxes.command(&owner, &id, Command::SetTimeout(request.timeout)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -134,7 +138,7 @@ pub(crate) async fn pause(
     Body(request): Body<Pause>,
 ) -> Result<StatusCode> {
     let only_healthy = request.require_healthy_guest.unwrap_or(false);
-    node.pause(&owner, &id, request.memory.unwrap_or(true), only_healthy).await?;
+    node.sandboxes.pause(&owner, &id, request.memory.unwrap_or(true), only_healthy).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -144,7 +148,7 @@ pub(crate) async fn set_retention(
     Body(request): Body<SetRetention>,
 ) -> Result<StatusCode> {
     let seconds = new_sandbox::check_retention(request.paused_retention_seconds)?;
-    node.set_retention(&owner, &id, seconds).await?;
+    node.sandboxes.command(&owner, &id, Command::SetRetention(seconds)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -154,7 +158,7 @@ pub(crate) async fn fork(
     Body(request): Body<Fork>,
 ) -> Answer<Vec<Forked>> {
     let (count, timeout) = (request.count.unwrap_or(1), request.timeout.unwrap_or(DEFAULT_TIMEOUT));
-    let children = node.fork(&owner, &id, count, timeout).await?.into_iter();
+    let children = node.sandboxes.fork(&owner, &id, count, timeout).await?.into_iter();
     let children = children.map(|child| match child {
         Ok(record) => Forked::Sandbox(views::sandbox(&record, &options)),
         Err(error) => Forked::Error(ApiError::from(error).into_body()),
@@ -169,7 +173,7 @@ pub(crate) async fn snapshot(
 ) -> Answer<SnapshotInfo> {
     let (name, memory) = (request.name.as_deref(), request.memory.unwrap_or(true));
     let made = async {
-        let template = node.snapshot(&owner, &id, name, memory).await?;
+        let template = node.sandboxes.snapshot(&owner, &id, name, memory).await?;
         views::alone(&node, &template, views::snapshot).await
     };
     // A cluster's catalog may have taken the snapshot's row before it went away.
@@ -183,6 +187,6 @@ pub(crate) async fn rollback(
     Body(request): Body<Rollback>,
 ) -> Result<Json<Sandbox>> {
     let reboot = request.memory == Some(false);
-    let record = node.rollback(&owner, &id, &request.snapshot_id, reboot).await?;
+    let record = node.sandboxes.rollback(&owner, &id, &request.snapshot_id, reboot).await?;
     Ok(Json(views::sandbox(&record, &options)))
 }

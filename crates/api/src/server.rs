@@ -80,13 +80,13 @@ pub(crate) struct Local {
 
 impl Local {
     pub(crate) async fn dispatch(&self, request: Request) -> Response {
-        match target::of(&self.api.node, &request) {
+        match target::of(&self.api.node, &request).await {
             Some(target) => proxy::forward(&self.api.node, target, request).await,
             None => {
                 let may_change = !request.method().is_safe();
                 let response = self.router.clone().call(request).await.into_response();
                 if may_change {
-                    self.api.node.notices_saved().await;
+                    self.api.node.history.notices_saved().await;
                 }
                 response
             }
@@ -96,14 +96,14 @@ impl Local {
 
 impl Answers for Local {
     async fn answer(&self, request: Request) -> Response {
-        match &self.api.front {
-            Some(front) => Box::pin(self.answer_as_member(front, request)).await,
+        match &self.api.cluster {
+            Some(cluster) => Box::pin(self.answer_as_member(cluster, request)).await,
             None => self.dispatch(request).await,
         }
     }
 
     fn part_in(&self, request: &Request) -> Part {
-        self.api.front.as_ref().map_or(Part::Whole, |_| Self::part_as_member(request))
+        self.api.cluster.as_ref().map_or(Part::Whole, |_| Self::part_as_member(request))
     }
 }
 

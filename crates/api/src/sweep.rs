@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::http::{Method, StatusCode};
-use coppice_orchestrator::{Error, Selection};
+use coppice_model::{Error, Page, Selection};
 use coppice_protocol::api::Killed;
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
@@ -32,13 +32,13 @@ pub(crate) async fn kill_matching(
         return Err(ApiError::invalid("metadata must have at least one pair"));
     }
     let wanted = Selection { metadata: pairs, ..Selection::all_of(&owner) };
-    let records = node.select(&wanted, true, None, usize::MAX).await?;
+    let records = node.sandboxes.select(&wanted, Page { ascending: true, ..Page::ALL }).await?;
     let ids: Vec<_> = records.iter().map(|record| record.id.clone()).collect();
     // In a task, so that a client that hangs up does not leave half of them.
     let task = tokio::spawn(async move {
         let kill = async |id: &str| match others.call(Method::DELETE, id, "").await {
             Some(answer) => answer.map(drop),
-            None => Ok(node.kill(&owner, id).await?),
+            None => Ok(node.sandboxes.kill(&owner, id).await?),
         };
         let kills: Vec<_> = ids.iter().map(|id| kill(id)).collect();
         let results: Vec<_> = stream::iter(kills).buffered(PARALLEL_KILLS).collect().await;

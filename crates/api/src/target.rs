@@ -23,10 +23,21 @@ pub(crate) enum By {
 
 pub(crate) type Target = (By, Result<(String, u16)>);
 
-pub(crate) fn of(node: &Node, request: &Request) -> Option<Target> {
-    let is_file = request.uri().path() == files::ROUTE;
-    named(request.headers())
-        .or_else(|| is_file.then(|| (By::Signature, by_signature(node, request))))
+pub(crate) fn of<'a>(
+    node: &'a Node,
+    request: &Request,
+) -> impl Future<Output = Option<Target>> + use<'a> {
+    let named = named(request.headers());
+    let is_signed = named.is_none() && request.uri().path() == files::ROUTE;
+    let signature = is_signed.then(|| file_query(request).signature.map(|_| signed_by(request)));
+    async move {
+        match signature {
+            Some(has_signed) => {
+                Some((By::Signature, Box::pin(by_signature(node, has_signed)).await))
+            }
+            None => named,
+        }
+    }
 }
 
 /// The host name comes first, so that a sandbox's page cannot load another's into its origin.
@@ -64,14 +75,14 @@ fn by_headers(headers: &HeaderMap) -> Result<(String, u16)> {
 }
 
 /// A signed URL names no sandbox, but only one sandbox's token can have made its signature.
-fn by_signature(node: &Node, request: &Request) -> Result<(String, u16)> {
-    // The hashing is done on a copy of the list, so as not to hold up changes to it.
-    let (records, signed) = (node.records(), signed_by(request));
-    let signer = records.into_iter().find(|record| signed(&record.access_token));
-    let refusal = "the URL has no signature, or not that of any sandbox";
-    let signer =
-        signer.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, refusal.to_owned()))?;
-    Ok((signer.id.clone(), envd::PORT))
+async fn by_signature(
+    node: &Node,
+    has_signed: Option<impl Fn(&str) -> bool + Send + 'static>,
+) -> Result<(String, u16)> {
+    let refusal = "the URL has no signature, or not that of any running sandbox";
+    let refusal = || ApiError::new(StatusCode::UNAUTHORIZED, refusal);
+    let signer = node.sandboxes.find_signer(has_signed.ok_or_else(refusal)?).await?;
+    Ok((signer.ok_or_else(refusal)?, envd::PORT))
 }
 
 pub(crate) fn file_query(request: &Request) -> files::Query {

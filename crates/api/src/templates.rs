@@ -23,11 +23,16 @@ pub(crate) async fn info(
     Caller { node, owner, .. }: Caller,
     Id(name): Id,
 ) -> Result<Json<Template>> {
-    Ok(Json(views::alone(&node, &node.look_up(&owner, &name).await?, views::template).await?))
+    Ok(Json(
+        views::alone(&node, &node.library.templates.look_up(&owner, &name).await?, views::template)
+            .await?,
+    ))
 }
 
 pub(crate) async fn alias(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<Json<Value>> {
-    Ok(Json(json!({"templateID": node.look_up(&owner, &name).await?.key.id, "public": false})))
+    Ok(Json(
+        json!({"templateID": node.library.templates.look_up(&owner, &name).await?.key.id, "public": false}),
+    ))
 }
 
 /// E2B's `template publish` and `template unpublish`.
@@ -47,7 +52,7 @@ pub(crate) async fn update(
 }
 
 pub(crate) async fn remove(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<StatusCode> {
-    node.remove_template(&owner, &name).await?;
+    node.library.templates.remove(&owner, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -55,7 +60,7 @@ pub(crate) async fn tags(
     Caller { node, owner, .. }: Caller,
     Id(name): Id,
 ) -> Result<Json<Vec<Tag>>> {
-    let rows = node.tags(&owner, &name).await?.into_iter();
+    let rows = node.library.templates.tags(&owner, &name).await?.into_iter();
     Ok(Json(
         rows.map(|row| Tag {
             tag: row.key.tag,
@@ -70,7 +75,8 @@ pub(crate) async fn assign_tags(
     Caller { node, owner, .. }: Caller,
     Body(request): Body<AssignTags>,
 ) -> Result<(StatusCode, Json<Tagged>)> {
-    let (build_id, tags) = node.assign_tags(&owner, &request.target, &request.tags).await?;
+    let (build_id, tags) =
+        node.library.templates.assign_tags(&owner, &request.target, &request.tags).await?;
     Ok((StatusCode::CREATED, Json(Tagged { build_id, tags })))
 }
 
@@ -78,6 +84,6 @@ pub(crate) async fn remove_tags(
     Caller { node, owner, .. }: Caller,
     Body(request): Body<RemoveTags>,
 ) -> Result<StatusCode> {
-    node.remove_tags(&owner, &request.name, &request.tags).await?;
+    node.library.templates.remove_tags(&owner, &request.name, &request.tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }

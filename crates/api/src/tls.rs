@@ -25,7 +25,7 @@ impl Tls {
     pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self> {
         let chain =
             CertificateDer::pem_slice_iter(chain).collect::<std::result::Result<Vec<_>, _>>()?;
-        let fingerprint = chain.first().map(coppice_orchestrator::digest).unwrap_or_default();
+        let fingerprint = chain.first().map(coppice_model::ids::digest).unwrap_or_default();
         let config = ServerConfig::builder_with_provider(coppice_http::tls_provider());
         let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
         let mut config = config.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key)?)?;

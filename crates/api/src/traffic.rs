@@ -8,8 +8,9 @@ use axum::extract::{MatchedPath, Request};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
-use coppice_orchestrator::{new_id, time_histogram};
+use coppice_model::ids;
 use coppice_protocol::watching::REQUEST_ID_HEADER;
+use coppice_tasks::time_histogram;
 use opentelemetry::trace::TraceContextExt;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -78,7 +79,7 @@ impl Traffic {
         let is_plain = |id: &&str| {
             (1..=MAX_ID).contains(&id.len()) && id.bytes().all(|it| it.is_ascii_graphic())
         };
-        let id = given.filter(is_plain).map_or_else(new_id, str::to_owned);
+        let id = given.filter(is_plain).map_or_else(ids::id, str::to_owned);
         let span = tracing::info_span!(
             "request",
             request = id,

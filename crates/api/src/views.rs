@@ -1,12 +1,15 @@
 //! Records as clients see them.
 
-use coppice_orchestrator::{Node, Record, Result, Safety, Template};
+use coppice_library::Template;
+use coppice_model::{Record, Result};
+use coppice_orchestrator::Node;
 use coppice_protocol::api::{
     Lifecycle, Network, OnTimeout, PauseMode, Sandbox, SandboxInfo, SnapshotInfo, State,
     VolumeMount,
 };
 use coppice_protocol::templates::BASE;
 use coppice_protocol::{envd, templates};
+use coppice_store::Safety;
 use jiff::Timestamp;
 
 use crate::Options;
@@ -106,7 +109,7 @@ pub(crate) async fn alone<V>(
     template: &Template,
     view: fn(&Template, &Safety) -> V,
 ) -> Result<V> {
-    Ok(view(template, &node.safety(vec![&template.record.manifest]).await?))
+    Ok(view(template, &node.store.safety(vec![&template.record.manifest]).await?))
 }
 
 pub(crate) fn snapshot(template: &Template, safety: &Safety) -> SnapshotInfo {
@@ -121,7 +124,7 @@ pub(crate) fn snapshot(template: &Template, safety: &Safety) -> SnapshotInfo {
 
 pub(crate) fn template(template: &Template, safety: &Safety) -> templates::Template {
     let Template { key, record: build, usage, .. } = template;
-    let is_default = key.tag == coppice_orchestrator::Reference::DEFAULT_TAG;
+    let is_default = key.tag == coppice_model::Reference::DEFAULT_TAG;
     let tagged =
         |name: &String| if is_default { name.clone() } else { format!("{name}:{}", key.tag) };
     templates::Template {

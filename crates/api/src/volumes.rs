@@ -33,7 +33,7 @@ pub(crate) struct ContentError {
     message: String,
 }
 
-fn view(volume: coppice_orchestrator::Volume) -> Volume {
+fn view(volume: coppice_library::Volume) -> Volume {
     Volume { volume_id: volume.id, name: volume.name, token: Some(volume.token) }
 }
 
@@ -41,20 +41,23 @@ pub(crate) async fn create(
     Caller { node, owner, .. }: Caller,
     Body(new): Body<NewVolume>,
 ) -> Result<(StatusCode, Json<Volume>)> {
-    Ok((StatusCode::CREATED, Json(view(node.create_volume(&owner, new.name, new.size_mb).await?))))
+    Ok((
+        StatusCode::CREATED,
+        Json(view(node.library.volumes.create(&owner, new.name, new.size_mb).await?)),
+    ))
 }
 
 pub(crate) async fn list(Caller { node, owner, .. }: Caller) -> Result<Json<Vec<Volume>>> {
-    let volumes = node.volumes(&owner).await?.into_iter();
+    let volumes = node.library.volumes.list(&owner).await?.into_iter();
     Ok(Json(volumes.map(|volume| Volume { token: None, ..view(volume) }).collect()))
 }
 
 pub(crate) async fn info(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<Json<Volume>> {
-    Ok(Json(view(node.volume(Some(&owner), &id).await?)))
+    Ok(Json(view(node.library.volumes.get(Some(&owner), &id).await?)))
 }
 
 pub(crate) async fn remove(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<StatusCode> {
-    node.remove_volume(&owner, &id).await?;
+    node.library.volumes.remove(&owner, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -72,13 +75,13 @@ pub(crate) async fn content(State(api): State<Api>, id: Result<Id>, request: Req
 }
 
 async fn forward(api: &Api, id: &str, request: Request) -> Result<Response> {
-    let volume = api.node.volume(None, id).await?;
+    let volume = api.node.library.volumes.get(None, id).await?;
     let token = request
         .headers()
         .get(header::AUTHORIZATION)
         .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
     if !token.is_some_and(|token| same_secret(token, &volume.token))
-        || !api.node.has_key(&volume.owner)
+        || !api.node.keys.exists(&volume.owner)
     {
         return Err(ApiError::new(
             StatusCode::UNAUTHORIZED,
@@ -92,7 +95,7 @@ async fn forward(api: &Api, id: &str, request: Request) -> Result<Response> {
     let mut request = Request::new(body);
     *request.method_mut() = head.method;
     let route = format!("{kind}?{}", head.uri.query().unwrap_or_default());
-    let answer = api.node.volume_content(volume, route, boxed(request)).await?;
+    let answer = api.node.sandboxes.volume_content(volume, route, boxed(request)).await?;
     let status = answer.status();
     let kind = if is_download && status.is_success() {
         "application/octet-stream"

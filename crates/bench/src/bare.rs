@@ -7,13 +7,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use coppice_layers::{LayerDir, LayerId};
+use coppice_machine::{Link, guest};
 use coppice_net::Namespace;
-use coppice_orchestrator::{Link, Node, Snapshot, guest};
+use coppice_orchestrator::Node;
 use coppice_protocol::envd;
+use coppice_store::Snapshot;
 use coppice_vmm::{Confinement, EngineKind, Launch, Start, Vm};
 use tempfile::TempDir;
 
-use crate::subject::succeeded;
+use crate::subject::{self, succeeded};
 
 const TOKEN: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
@@ -49,11 +51,12 @@ pub struct BareVm {
 impl Bare {
     pub fn new(node: &Node, snapshot: Arc<Snapshot>, scratch: &Path) -> Result<Self> {
         let memory = snapshot.manifest.memory.as_ref().context("the template has no memory")?;
-        flatten(node.layers(), &memory.chain.layers, &scratch.join("memory"))?;
-        let (engine, program) = (memory.runtime.engine, node.host.program(&memory.runtime));
+        flatten(&node.store.dir, &memory.chain.layers, &scratch.join("memory"))?;
+        let (engine, program) =
+            (memory.runtime.engine, node.hypervisor.launcher.host.program(&memory.runtime));
         let bare = Self {
             snapshot,
-            layers: node.layers().clone(),
+            layers: node.store.dir.clone(),
             engine,
             program,
             scratch: scratch.into(),
@@ -103,7 +106,7 @@ impl Bare {
         };
         let vm = Vm::launch(launch, start, || ()).await?;
         tokio::select! {
-            answer = guest::init(&place.namespace, guest::identity("bare", TOKEN, manifest)) => drop(answer?),
+            answer = guest::init(&*place.namespace, manifest.identity("bare", TOKEN)) => drop(answer?),
             words = vm.exited() => anyhow::bail!("the bare VM ended: {words}"),
         }
         Ok(BareVm { vm, link: Link::new(place.namespace.clone()), _place: place })
@@ -119,7 +122,7 @@ impl Bare {
 
 impl BareVm {
     pub async fn run(&self, text: &str) -> Result<()> {
-        succeeded(self.link.send(envd::PORT, guest::command(TOKEN, text)?).await?).await
+        succeeded(self.link.send(envd::PORT, subject::command(TOKEN, text)?).await?).await
     }
 
     pub async fn end(self) {

@@ -31,12 +31,12 @@ async fn wake_ups(vmms: &[Meter]) -> Vec<f64> {
 impl Run<'_> {
     pub(crate) async fn idle_cpu(&mut self) -> Result<()> {
         let sandboxes = self.several(0..self.options.idle, |_| self.coppice.used()).await?;
-        let meter = |id| self.node.status(id)?.meter;
+        let meter = |id| self.node.sandboxes.status(id).ok()?.meter;
         let vmms: Option<Vec<_>> = sandboxes.iter().map(|it| meter(&it.sandbox_id)).collect();
         let vmms = vmms.context("a sandbox has no VM")?;
         sleep(SETTLE).await;
         let of_vmms = || vmms.iter().filter_map(|vmm| vmm.cpu()).sum::<Duration>();
-        let of_node = || host::own_cpu(self.node.layers().path());
+        let of_node = || host::own_cpu(self.node.store.dir.path());
         let (guests, own, start) = (of_vmms(), of_node()?, Instant::now());
         sleep(WINDOW).await;
         let percent = |time: Duration| [100.0 * time.div_duration_f64(start.elapsed())];
@@ -46,7 +46,7 @@ impl Run<'_> {
 
         let ours = wake_ups(&vmms).await;
         self.coppice.tidy().await?;
-        let stock = self.bare.boot(self.node.host.boot(false)).await?;
+        let stock = self.bare.boot(self.node.hypervisor.launcher.host.boot(false)).await?;
         stock.run("true").await?;
         sleep(SETTLE).await;
         let theirs = wake_ups(&[stock.vm.meter()]).await;

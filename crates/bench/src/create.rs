@@ -54,9 +54,9 @@ impl Run<'_> {
             let (mut own, mut stages) = (Vec::new(), Stages::default());
             for _ in 0..self.options.rounds * OWN_SAMPLES_FOR_A_ROUND {
                 self.await_pool(is_warm).await?;
-                self.node.stages.take();
+                self.node.store.tasks.stages.take();
                 let (whole, sandbox) = timed(self.coppice.create()).await?;
-                let taken = self.node.stages.take();
+                let taken = self.node.store.tasks.stages.take();
                 let theirs = taken.iter().filter(|([_, stage], _)| NOT_OURS.contains(stage));
                 let theirs: Vec<_> =
                     theirs.filter(|([operation, _], _)| *operation != "warm").collect();
@@ -136,8 +136,11 @@ impl Run<'_> {
     }
 
     async fn keep_spares(&self, count: u32) -> Result<()> {
-        self.node.expect_starts(&self.bare.snapshot, count.try_into()?);
-        host::until("the spares", || self.node.memory().spares == count).await
+        let (hypervisor, wanted) = (&self.node.hypervisor, count.try_into()?);
+        hypervisor.spares.limit(wanted);
+        let shape = coppice_machine::Shape::of(&hypervisor.launcher, &self.bare.snapshot);
+        shape.iter().for_each(|shape| hypervisor.spares.expect(shape, wanted));
+        host::until("the spares", || self.node.sandboxes.memory().spares == count).await
     }
 
     /// The time until `count` bare VMs have each been restored and run a command.
@@ -154,7 +157,7 @@ impl Run<'_> {
 
     /// Gives the pool room for one VM, and the demand for it.
     async fn open_pool(&self) -> Result<()> {
-        self.node.limit_pool(1);
+        self.node.hypervisor.warm.limit(1);
         for _ in 0..5 {
             self.coppice.kill(&self.coppice.create().await?).await?;
         }
@@ -162,13 +165,13 @@ impl Run<'_> {
     }
 
     async fn close_pool(&self) -> Result<()> {
-        self.node.limit_pool(0);
+        self.node.hypervisor.warm.limit(0);
         self.await_pool(false).await
     }
 
     async fn await_pool(&self, is_warm: bool) -> Result<()> {
         self.await_calm().await?;
-        host::until("the pool", || self.node.memory().warm == u32::from(is_warm)).await
+        host::until("the pool", || self.node.sandboxes.memory().warm == u32::from(is_warm)).await
     }
 
     /// Coppice's times and the bare engine's: create, first command, next command, and the sum of

@@ -79,7 +79,7 @@ pub async fn run(
         anyhow::bail!("one of these measures needs {program} on PATH");
     }
     progress("flatten the template for the bare engine");
-    let (_, snapshot) = node.runnable(owner, BASE).await?;
+    let (_, snapshot) = node.library.booter.runnable(owner, BASE).await?;
     let report = Report::new(node, &snapshot.manifest, options.rounds);
     let bare = Bare::new(node, snapshot, scratch)?;
     let coppice = Subject::new(url, key)?;
@@ -142,12 +142,15 @@ impl Run<'_> {
     ) -> Result<(f64, T)> {
         self.await_calm().await?;
         host::settle().await?;
-        self.node.stages.take();
-        timed(work).await.inspect(|_| stages.add(self.node.stages.take()))
+        self.node.store.tasks.stages.take();
+        timed(work).await.inspect(|_| stages.add(self.node.store.tasks.stages.take()))
     }
 
     async fn await_calm(&self) -> Result<()> {
-        host::until("the work that follows a start", || self.node.is_calm()).await
+        host::until("the work that follows a start", || {
+            Arc::strong_count(&self.node.hypervisor.busy) == 1
+        })
+        .await
     }
 
     /// Does `work` for each item, as many at once as the host has cores.

@@ -149,8 +149,14 @@ impl Run<'_> {
     /// The time until all children have answered, and the time for which the source stood still.
     async fn one_fork(&self, count: u32, stages: &mut Stages) -> Result<[f64; 2]> {
         let source = self.coppice.used().await?;
-        let (whole, _) = self.staged(stages, self.coppice.fork(&source, count)).await?;
-        let stopped = self.node.last_stop().as_secs_f64() * 1e3;
+        let mut own = Stages::default();
+        let (whole, _) = self.staged(&mut own, self.coppice.fork(&source, count)).await?;
+        let is_stopped = |[operation, stage]: &[&str; 2]| {
+            *operation == "capture" && ["stop", "save", "seal", "resume"].contains(stage)
+        };
+        let stopped =
+            own.0.iter().filter(|(name, _)| is_stopped(name)).flat_map(|(_, ms)| ms).sum();
+        stages.add(own.0);
         self.coppice.tidy().await?;
         Ok([whole, stopped])
     }
@@ -161,14 +167,14 @@ impl Run<'_> {
         let take = async || {
             let info =
                 self.coppice.client.snapshot(&sandbox.sandbox_id, &NewSnapshot::default()).await?;
-            anyhow::Ok(self.node.template(self.owner, &info.snapshot_id).await?.1)
+            anyhow::Ok(self.node.library.templates.get(self.owner, &info.snapshot_id).await?.1)
         };
         let first = take().await?.manifest.layers();
         self.coppice.run(&sandbox, "head -c 1M /dev/urandom > changed && sync").await?;
         let second = take().await?;
         let mut bytes = second.state.len() as u64;
         for layer in second.manifest.layers().into_iter().filter(|layer| !first.contains(layer)) {
-            bytes += self.node.layers().stored_bytes(layer)?;
+            bytes += self.node.store.dir.stored_bytes(layer)?;
         }
         self.coppice.tidy().await?;
         Ok(bytes as f64 / f64::from(1 << 20))

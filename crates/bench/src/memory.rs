@@ -52,8 +52,9 @@ impl Run<'_> {
         const PATHS: [&str; 2] = ["/dev/shm/number", "/home/user/number"];
         let (count, usual) = (self.options.hibernated, self.node.config.rules);
         let eager = Rules { hibernate: Hibernate::Always, hibernate_after_seconds: 0, ..usual };
-        self.node.govern(eager, self.node.config.memory_limit_mib)?;
-        let all_asleep = || host::until("sandboxes to hibernate", || self.node.memory().awake == 0);
+        self.node.governor.configure(eager, self.node.config.memory_limit_mib)?;
+        let all_asleep =
+            || host::until("sandboxes to hibernate", || self.node.sandboxes.memory().awake == 0);
         let fill = async |number: u32| {
             let sandbox = self.coppice.create().await?;
             for path in PATHS {
@@ -71,14 +72,17 @@ impl Run<'_> {
             (host::Gauge::start(f64::from(64 * BATCH + count))?, Vec::new());
         for first in (0..count).step_by(BATCH as usize) {
             sandboxes.extend(self.several(first..count.min(first + BATCH), fill).await?);
-            host::until("sandboxes to hibernate", || self.node.memory().awake < BATCH / 2).await?;
+            host::until("sandboxes to hibernate", || {
+                self.node.sandboxes.memory().awake < BATCH / 2
+            })
+            .await?;
         }
         all_asleep().await?;
         sleep(IDLE).await;
-        ensure!(self.node.memory().hibernated == count + 1, "some sandboxes have ended");
+        ensure!(self.node.sandboxes.memory().hibernated == count + 1, "some sandboxes have ended");
         let each = 1024.0 * gauge.growth_mib()? / f64::from(count);
 
-        self.node.govern(usual, self.node.config.memory_limit_mib)?;
+        self.node.governor.configure(usual, self.node.config.memory_limit_mib)?;
         let check = async |(sandbox, number)| {
             let mut is_intact = true;
             for path in PATHS {

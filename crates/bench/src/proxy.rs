@@ -1,18 +1,19 @@
 //! What the proxy adds to a command, and how much it carries beside nginx.
 
+use std::any::Any;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coppice_net::Namespace;
-use coppice_orchestrator::guest;
 use coppice_protocol::api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
 use coppice_protocol::control::GUEST;
 use coppice_protocol::envd;
 use tokio::process::{Child, Command};
 
-use crate::subject::succeeded;
+use crate::subject::{self, succeeded};
 use crate::{Run, host, timed};
 
 /// The difference is far smaller than the spread of a command's time in emulation.
@@ -24,9 +25,10 @@ const LOAD_TIME: &str = "2s";
 impl Run<'_> {
     pub(crate) async fn proxied_command(&mut self) -> Result<()> {
         let sandbox = self.coppice.used().await?;
-        let link = self.node.status(&sandbox.sandbox_id).and_then(|status| status.link);
+        let link =
+            self.node.sandboxes.status(&sandbox.sandbox_id).ok().and_then(|status| status.link);
         let link = link.context("the sandbox has no VM")?;
-        let request = || guest::program(&sandbox.envd_access_token, "/bin/true", &[]);
+        let request = || subject::program(&sandbox.envd_access_token, "/bin/true", &[]);
         let through = async || succeeded(self.coppice.send(&sandbox, request()?).await?).await;
         let straight = async || succeeded(link.send(envd::PORT, request()?).await?).await;
         let (mut proxied, mut direct) = (Vec::new(), Vec::new());
@@ -52,8 +54,11 @@ impl Run<'_> {
     /// takes the guest's address in a real sandbox's namespace.
     pub(crate) async fn against_nginx(&mut self) -> Result<()> {
         let sandbox = self.coppice.create().await?;
-        let link = self.node.status(&sandbox.sandbox_id).and_then(|status| status.link);
-        let inside = link.context("the sandbox has no VM")?.namespace().clone();
+        let link =
+            self.node.sandboxes.status(&sandbox.sandbox_id).ok().and_then(|status| status.link);
+        let ports: Arc<dyn Any + Send + Sync> =
+            link.context("the sandbox has no VM")?.ports().clone();
+        let inside = ports.downcast::<Namespace>().ok().context("the VM has no namespace")?;
         for arguments in ["link set lo up".to_owned(), format!("address add {GUEST}/32 dev lo")] {
             let mut ip = inside.enter(|| Command::new("ip").args(arguments.split(' ')).spawn())?;
             ensure!(ip.wait().await?.success(), "`ip {arguments}` failed");

@@ -44,9 +44,10 @@ impl Run<'_> {
     /// The host's growth when `--working` sandboxes have each run `command`, and then idled.
     async fn growth_after(&self, template: &str, command: &str, idle_seconds: u64) -> Result<f64> {
         sleep(SETTLE).await;
-        let manifest = &self.node.template(self.owner, template).await?.1.manifest.clone();
+        let manifest =
+            &self.node.library.templates.get(self.owner, template).await?.1.manifest.clone();
         let own = &manifest.disk.layers[manifest.disk.base..];
-        own.iter().for_each(|&layer| self.node.layers().uncache(layer));
+        own.iter().for_each(|&layer| self.node.store.dir.uncache(layer));
         let gauge = host::Gauge::start(150.0 * f64::from(self.options.working))?;
         let work = async |_| {
             let sandbox = self.coppice.create_from(template).await?;
@@ -70,18 +71,29 @@ impl Run<'_> {
 
     pub(crate) async fn overcommit(&mut self) -> Result<()> {
         let (template, config) = (self.with_files().await?, &self.node.config);
-        let size = self.node.template(self.owner, &template).await?.1.manifest.machine.memory_mib;
+        let size = self
+            .node
+            .library
+            .templates
+            .get(self.owner, &template)
+            .await?
+            .1
+            .manifest
+            .machine
+            .memory_mib;
         let allocated = f64::from(size) * f64::from(self.options.working);
         for (reclaim, name) in [(true, "allocated over used"), (false, "the same with reclaim off")]
         {
-            self.node.govern(Rules { reclaim, ..config.rules }, config.memory_limit_mib)?;
+            self.node
+                .governor
+                .configure(Rules { reclaim, ..config.rules }, config.memory_limit_mib)?;
             let used = self.growth_after(&template, ALLOCATE_AND_READ, 30).await?;
             let measure = self.report.add(name, "x", &[allocated / used]);
             if reclaim && config.engine.reports_free_pages() {
                 measure.at_least(20.0);
             }
         }
-        self.node.govern(config.rules, config.memory_limit_mib)?;
+        self.node.governor.configure(config.rules, config.memory_limit_mib)?;
         self.coppice.tidy().await
     }
 
@@ -90,7 +102,8 @@ impl Run<'_> {
         let config = &self.node.config;
         sleep(SETTLE).await;
         let (gauge, sandbox) = (host::Gauge::start(512.0)?, self.coppice.used().await?);
-        let meter = || self.node.status(&sandbox.sandbox_id).and_then(|status| status.meter);
+        let meter =
+            || self.node.sandboxes.status(&sandbox.sandbox_id).ok().and_then(|status| status.meter);
         let vmm = meter().context("the agent has no VM")?;
         let command =
             format!("python3 -Sc '{AGENT}' {GATEWAY} {}", self.model.local_addr()?.port());
@@ -105,11 +118,11 @@ impl Run<'_> {
             sleep(SETTLE).await;
             let (held, grown) = (private_mib()?, gauge.growth_mib()?);
             let before = [grown, held.into()];
-            self.node.govern(config.rules, Some(held + 200))?;
+            self.node.governor.configure(config.rules, Some(held + 200))?;
             sleep(Duration::from_secs(90)).await;
             // The limit also evicts template pages that were cached before, so this may be negative.
             let after = [gauge.change_mib()?, private_mib()?.into()];
-            self.node.govern(config.rules, config.memory_limit_mib)?;
+            self.node.governor.configure(config.rules, config.memory_limit_mib)?;
             call.write_all(b"second").await?;
             Ok((before, after))
         };

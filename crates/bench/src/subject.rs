@@ -2,18 +2,19 @@
 
 use anyhow::{Result, bail, ensure};
 use coppice_client::{Client, SandboxFilter, SnapshotFilter};
-use coppice_orchestrator::{Body, guest};
+use coppice_machine::{Body, guest};
 use coppice_protocol::api::{
     API_KEY_HEADER, Connect, Fork, Forked, NewSandbox, Pause, SANDBOX_ID_HEADER,
     SANDBOX_PORT_HEADER, Sandbox,
 };
 use coppice_protocol::envd::{self, connect, process};
 use coppice_protocol::templates::BASE;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response, header};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
+use serde_json::json;
 
 const LIFETIME: u32 = 4 * 3600;
 
@@ -74,8 +75,7 @@ impl Subject {
     }
 
     pub async fn run(&self, sandbox: &Sandbox, text: &str) -> Result<()> {
-        succeeded(self.send(sandbox, guest::command(&sandbox.envd_access_token, text)?).await?)
-            .await
+        succeeded(self.send(sandbox, command(&sandbox.envd_access_token, text)?).await?).await
     }
 
     pub async fn write(&self, sandbox: &Sandbox, path: &str, text: String) -> Result<()> {
@@ -169,4 +169,19 @@ pub async fn succeeded(response: Response<Incoming>) -> Result<()> {
         }
     }
     bail!("a command's stream has no end")
+}
+
+/// The request with which the SDKs run a shell command.
+pub fn command(access_token: &str, text: &str) -> Result<Request<Body>> {
+    program(access_token, "/bin/bash", &["-l", "-c", text])
+}
+
+/// The request that runs a program.
+pub fn program(access_token: &str, path: &str, args: &[&str]) -> Result<Request<Body>> {
+    let process = json!({"cmd": path, "args": args});
+    let body = Full::new(connect::encode(&json!({"process": process, "stdin": false})));
+    let request = Request::post(format!("{}Start", envd::process::SERVICE))
+        .header(header::CONTENT_TYPE, connect::STREAM_TYPE)
+        .header(envd::TOKEN_HEADER, access_token);
+    request.body(body.map_err(Into::into).boxed_unsync()).map_err(Into::into)
 }

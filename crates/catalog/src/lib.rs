@@ -26,10 +26,12 @@ pub use copies::{Holder, ObjectRow, Totals};
 pub use histories::{EventRow, HistoryRow};
 pub use keys::KeyRow;
 pub use notices::NoticeRow;
+pub use query::{Interceptor, Statement};
 pub use sandboxes::SandboxRow;
 pub use templates::{Cursor, Filter, TemplateKey, TemplateRow, Usage};
 
 use std::path::Path;
+use std::sync::Arc;
 
 use coppice_layers::LayerId;
 use serde::de::DeserializeOwned;
@@ -80,19 +82,25 @@ pub struct Catalog(Database);
 
 #[allow(clippy::large_enum_variant, reason = "a process has one")]
 enum Database {
-    Sqlite(Sqlite),
+    Sqlite(Arc<Sqlite>, Option<Arc<dyn Interceptor>>),
     Postgres(Postgres),
 }
 
 impl Catalog {
     /// Opens a node's own catalog, making it or bringing it up to date.
     pub async fn open(path: &Path) -> Result<Self> {
-        Ok(Self(Database::Sqlite(Sqlite::open(path).await?)))
+        Ok(Self(Database::Sqlite(Sqlite::open(path).await?.into(), None)))
     }
 
     /// The same for a cluster's, at a `postgres://` URL.
     pub async fn connect(url: &str) -> Result<Self> {
         Ok(Self(Database::Postgres(Postgres::connect(url).await?)))
+    }
+
+    /// Another handle on a SQLite catalog, whose statements all pass `interceptor`.
+    pub fn intercepted(&self, interceptor: Arc<dyn Interceptor>) -> Option<Self> {
+        let Database::Sqlite(sqlite, _) = &self.0 else { return None };
+        Some(Self(Database::Sqlite(sqlite.clone(), Some(interceptor))))
     }
 
     pub fn is_shared(&self) -> bool {
@@ -102,7 +110,7 @@ impl Catalog {
     /// Makes every earlier change durable.
     pub async fn sync(&self) -> Result<()> {
         match &self.0 {
-            Database::Sqlite(sqlite) => sqlite.sync().await,
+            Database::Sqlite(sqlite, _) => sqlite.sync().await,
             Database::Postgres(_) => Ok(()),
         }
     }

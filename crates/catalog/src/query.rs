@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
@@ -75,69 +77,87 @@ impl Catalog {
     }
 }
 
-/// Binds the values to `$make`'s query, and has `$send` run it.
-macro_rules! run {
-    ($query:ident, $make:path, $send:ident) => {{
-        let Query { database, sql, values, pace } = $query;
-        macro_rules! bound {
-            () => {
-                values.into_iter().fold($make(AssertSqlSafe(sql)), |query, value| match value {
-                    Value::Text(text) => query.bind(text),
-                    Value::Number(number) => query.bind(number),
-                    Value::Truth(truth) => query.bind(truth),
-                    Value::Bytes(bytes) => query.bind(bytes),
-                })
-            };
-        }
-        match database {
-            Database::Sqlite(sqlite) => {
-                let reads = matches!(pace, Pace::Aside | Pace::Slow);
-                let mut db = if reads { &sqlite.reader } else { &sqlite.db }.lock().await;
-                Ok(bound!().$send(&mut *db).await?.into_answer())
-            }
-            Database::Postgres(postgres) => {
-                let work = async {
-                    let _turn = match pace {
-                        Pace::Urgent | Pace::Lease => None,
-                        _ => postgres.turns.acquire().await.ok(),
+/// Runs a statement, given its final text.
+pub type Statement<'a> = Box<dyn FnOnce(String) -> BoxFuture<'a, Result<()>> + Send + 'a>;
+
+/// Stands between a catalog and its database. The simulation delays statements here, fails them,
+/// and puts PostgreSQL's into SQLite's dialect.
+pub trait Interceptor: Send + Sync {
+    fn intercept<'a>(&'a self, sql: String, run: Statement<'a>) -> BoxFuture<'a, Result<()>>;
+}
+
+/// Only the driver that ran the statement has rows.
+#[derive(Default)]
+struct Answer {
+    sqlite: Vec<SqliteRow>,
+    postgres: Vec<PgRow>,
+    changed: u64,
+}
+
+/// A driver's query. It is a macro because the drivers share no trait for these values.
+macro_rules! bound {
+    ($sql:expr, $values:expr) => {
+        $values.into_iter().fold(sqlx::query(AssertSqlSafe($sql)), |query, value| match value {
+            Value::Text(text) => query.bind(text),
+            Value::Number(number) => query.bind(number),
+            Value::Truth(truth) => query.bind(truth),
+            Value::Bytes(bytes) => query.bind(bytes),
+        })
+    };
+}
+
+impl<'a> Query<'a> {
+    /// Its future is boxed, so that the drivers' code is compiled here once and not in each caller.
+    fn send(self, wants_rows: bool) -> BoxFuture<'a, Result<Answer>> {
+        let Self { database, sql, values, pace } = self;
+        let is_long = matches!(pace, Pace::Aside | Pace::Slow);
+        Box::pin(async move {
+            let mut answer = Answer::default();
+            let Answer { sqlite: sqlite_rows, postgres: postgres_rows, changed } = &mut answer;
+            match database {
+                Database::Sqlite(sqlite, interceptor) => {
+                    let run = move |sql: Cow<'static, str>| async move {
+                        let db = if is_long && wants_rows { &sqlite.reader } else { &sqlite.db };
+                        let (query, db) = (bound!(sql, values), &mut *db.lock().await);
+                        match wants_rows {
+                            true => *sqlite_rows = query.fetch_all(db).await?,
+                            false => *changed = query.execute(db).await?.rows_affected(),
+                        }
+                        Ok(())
                     };
-                    let mut connection = postgres.take(pace).await?;
-                    let is_kept = !postgres.is_pooled && !matches!(pace, Pace::Aside | Pace::Slow);
-                    let result = bound!().persistent(is_kept).$send(&mut connection).await;
-                    postgres.finish(connection, pace, result.map(Answer::into_answer)).await
-                };
-                let limit = Duration::from_secs(if pace == Pace::Slow { 900 } else { 15 });
-                let answer = tokio::time::timeout(limit, Box::pin(work)).await;
-                answer.unwrap_or_else(|_| Err(Postgres::silent()))
+                    match interceptor {
+                        Some(it) => {
+                            it.intercept(sql.into(), Box::new(|sql| run(sql.into()).boxed()))
+                                .await?
+                        }
+                        None => run(sql).await?,
+                    }
+                }
+                Database::Postgres(postgres) => {
+                    let work = async {
+                        let _turn = match pace {
+                            Pace::Urgent | Pace::Lease => None,
+                            _ => postgres.turns.acquire().await.ok(),
+                        };
+                        let mut db = postgres.take(pace).await?;
+                        let query = bound!(sql, values).persistent(!postgres.is_pooled && !is_long);
+                        let result = match wants_rows {
+                            true => query.fetch_all(&mut db).await.map(|it| *postgres_rows = it),
+                            false => {
+                                query.execute(&mut db).await.map(|it| *changed = it.rows_affected())
+                            }
+                        };
+                        postgres.finish(db, pace, result).await
+                    };
+                    let limit = Duration::from_secs(if pace == Pace::Slow { 900 } else { 15 });
+                    let ended = tokio::time::timeout(limit, Box::pin(work)).await;
+                    ended.unwrap_or_else(|_| Err(Postgres::silent()))?;
+                }
             }
-        }
-    }};
-}
-
-/// What the two drivers' results have in common.
-trait Answer<T> {
-    fn into_answer(self) -> T;
-}
-
-impl<T> Answer<Self> for Vec<T> {
-    fn into_answer(self) -> Self {
-        self
+            Ok(answer)
+        })
     }
-}
 
-impl Answer<bool> for sqlx::sqlite::SqliteQueryResult {
-    fn into_answer(self) -> bool {
-        self.rows_affected() > 0
-    }
-}
-
-impl Answer<bool> for sqlx::postgres::PgQueryResult {
-    fn into_answer(self) -> bool {
-        self.rows_affected() > 0
-    }
-}
-
-impl Query<'_> {
     pub(crate) fn bind(mut self, value: impl Into<Value>) -> Self {
         self.values.push(value.into());
         self
@@ -153,7 +173,7 @@ impl Query<'_> {
 
     /// Says whether it changed any row.
     pub(crate) async fn changes(self) -> Result<bool> {
-        run!(self, sqlx::query, execute)
+        Ok(self.send(false).await?.changed > 0)
     }
 
     pub(crate) async fn run(self) -> Result<()> {
@@ -161,7 +181,9 @@ impl Query<'_> {
     }
 
     pub(crate) async fn rows<T: Row + Send + Unpin>(self) -> Result<Vec<T>> {
-        run!(self, sqlx::query_as::<_, T>, fetch_all)
+        let Answer { sqlite, postgres, .. } = self.send(true).await?;
+        let rows = sqlite.iter().map(T::from_row).chain(postgres.iter().map(T::from_row));
+        Ok(rows.collect::<sqlx::Result<_>>()?)
     }
 
     pub(crate) async fn column<T: Send + Unpin>(self) -> Result<Vec<T>>

@@ -5,7 +5,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::query::Query;
-use crate::{Catalog, Result};
+use crate::{Catalog, Result, parse_words};
+
+/// Sandboxes are read a few at a time, since a node may have tens of thousands that are paused.
+pub(crate) const PAGE: u32 = 200;
 
 pub struct SandboxRow<'a, R> {
     pub id: &'a str,
@@ -43,11 +46,27 @@ impl Catalog {
         self.query("DELETE FROM sandboxes WHERE id = $1").bind(id).run().await
     }
 
-    /// Every sandbox's record and device state.
-    pub async fn sandboxes<R: DeserializeOwned>(&self) -> Result<Vec<(R, Vec<u8>)>> {
-        let rows = self.query("SELECT record, state FROM sandboxes").rows::<(String, _)>().await?;
+    /// The next page of sandboxes by ID, each with its device state. It is empty after the last.
+    pub async fn sandboxes<R: DeserializeOwned>(&self, after: &str) -> Result<Vec<(R, Vec<u8>)>> {
+        let query = "SELECT record, state FROM sandboxes WHERE id > $1 ORDER BY id LIMIT $2";
+        let rows = self.query(query).bind(after).bind(PAGE).rows::<(String, _)>().await?;
         rows.into_iter()
             .map(|(record, state)| Ok((serde_json::from_str(&record)?, state)))
             .collect()
+    }
+
+    pub async fn device_state(&self, id: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.query("SELECT state FROM sandboxes WHERE id = $1").bind(id).column().await?.pop())
+    }
+
+    /// Those of `layers` that more than one sandbox has.
+    pub async fn shared_by_sandboxes(&self, layers: &[LayerId]) -> Result<Vec<LayerId>> {
+        let sandboxes = self.either(
+            "layer_uses JOIN sandboxes ON sandboxes.id = holder WHERE layer = value",
+            "sandboxes WHERE layers::jsonb @> jsonb_build_array(value)",
+        );
+        let query =
+            format!("SELECT value FROM json_each($1) WHERE (SELECT count(*) FROM {sandboxes}) > 1");
+        parse_words(self.query(query).json(layers)?.column::<String>().await?)
     }
 }

@@ -50,6 +50,7 @@ impl Sqlite {
     /// A commit is in the write-ahead log, or was synced by the checkpoint that took it from
     /// there. Syncing the log here, and not in the commit, lets other changes pass meanwhile.
     pub(crate) async fn sync(&self) -> Result<()> {
-        Ok(tokio::fs::File::open(&self.log).await?.sync_data().await?)
+        let log = self.log.clone();
+        Ok(coppice_supervise::unblock(|| std::fs::File::open(log)?.sync_data()).await??)
     }
 }

@@ -95,7 +95,7 @@ impl Catalog {
     }
 
     async fn change_templates(&self, query: Query<'_>) -> Result<()> {
-        let Database::Sqlite(sqlite) = &self.0 else { return query.run().await };
+        let Database::Sqlite(sqlite, _) = &self.0 else { return query.run().await };
         let mut recent = sqlite.templates.lock().await;
         recent.clear();
         query.run().await
@@ -125,7 +125,9 @@ impl Catalog {
     ) -> Result<Option<(TemplateRow<R>, Vec<u8>)>> {
         let read =
             async { Result::Ok(self.template_rows(owner, id_or_name, Some(tag)).await?.pop()) };
-        let Database::Sqlite(sqlite) = &self.0 else { return read.await?.map(parse).transpose() };
+        let Database::Sqlite(sqlite, _) = &self.0 else {
+            return read.await?.map(parse).transpose();
+        };
         let (mut recent, key) =
             (sqlite.templates.lock().await, [owner, id_or_name, tag].map(Into::into));
         if !recent.contains_key(&key) {

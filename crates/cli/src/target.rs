@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_client::Client;
-use coppice_orchestrator::DataDir;
+use coppice_store::DataDir;
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use coppice_layers::LayerId;
-use coppice_orchestrator::Elsewhere;
+use coppice_model::Elsewhere;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 use serde::de::DeserializeOwned;
@@ -38,8 +38,10 @@ pub enum Task {
     /// Answer when the sandbox has done what was due.
     Hold,
     Lend(LayerId, Range<u64>),
-    /// The body is a `Brood`, and the answer an array of records.
-    Foster,
+    /// The body is a `ForkBatch`, and the answer an array of records. The name is the first
+    /// release's.
+    #[serde(rename = "foster")]
+    Fork,
 }
 
 pub(crate) fn write(headers: &mut HeaderMap, name: &'static str, value: &impl Serialize) {

@@ -1,38 +1,28 @@
-//! Finds the node for a request, and carries the request there.
+//! Several nodes as one: leases, placement, moves, and the way of a request to its node.
+//! `docs/cluster.md` gives the rules that all keep.
 //!
-//! Every node and every gateway has a [`Front`]. All that it knows is a cache: a node that gets a
-//! request which is not its to answer does nothing, and says who might. A node never passes on what
-//! a front has sent it, so no request goes round in circles.
+//! A [`Member`] is a node's side of the catalog: it answers who owns a sandbox, and commits records
+//! under the node's lease. A [`ClusterNode`] acts on the node's sandboxes to keep that true. A
+//! [`Front`] carries requests.
 
-mod directory;
 mod errand;
 mod front;
 mod hops;
-mod link;
+mod member;
+mod membership;
+mod migrate;
+mod node;
 mod peers;
-mod placement;
-mod replay;
+mod report;
 mod socket;
-mod view;
 
 pub use errand::{Errand, Task, refer};
-pub use front::{Front, Route};
+pub use front::{Front, Route, RoutingError, origin};
 pub use hops::{splice, strip_hop_headers};
-pub use placement::origin;
+pub use member::{Member, put_record};
+pub use membership::{Joining, KEY_SETTING};
+pub use migrate::{Migrated, migrate};
+pub use node::ClusterNode;
+pub use peers::Peers;
+pub use report::Report;
 pub use socket::Socket;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("there is no node `{0:.64}`")]
-    NoSuchNode(String),
-    /// The same request may succeed later.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The node got the request and gave no answer, so it may have carried it out.
-    #[error("the node {node} broke off: {cause}")]
-    BrokeOff { node: String, cause: String },
-    #[error(transparent)]
-    Catalog(#[from] coppice_catalog::Error),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;

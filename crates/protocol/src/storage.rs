@@ -51,7 +51,7 @@ pub struct Collect {
     pub unused_seconds: Option<u32>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Collected {
     /// Files on the node, and their space.
     pub layers: u64,

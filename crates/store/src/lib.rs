@@ -1,52 +1,30 @@
-//! Where layers live: a [`Repository`] that has them whole, and a [`Cache`] of their chunks.
+//! Which layers a node has, who uses them, and where they are.
 //!
-//! The cache is the node's layer folder itself. A layer that is safe elsewhere keeps its file, which
-//! may then have holes: readers ask for those to be filled, and eviction punches new ones.
-//! `docs/repository.md` gives the stored formats.
+//! A layer is kept for as long as a record or a running operation uses it. With a repository, a
+//! layer is uploaded once it is durable, and its file is a cache from then on.
+//!
+//! `store` has the state. Each module after it in this list adds one job, and uses only those
+//! before it: `origins`, `upload`, `collect`, `prefetch`, `merge`, `space`, `open`.
 
-mod cache;
-mod ledger;
-mod location;
-mod profile;
+mod collect;
+mod data_dir;
+mod merge;
+mod open;
+mod origins;
+mod ownership;
+mod pins;
+mod prefetch;
 mod repository;
-mod trace;
-mod transfer;
+mod space;
+mod store;
+mod upload;
 
-use std::io;
-use std::ops::Range;
-use std::sync::Arc;
-
-use async_trait::async_trait;
-use bytes::Bytes;
-use coppice_layers::LayerId;
-
-pub use cache::{Cache, Limits, Usage};
-pub use location::Location;
-pub use repository::{Object, Repository};
-pub use trace::{Recording, Trace};
-
-/// The bytes of a layer's file, somewhere else.
-#[async_trait]
-pub trait Blob: Send + Sync {
-    /// `NotFound` is final. After any other error the read is tried again.
-    async fn read(&self, bytes: Range<u64>) -> io::Result<Bytes>;
-    /// Some of what it gave was damaged.
-    fn doubt(&self) {}
-}
-
-/// What a cache needs to know of the node around it.
-#[async_trait]
-pub trait Owner: Send + Sync {
-    /// The size of a layer's file and where to read it, or `NotFound`.
-    async fn find(&self, layer: LayerId) -> io::Result<(u64, Arc<dyn Blob>)>;
-    /// The chunks that guests have read since this was last asked.
-    async fn touched(&self) -> Vec<(LayerId, Vec<u64>)>;
-    /// Removes a file that is all holes, and has the cache forget it, unless it is in use.
-    fn release(&self, layer: LayerId);
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
+pub use coppice_repository::Location;
+pub use data_dir::DataDir;
+pub use merge::{LEAST_FREED, Merged};
+pub use ownership::{Exclusive, Lock, Ownership, Standalone};
+pub use pins::{Pins, Snapshot};
+pub use prefetch::Recording;
+pub use repository::{Storage, open_repository};
+pub use store::Store;
+pub use upload::Safety;

@@ -12,7 +12,7 @@ const VMX: u32 = 1 << 5;
 const SVM: u32 = 1 << 2;
 
 /// A level of the x86-64 psABI, with AES, PCLMULQDQ and RDRAND besides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Serialize, Deserialize)]
 pub enum Baseline {
     #[serde(rename = "x86-64-v2")]
     V2,

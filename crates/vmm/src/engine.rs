@@ -40,7 +40,7 @@ pub(crate) fn kernel_args(start: &Start) -> String {
 /// Besides the root disk. Each takes one of a microVM's few interrupt lines.
 pub const MAX_DRIVES: u8 = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum EngineKind {
     Firecracker,

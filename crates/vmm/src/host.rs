@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Baseline, arch};
 
 /// As much of a processor as a memory snapshot depends on.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Cpu {
     pub model: String,
     pub features: BTreeSet<String>,

@@ -29,7 +29,7 @@ pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
 pub use launch::{Confinement, Jailer, Launch, Vacant};
 pub use memory::{Dirty, keeps_holes};
 pub use meter::Meter;
-pub use switch::Switch;
+pub use switch::{Signal, Switch};
 pub use vm::{Saving, Vm};
 
 use std::io;

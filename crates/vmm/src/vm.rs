@@ -56,7 +56,10 @@ impl Vm {
     }
 
     pub fn switch(&self) -> crate::Switch {
-        crate::Switch(self.process.pidfd.clone())
+        let pidfd = self.process.pidfd.clone();
+        crate::Switch(Arc::new(move |signal| {
+            let _ = rustix::process::pidfd_send_signal(&*pidfd, signal);
+        }))
     }
 
     pub fn meter(&self) -> Meter {

@@ -76,7 +76,7 @@ impl FromRequestParts<Api> for Others {
         let names = [API_KEY_HEADER, "authorization", OWNER_HEADER, REQUEST_ID_HEADER];
         let kept = parts.headers.iter().filter(|(name, _)| names.iter().any(|it| name == it));
         let kept = kept.map(|(name, value)| (name.clone(), value.clone()));
-        Ok(Self(api.front.clone().map(|front| (front, kept.collect()))))
+        Ok(Self(api.cluster.clone().map(|cluster| (cluster.front, kept.collect()))))
     }
 }
 

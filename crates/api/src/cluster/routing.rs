@@ -4,7 +4,7 @@ use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use axum::http::{HeaderValue, Method};
 use axum::response::Response;
-use coppice_cluster::{Error, Front, Route, origin};
+use coppice_cluster::{Front, Route, RoutingError, origin};
 use coppice_protocol::cluster::NODE_HEADER;
 use serde::Deserialize;
 
@@ -88,7 +88,7 @@ pub(super) async fn pass_on(
     let may_repeat =
         target::named(request.headers()).is_some() || idempotency::is_safe_to_repeat(&request);
     match front.forward(route, boxed(request)).await {
-        Err(error @ Error::BrokeOff { .. }) if !may_repeat => {
+        Err(error @ RoutingError::BrokeOff { .. }) if !may_repeat => {
             Err(ApiError::outcome_unknown(&error.to_string()))
         }
         answer => Ok(answer?.map(Body::new)),

@@ -39,7 +39,7 @@ impl Postgres {
             command.uid(NOBODY).gid(NOBODY).current_dir(folder.path()).args(["-D", "data"]);
             command
         };
-        let (password, file) = (coppice_orchestrator::new_secret(), folder.path().join("password"));
+        let (password, file) = (coppice_model::ids::secret(), folder.path().join("password"));
         std::fs::write(&file, &password)?;
         let options = [
             "-U",

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use coppice_catalog::{Catalog, Lease};
-use coppice_orchestrator::{Record, Report, digest};
+use coppice_cluster::Report;
+use coppice_model::Record;
+use coppice_model::ids::digest;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -91,7 +93,10 @@ impl Simulated {
         record.id =
             format!("{:.21}", digest(format!("{node} {}", self.held.fetch_add(1, Relaxed))));
         (record.node, record.started_at) = (Some(node.clone()), jiff::Timestamp::now());
-        ensure!(record.put(&self.catalog, &[]).await?, "a record was refused");
+        ensure!(
+            coppice_cluster::put_record(&self.catalog, &record, &[]).await?,
+            "a record was refused"
+        );
         Ok(Response::builder().status(StatusCode::CREATED).body(record.id)?)
     }
 }

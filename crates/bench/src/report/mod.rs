@@ -3,7 +3,8 @@
 mod html;
 mod text;
 
-use coppice_orchestrator::{Manifest, Node};
+use coppice_model::Manifest;
+use coppice_orchestrator::Node;
 use coppice_protocol::watching::{Percentiles, Stage};
 use serde::Serialize;
 
@@ -62,7 +63,7 @@ struct Samples {
 
 /// The milliseconds of each operation's stages, in the order in which they first came.
 #[derive(Default)]
-pub(crate) struct Stages(Vec<([&'static str; 2], Vec<f64>)>);
+pub(crate) struct Stages(pub(crate) Vec<([&'static str; 2], Vec<f64>)>);
 
 impl Stages {
     pub(crate) fn add(&mut self, more: Vec<([&'static str; 2], Vec<f64>)>) {
@@ -152,7 +153,7 @@ impl Report {
             host_kernel: rustix::system::uname().release().to_string_lossy().into(),
             emulated: node.config.engine == coppice_vmm::EngineKind::Qemu || model.contains("QEMU"),
             engine: node.config.engine.to_string(),
-            engine_version: node.host.engine_version().to_owned(),
+            engine_version: node.hypervisor.launcher.host.runtime.engine_version.to_owned(),
             block: node.config.block.to_string(),
             host_cpus: std::thread::available_parallelism().map_or(1, usize::from),
             guest_cpus: template.machine.cpus,

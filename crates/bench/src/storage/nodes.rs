@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use coppice_orchestrator::DataDir;
+use coppice_store::DataDir;
 use tempfile::TempDir;
 use tokio::process::Command;
 use tokio::runtime::Handle;
@@ -31,7 +31,7 @@ impl Child {
     /// Returns when it answers.
     pub async fn start(run: &Run<'_>, folder: Arc<TempDir>, flags: &[&str]) -> Result<Self> {
         let (config, url_file) =
-            (&run.node.config, folder.path().join(coppice_orchestrator::DataDir::URL_FILE));
+            (&run.node.config, folder.path().join(coppice_store::DataDir::URL_FILE));
         let _ = std::fs::remove_file(&url_file);
         let mut command = Command::new(&config.program);
         // The operator's own settings must not send it to their repository.
@@ -39,7 +39,7 @@ impl Child {
         command.envs(
             ["PATH", "COPPICE_LOG"].iter().filter_map(|it| Some((it, std::env::var_os(it)?))),
         );
-        let key = coppice_orchestrator::new_secret();
+        let key = coppice_model::ids::secret();
         command.env("COPPICE_API_KEY", &key).args(["serve", "--listen", "127.0.0.1:0"]).args(flags);
         command.arg("--data-dir").arg(folder.path()).arg("--cgroup").arg(&config.cgroup);
         command.args([
@@ -48,7 +48,7 @@ impl Child {
             "--block",
             &config.block.to_string(),
         ]);
-        command.args(["--cpus", &config.size.cpus.to_string()]);
+        command.args(["--cpus", &config.library.size.cpus.to_string()]);
         command.args(config.network.iter().map(|network| format!("--subnet={}", network.subnet)));
         let mut process =
             command.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn()?;

@@ -94,6 +94,12 @@ impl Catalog {
         query.bind(name).bind(token).run().await
     }
 
+    /// Removes the locks that have lapsed, of those whose names begin with `prefix`.
+    pub async fn remove_lapsed_locks(&self, prefix: &str) -> Result<()> {
+        let query = "DELETE FROM locks WHERE substr(name, 1, length($1)) = $1 AND until < now()";
+        self.query(query).bind(prefix).run().await
+    }
+
     /// The home of `name`. It becomes `node`, unless it is another that takes new work.
     pub async fn settle(&self, name: &str, node: &str) -> Result<String> {
         let query = self.query(

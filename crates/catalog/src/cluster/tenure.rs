@@ -10,11 +10,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::query::{Pace, Query};
+use crate::sandboxes::PAGE;
 use crate::{Catalog, Result, SandboxRow, parse_all};
 
 const HELD: &str = "record, state, node, tenure, xmin::text";
 /// The lock makes a renewal wait, so that a node that has renewed sees all that it has lost.
-const IS_FORSAKEN: &str = "id = $1 AND xmin::text = $2 \
+const IS_ORPHAN: &str = "id = $1 AND xmin::text = $2 \
     AND EXISTS (SELECT FROM nodes WHERE id = sandboxes.node AND until < now() FOR SHARE)";
 
 pub struct Held<R> {
@@ -107,11 +108,9 @@ impl Catalog {
     }
 
     /// Begins a new tenure of all that a node holds, which ends any that an earlier process has.
-    pub async fn reclaim<R: DeserializeOwned>(&self, node: &str) -> Result<Vec<Held<R>>> {
-        let query = format!(
-            "UPDATE sandboxes SET tenure = tenure + 1, seq = 0 WHERE node = $1 RETURNING {HELD}"
-        );
-        held(self.query(query).bind(node)).await
+    pub async fn reclaim(&self, node: &str) -> Result<()> {
+        let query = "UPDATE sandboxes SET tenure = tenure + 1, seq = 0 WHERE node = $1";
+        self.query(query).bind(node).run().await
     }
 
     /// Takes a sandbox from a node whose lease is over, unless it has changed since `stamp`.
@@ -123,7 +122,7 @@ impl Catalog {
     ) -> Result<bool> {
         let query = self.query(format!(
             "UPDATE sandboxes SET node = NULL, tenure = tenure + 1, layers = $3, record = $4, \
-             state = $5, due = $6 WHERE {IS_FORSAKEN}"
+             state = $5, due = $6 WHERE {IS_ORPHAN}"
         ));
         let query = query.bind(row.id).bind(stamp).json(row.layers)?.json(row.record)?;
         query.bind(row.state).bind(due).changes().await
@@ -131,7 +130,7 @@ impl Catalog {
 
     /// Removes one on the same terms.
     pub async fn forfeit(&self, id: &str, stamp: &str) -> Result<bool> {
-        let query = self.query(format!("DELETE FROM sandboxes WHERE {IS_FORSAKEN}"));
+        let query = self.query(format!("DELETE FROM sandboxes WHERE {IS_ORPHAN}"));
         query.bind(id).bind(stamp).changes().await
     }
 
@@ -145,8 +144,16 @@ impl Catalog {
         Ok(held(self.query(query).bind(id)).await?.pop())
     }
 
-    pub async fn held_by<R: DeserializeOwned>(&self, node: &str) -> Result<Vec<Held<R>>> {
-        held(self.query(format!("SELECT {HELD} FROM sandboxes WHERE node = $1")).bind(node)).await
+    /// The next page of a node's sandboxes by ID. It is empty after the last.
+    pub async fn held_by<R: DeserializeOwned>(
+        &self,
+        node: &str,
+        after: &str,
+    ) -> Result<Vec<Held<R>>> {
+        let query = format!(
+            "SELECT {HELD} FROM sandboxes WHERE node = $1 AND id > $2 ORDER BY id LIMIT $3"
+        );
+        held(self.query(query).bind(node).bind(after).bind(PAGE)).await
     }
 
     pub async fn tenures(&self, node: &str) -> Result<Vec<(String, i64)>> {
@@ -178,18 +185,28 @@ impl Catalog {
         Ok(parse_all(records)?.into_iter().zip(nodes).collect())
     }
 
-    /// How many of an owner's sandboxes, besides `id`, have a label.
-    pub async fn count(&self, owner: &str, label: &str, id: &str) -> Result<u64> {
-        let query =
-            "SELECT count(*) FROM sandboxes WHERE owner = $1 AND labels @> $2::jsonb AND id <> $3";
-        let query = self.query(query).bind(owner).json(&[label])?.bind(id).pace(Pace::Aside);
-        Ok(query.column::<i64>().await?.pop().unwrap_or(0).cast_unsigned())
+    /// At one moment: how many of an owner's sandboxes run besides `id`, and how many locks there
+    /// are whose names begin with `prefix`.
+    pub async fn running_and_locked(
+        &self,
+        owner: &str,
+        id: &str,
+        prefix: &str,
+    ) -> Result<[i64; 2]> {
+        let query = self.query(
+            "SELECT (SELECT count(*) FROM sandboxes WHERE owner = $1 AND id <> $2 \
+                 AND labels @> '[\"running\"]'), \
+             (SELECT count(*) FROM locks WHERE substr(name, 1, length($3)) = $3)",
+        );
+        let query = query.bind(owner).bind(id).bind(prefix).pace(Pace::Aside);
+        Ok(query.rows::<(i64, i64)>().await?.pop().unwrap_or_default().into())
     }
 
-    /// The ID and access token of every sandbox.
+    /// The ID and access token of each sandbox that runs, or that a request would resume.
     pub async fn tokens(&self) -> Result<Vec<(String, String)>> {
         // Only names come before it in a record, and a quote in any of those is escaped.
-        let query = r#"SELECT id, split_part(split_part(record, '"access_token":"', 2), '"', 1) FROM sandboxes"#;
+        let query = r#"SELECT id, split_part(split_part(record, '"access_token":"', 2), '"', 1) FROM sandboxes
+            WHERE labels @> '["running"]' OR record LIKE '%"auto_resume":true%'"#;
         self.query(query).pace(Pace::Aside).rows().await
     }
 }

@@ -8,7 +8,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coppice_api::Api;
 use coppice_assets::Progress;
-use coppice_orchestrator::{Config, DataDir, Node, OPERATOR, new_secret};
+use coppice_model::OPERATOR;
+use coppice_model::ids::secret;
+use coppice_orchestrator::{Config, Node};
+use coppice_store::DataDir;
 use tokio_util::sync::CancellationToken;
 
 use super::settings::Settings;
@@ -47,7 +50,7 @@ impl Bench {
 
         let (bar, interrupt) = (Arc::new(Bar::new()), super::stop_on_signal()?);
         let listener = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
-        let (url, key) = (front::local_url(listener.local_addr()?), new_secret());
+        let (url, key) = (front::local_url(listener.local_addr()?), secret());
         let model = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let opening = model.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?;
         config.network.iter_mut().for_each(|network| network.open = vec![Clone::clone(&opening)]);
@@ -56,7 +59,6 @@ impl Bench {
             Config {
                 webhooks: Default::default(),
                 storage: Default::default(),
-                cluster: None,
                 pool: Some(0),
                 spares: Some(0),
                 ..config
@@ -67,7 +69,7 @@ impl Bench {
             node: node.clone(),
             key: key.as_str().into(),
             options: Arc::default(),
-            front: None,
+            cluster: None,
             stop: CancellationToken::new(),
         };
         let _stop = api.stop.clone().drop_guard();

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use coppice_catalog::Catalog;
 use coppice_cluster::Front;
-use coppice_orchestrator::{DataDir, Migrated};
+use coppice_cluster::Migrated;
+use coppice_store::DataDir;
 
 use super::front::{listen, local_url, read_tls};
 use super::settings::{CatalogPlace, DEFAULT_LISTEN, Settings};
@@ -67,7 +68,7 @@ impl Migrate {
         let data_dir = DataDir::lock(settings.data_dir()).await?;
         let key = super::files::own_key(data_dir.path())?;
         let Migrated { node, layers, sandboxes } =
-            coppice_orchestrator::migrate(data_dir, &joining, store, &key).await?;
+            coppice_cluster::migrate(data_dir, &joining, store, &key).await?;
         print(format!(
             "Moved {layers} layers and {sandboxes} paused sandboxes. This folder is now the node \
              `{node}`. Next: coppice serve, with the same --catalog and an --advertise\n"

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use coppice_assets::Assets;
-use coppice_orchestrator::DataDir;
+use coppice_store::DataDir;
 use coppice_vmm::{find_program, find_qemu, kvm_usable, version_of};
 use serde::Serialize;
 

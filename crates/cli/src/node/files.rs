@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use coppice_orchestrator::{DataDir, new_secret};
+use coppice_model::ids::secret;
+use coppice_store::DataDir;
 
 pub const KEY_VARIABLE: &str = "COPPICE_API_KEY";
 
@@ -13,7 +14,7 @@ pub fn own_key(data_dir: &Path) -> Result<String> {
         Ok(key) => key,
         Err(_) => {
             if !data_dir.join(DataDir::KEY_FILE).exists() {
-                write_line(data_dir, DataDir::KEY_FILE, &new_secret())?;
+                write_line(data_dir, DataDir::KEY_FILE, &secret())?;
             }
             std::fs::read_to_string(data_dir.join(DataDir::KEY_FILE))
                 .context("cannot read the API key")?

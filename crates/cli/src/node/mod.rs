@@ -13,7 +13,12 @@ mod telemetry;
 
 use std::process::ExitCode;
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
+use coppice_cluster::{ClusterNode, Joining};
+use coppice_orchestrator::{Config, Node};
+use coppice_store::DataDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::filter::LevelFilter;
@@ -88,4 +93,18 @@ fn stop_on_signal() -> Result<CancellationToken> {
         });
     }
     Ok(stop)
+}
+
+/// Opens a node, by itself or in the cluster that it is `joining`.
+async fn open(
+    folder: DataDir,
+    config: Config,
+    joining: Option<&Joining>,
+) -> coppice_model::Result<(Arc<Node>, Option<Arc<ClusterNode>>)> {
+    match joining {
+        Some(joining) => {
+            ClusterNode::open(folder, config, joining).await.map(|(node, it)| (node, Some(it)))
+        }
+        None => Ok((Node::open(folder, config).await?, None)),
+    }
 }

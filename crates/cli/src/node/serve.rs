@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use coppice_api::Api;
-use coppice_cluster::Front;
-use coppice_orchestrator::{Config, DataDir, KEY_SETTING, Node};
+use coppice_api::{Api, Cluster};
+use coppice_cluster::KEY_SETTING;
+use coppice_cluster::{ClusterNode, Front};
+use coppice_orchestrator::Config;
+use coppice_store::DataDir;
 
 use super::files::{KEY_VARIABLE, own_key, write_line};
 use super::front::{listen, listen_with_tls, local_url};
@@ -32,11 +34,12 @@ impl Serve {
         if let Some(binary) = &self.firecracker {
             settings.assets()?.set_firecracker(binary)?;
         }
-        let mut config = Config { fault_file: self.fault_file, ..settings.node_config()? };
+        let mut joining = settings.joining()?;
+        let config = Config { fault_file: self.fault_file, ..settings.node_config()? };
         let (folder, mut key) = (data_dir.path().to_owned(), own_key(data_dir.path())?);
         let listener = listen(settings.listen())?;
         let (address, secure) = (listener.local_addr()?, listen_with_tls(&settings, &folder)?);
-        if let Some(joining) = &mut config.cluster {
+        if let Some(joining) = &mut joining {
             let url =
                 settings.advertise.clone().context("a node of a cluster needs --advertise")?.0;
             let tls = secure.as_ref().and_then(|(_, tls)| tls.as_ref());
@@ -55,9 +58,9 @@ impl Serve {
         let listeners = [(listener, None)].into_iter().chain(secure).collect();
 
         let stop = stop_on_signal()?;
-        let node = Node::open(data_dir, config).await?;
-        let front = match join(&node, &folder, &mut key).await {
-            Ok(front) => front,
+        let (node, cluster) = super::open(data_dir, config, joining.as_ref()).await?;
+        let cluster = match join(cluster, &folder, &mut key).await {
+            Ok(cluster) => cluster,
             // Dropping the node would end the VMs that it has adopted.
             Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),
         };
@@ -66,15 +69,21 @@ impl Serve {
         }
         tracing::info!("listening on {url}; the dashboard is at {url}/dashboard");
         let (key, options) = (key.into(), settings.api_options().into());
-        coppice_api::serve(listeners, Api { node: node.clone(), key, options, front, stop }).await;
+        coppice_api::serve(listeners, Api { node: node.clone(), key, options, cluster, stop })
+            .await;
         tracing::info!("stopping; sandboxes that run will go on until the node is back");
         Ok(node.close().await?)
     }
 }
 
 /// Opens a node of a cluster for work. It takes the cluster's key, unless the variable sets that.
-async fn join(node: &Node, folder: &Path, key: &mut String) -> Result<Option<Arc<Front>>> {
-    let Some((name, catalog)) = node.cluster() else { return Ok(None) };
+async fn join(
+    node: Option<Arc<ClusterNode>>,
+    folder: &Path,
+    key: &mut String,
+) -> Result<Option<Cluster>> {
+    let Some(node) = node else { return Ok(None) };
+    let (name, catalog) = (node.member.name(), &node.member.catalog);
     if std::env::var_os(KEY_VARIABLE).is_some() {
         catalog.set(KEY_SETTING, key).await?;
     } else {
@@ -82,8 +91,8 @@ async fn join(node: &Node, folder: &Path, key: &mut String) -> Result<Option<Arc
         write_line(folder, DataDir::KEY_FILE, key)?;
     }
     let front = Front::open(catalog.clone(), Some(name.to_owned())).await?;
-    node.meet(front.as_peers()).await?;
+    node.meet(front.as_peers()).await;
     front.refresh().await?;
     tracing::info!("joined the cluster as {name}");
-    Ok(Some(front))
+    Ok(Some(Cluster { front, node }))
 }

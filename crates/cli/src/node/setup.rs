@@ -6,8 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coppice_assets::{Progress, SetupOptions};
 use coppice_image::LocalImage;
-use coppice_orchestrator::{Config, DataDir, Error, Node, OPERATOR, Size, Source};
+use coppice_library::Source;
+use coppice_model::{Error, OPERATOR, Size};
+use coppice_orchestrator::{Config, Node};
 use coppice_protocol::templates::BASE;
+use coppice_store::DataDir;
 
 use super::settings::Settings;
 use crate::exit::Stopped;
@@ -47,10 +50,10 @@ impl Setup {
         super::files::own_key(data_dir.path())?;
         let config = Config { network: None, ..settings.node_config()? };
         let (engine, block) = (config.engine, config.block);
-        let is_member = config.cluster.is_some();
-        let node = match Node::open(data_dir, config).await {
+        let joining = settings.joining()?;
+        let (node, _) = match super::open(data_dir, config, joining.as_ref()).await {
             // Setup runs before each start there, also of a node that has crashed.
-            Err(Error::Conflict(_)) if is_member => {
+            Err(Error::Conflict(_)) if joining.is_some() => {
                 return leave("this node has running sandboxes".into()).await;
             }
             node => node?,
@@ -78,7 +81,7 @@ pub async fn ensure_base(
     const LABEL: &str = "coppice-base@";
     let label = format!("{LABEL}{:.12}", rootfs.file_name().unwrap_or_default().to_string_lossy());
     let mut size = settings.size(Size::DEFAULT);
-    match node.template(OPERATOR, BASE).await {
+    match node.library.templates.get(OPERATOR, BASE).await {
         Ok((template, _)) => {
             let Some(image) = template.record.image.as_ref().filter(|i| i.label.starts_with(LABEL))
             else {
@@ -88,7 +91,12 @@ pub async fn ensure_base(
             size = settings.size(image.size);
             if image.label == label && image.size == size {
                 bar.progress("base: bring up to date", 0, 0);
-                return node.renew(OPERATOR, BASE).await.context("cannot boot the template `base`");
+                return node
+                    .library
+                    .booter
+                    .renew(OPERATOR, BASE)
+                    .await
+                    .context("cannot boot the template `base`");
             }
         }
         Err(Error::NotFound(_)) => {}
@@ -103,6 +111,6 @@ pub async fn ensure_base(
     let progress = Arc::new(move |step: &str, done, total| {
         bar.progress(&format!("base: {step}"), done, total)
     });
-    let build = node.pull(OPERATOR, BASE, size, label, source, progress).await?;
+    let build = node.library.pull(OPERATOR, BASE, size, label, source, progress).await?;
     build.await.map(drop).context("cannot build the template `base`")
 }

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, stderr};
 
 use anyhow::{Context, Result, bail};
-use coppice_orchestrator::STAGE_TARGET;
+use coppice_tasks::STAGE_TARGET;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry::{Key, KeyValue};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig};

@@ -5,21 +5,19 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use coppice_blockd::DiskUsage;
-use coppice_layers::Space;
+use coppice_machine::{DiskReading, Launcher, disk_name};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::Event;
+use coppice_store::LEAST_FREED;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use crate::error::{Error, Result};
-use crate::instance::Instance;
-use crate::merge::LEAST_FREED;
-use crate::node::Node;
-use crate::parts::disk_name;
-use crate::record::Phase;
+use super::Governor;
+use crate::request::Command;
 use crate::table::Status;
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -28,141 +26,33 @@ const CALM_SURVEY: Duration = Duration::from_secs(10);
 /// How long a disk waits before its sandbox may be ended, and how long the space of one that was
 /// ended gets to come back before the next.
 const GRACE: Duration = Duration::from_secs(5);
-/// At most one part in this many of the file system is kept for pauses.
-const PAUSE_SHARE: u64 = 8;
 
-#[derive(Default)]
-pub(super) struct DiskGovernor {
-    /// The private memory of all guests, which is about what pausing them all would write.
-    pub(super) guests_bytes: AtomicU64,
-    waiting: AtomicU64,
-    evictions: AtomicU64,
-}
-
-/// The file system of the data folder.
-pub struct NodeDisk {
-    pub total_bytes: u64,
-    pub available_bytes: u64,
-    /// New work is refused while less than this is available.
-    pub reserved_bytes: u64,
-    /// Disks whose writes wait for space.
-    pub waiting: u64,
-    /// VMs that were ended for filling it, since the node started.
-    pub evictions: u64,
-}
-
-#[derive(Clone, Copy)]
-struct Reading {
-    space: Space,
-    kept_for_pauses: u64,
-}
-
-impl Reading {
-    fn low_mark(self) -> u64 {
-        self.space.low_mark(self.kept_for_pauses)
-    }
-
-    /// New work stops a unit above the low mark, so that it never makes a guest wait.
-    fn reserved(self) -> u64 {
-        self.low_mark() + self.space.unit()
-    }
-
-    fn is_short(self) -> bool {
-        self.space.available < self.reserved()
-    }
-
-    fn refusal(self, what: &str, needed: u64) -> Option<String> {
-        let (available, needed_mib) = (self.space.available >> 20, needed.div_ceil(1 << 20));
-        (self.space.available < needed).then(|| {
-            format!(
-                "the host's disk is nearly full: {available} MiB of space is left, and {what} \
-                 needs {needed_mib} MiB; try again, or remove sandboxes, snapshots or volumes"
-            )
-        })
+/// It never returns.
+pub(super) async fn keep_governing(governor: Arc<Governor>) {
+    let (waits, evicted, evicted_at, compactions) = Default::default();
+    let mut run =
+        Run { governor, surveyed: (Instant::now(), 0), waits, evicted, evicted_at, compactions };
+    loop {
+        run.round().await;
+        tokio::time::sleep(ROUND).await;
     }
 }
 
-impl Node {
-    /// A file system that cannot be measured reads as empty, and so has no marks.
-    fn read_disk(&self) -> Reading {
-        let space = Space::of(self.store.dir.path()).unwrap_or_default();
-        let guests = self.governor.disk.guests_bytes.load(Relaxed);
-        Reading { space, kept_for_pauses: guests.min(space.total / PAUSE_SHARE) }
-    }
-
-    pub fn disk(&self) -> NodeDisk {
-        let (reading, governor) = (self.read_disk(), &self.governor.disk);
-        NodeDisk {
-            total_bytes: reading.space.total,
-            available_bytes: reading.space.available,
-            reserved_bytes: reading.reserved(),
-            waiting: governor.waiting.load(Relaxed),
-            evictions: governor.evictions.load(Relaxed),
-        }
-    }
-
-    /// Why the disk has no room for new sandboxes, snapshots, pulls and builds, if it has none.
-    pub fn disk_refusal(&self) -> Option<String> {
-        let reading = self.read_disk();
-        reading.refusal("new work", reading.reserved())
-    }
-
-    pub(crate) fn ensure_disk_room(&self) -> Result<()> {
-        self.disk_refusal().map_or(Ok(()), |why| Err(Error::DiskFull(why)))
-    }
-
-    /// Pauses and resumes may use the room that new work may not. Only the last reserve stops
-    /// them, with a margin for the writes that a guest has in flight.
-    pub(super) fn ensure_above_last_reserve(&self, what: &str) -> Result<()> {
-        let reading = self.read_disk();
-        let needed = reading.space.unit() + reading.space.unit() / 4;
-        reading.refusal(what, needed).map_or(Ok(()), |why| Err(Error::DiskFull(why)))
-    }
-
-    /// Lets a guest's writes through for a capture. Neither its flush nor its VMM's stop can end
-    /// while a write waits, so this fails if there is no room to give.
-    pub(crate) async fn room_to_capture(&self, instance: &Instance) -> Result<()> {
-        self.ensure_above_last_reserve("saving a sandbox")?;
-        let reading = self.read_disk();
-        if reading.space.available < reading.low_mark() + instance.manifest.machine.memory_bytes() {
-            for disk in &instance.disks {
-                // An older block daemon refuses this, and makes no write wait.
-                let _ = disk.favour().await;
-            }
-        }
-        Ok(())
-    }
-
-    /// It never returns.
-    pub(super) async fn keep_governing_disk(self: Arc<Self>) {
-        let mut run = Run {
-            node: self,
-            surveyed: (Instant::now(), 0),
-            waits: HashMap::new(),
-            evicted: HashSet::new(),
-            evicted_at: None,
-            compactions: JoinSet::new(),
-        };
-        loop {
-            run.round().await;
-            tokio::time::sleep(ROUND).await;
-        }
-    }
-
+impl Governor {
     /// The sandbox that has this disk. A build's disk has none.
     fn holder_of(&self, disk: &DiskUsage) -> Option<Status> {
-        self.table.awake().into_iter().find(|status| has_disk(status, disk))
+        self.sandboxes.services.table.awake().into_iter().find(|status| has_disk(status, disk))
     }
 }
 
 fn has_disk(status: &Status, disk: &DiskUsage) -> bool {
-    let Phase::Running { vm, .. } = &status.record.phase else { return false };
+    let Some(vm) = status.record.vm() else { return false };
     disk.name.starts_with(vm)
         && (0..=status.record.manifest.drives.len()).any(|it| disk_name(vm, it) == disk.name)
 }
 
 struct Run {
-    node: Arc<Node>,
+    governor: Arc<Governor>,
     /// When the block daemon was last asked, and what it was told to keep for pauses.
     surveyed: (Instant, u64),
     /// The disks that wait, by name: since when, and their sandbox's ID.
@@ -175,12 +65,12 @@ struct Run {
 
 impl Run {
     async fn round(&mut self) {
-        let node = self.node.clone();
-        let reading = node.read_disk();
-        node.store.dir.keep_free(reading.reserved());
+        let Launcher { blockd, capacity, store, .. } = &*self.governor.launcher.clone();
+        let reading = capacity.disk();
+        store.dir.keep_free(reading.reserved());
         if reading.is_short() {
             let lacking = reading.reserved() + reading.space.unit() - reading.space.available;
-            if let Err(error) = node.store.shed_cache(lacking).await {
+            if let Err(error) = store.shed_cache(lacking).await {
                 tracing::warn!(error = error_chain(&error), "cannot shrink the cache");
             }
         }
@@ -193,14 +83,14 @@ impl Run {
             return;
         }
         self.surveyed = (Instant::now(), reading.kept_for_pauses);
-        // An older block daemon refuses this, until the node is drained.
-        let Ok(disks) = node.blockd.usage(reading.kept_for_pauses).await else { return };
+        // The first release's block daemon refuses this, until the node is drained.
+        let Ok(disks) = blockd.usage(reading.kept_for_pauses).await else { return };
         self.compact(&disks);
         let waiting: Vec<_> = disks.into_iter().filter(|disk| disk.is_waiting).collect();
         self.note_waits(&waiting);
         if self.evicted_at.is_none_or(|at| at.elapsed() >= GRACE) {
             let writers: Vec<_> = waiting.iter().map(|disk| self.writer(disk)).collect();
-            if let Some(index) = culprit(node.read_disk(), &writers) {
+            if let Some(index) = culprit(capacity.disk(), &writers) {
                 self.evict(&waiting[index], &waiting).await;
             }
         }
@@ -214,10 +104,10 @@ impl Run {
             return;
         }
         let wasteful = disks.iter().filter(|it| it.hidden_bytes >= LEAST_FREED && !it.is_waiting);
-        for status in wasteful.filter_map(|disk| self.node.holder_of(disk)) {
-            let node = self.node.clone();
+        for status in wasteful.filter_map(|disk| self.governor.holder_of(disk)) {
+            let sandboxes = self.governor.sandboxes.clone();
             self.compactions.spawn(async move {
-                let compact = status.ask(&node, |sandbox| Box::pin(sandbox.compact()));
+                let compact = sandboxes.run(&status.record, Command::Compact);
                 if let Ok(Err(error)) = tokio::time::timeout(3 * CALM_SURVEY, compact).await {
                     let (sandbox, error) = (&status.record.id, error_chain(&error));
                     tracing::debug!(sandbox, error, "cannot compact a disk");
@@ -227,17 +117,19 @@ impl Run {
     }
 
     fn note_waits(&mut self, waiting: &[DiskUsage]) {
-        let (node, mut before) = (&self.node, std::mem::take(&mut self.waits));
-        node.governor.disk.waiting.store(waiting.len() as u64, Relaxed);
+        let (governor, mut before) = (&self.governor, std::mem::take(&mut self.waits));
+        governor.waiting_disks.store(waiting.len() as u64, Relaxed);
         for disk in waiting {
             let wait = before.remove(&disk.name).unwrap_or_else(|| {
-                let sandbox = node.holder_of(disk).map(|status| status.record.id.clone());
+                let sandbox = governor.holder_of(disk).map(|status| status.record.id.clone());
                 tracing::warn!(
                     sandbox,
                     disk = disk.name,
                     "the host's disk is nearly full: writes wait"
                 );
-                sandbox.iter().for_each(|id| node.history.note(id, Event::HostDiskFull));
+                sandbox.iter().for_each(|id| {
+                    governor.sandboxes.services.history.note(id, Event::HostDiskFull)
+                });
                 (Instant::now(), sandbox)
             });
             self.waits.insert(disk.name.clone(), wait);
@@ -245,7 +137,9 @@ impl Run {
         for (name, (since, sandbox)) in before {
             self.evicted.remove(&name);
             let ms = since.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
-            sandbox.iter().for_each(|id| node.history.note(id, Event::Stalled { ms }));
+            sandbox
+                .iter()
+                .for_each(|id| governor.sandboxes.services.history.note(id, Event::Stalled { ms }));
         }
     }
 
@@ -261,14 +155,14 @@ impl Run {
     /// Ends the VM that has `disk`. It does not go through the sandbox's task, which may itself be
     /// held up by the write that waits.
     async fn evict(&mut self, disk: &DiskUsage, waiting: &[DiskUsage]) {
-        let (node, mib) = (&self.node, disk.stored_bytes >> 20);
+        let (governor, mib) = (&self.governor, disk.stored_bytes >> 20);
         let reason = format!("the host's disk was nearly full, and it had written {mib} MiB to it");
-        let holder = node.holder_of(disk);
+        let holder = governor.holder_of(disk);
         tracing::warn!(disk = disk.name, mib, "ending the VM that fills the host's disk");
-        node.governor.disk.evictions.fetch_add(1, Relaxed);
+        governor.evictions.fetch_add(1, Relaxed);
         self.evicted.insert(disk.name.clone());
         self.evicted_at = Some(Instant::now());
-        node.blockd.give_up(disk, &reason);
+        governor.launcher.blockd.give_up(disk, &reason);
         let Some((switch, status)) = holder.and_then(|it| Some((it.switch.clone()?, it))) else {
             return;
         };
@@ -276,7 +170,7 @@ impl Run {
         switch.kill();
         for disk in waiting.iter().filter(|disk| has_disk(&status, disk)) {
             // The sandbox's task may have released the disk already.
-            let _ = node.blockd.stop_waiting(disk).await;
+            let _ = governor.launcher.blockd.stop_waiting(disk).await;
         }
     }
 }
@@ -294,7 +188,7 @@ struct Writer {
 ///
 /// Nobody is ended for a shortage that would be there without these writers, as when another
 /// program has filled the disk. They wait until there is room again.
-fn culprit(reading: Reading, writers: &[Writer]) -> Option<usize> {
+fn culprit(reading: DiskReading, writers: &[Writer]) -> Option<usize> {
     let lacking = reading.low_mark().saturating_sub(reading.space.available);
     let (evicted, large): (Vec<_>, Vec<_>) = (writers.iter().enumerate())
         .filter(|(_, writer)| writer.stored_bytes >= reading.space.unit())
@@ -308,12 +202,14 @@ fn culprit(reading: Reading, writers: &[Writer]) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use coppice_layers::Space;
+
     use super::*;
 
     /// A unit is 100 MiB here, and so the low mark 500 MiB.
     fn pick(available_mib: u64, writers: &[Writer]) -> Option<usize> {
         let space = Space { total: 3200 << 20, available: available_mib << 20 };
-        culprit(Reading { space, kept_for_pauses: 200 << 20 }, writers)
+        culprit(DiskReading { space, kept_for_pauses: 200 << 20 }, writers)
     }
 
     fn writer(stored_mib: u64, recent_mib: u64) -> Writer {

@@ -1,18 +1,18 @@
 //! Carries out the steps that the policy chooses.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use coppice_machine::{Link, Uncache, guest};
+use coppice_model::{Context, Result};
 use coppice_protocol::control::{PAGE_OUT_ROUTE, TRIM_ROUTE};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::Governor;
 use super::gauge::mib;
 use super::policy::Step;
-use crate::error::{Context, Result};
-use crate::guest;
-use crate::link::Link;
-use crate::node::Node;
-use crate::page_cache::Uncache;
+use crate::request::{Command, Request};
+use crate::sandboxes::Sandboxes;
 use crate::table::Status;
 
 const GUEST_LIMIT: Duration = Duration::from_secs(120);
@@ -23,16 +23,17 @@ const LEFT_MIB: u32 = 64;
 
 /// Says whether the step was taken.
 pub(super) async fn take(
-    node: &Node,
+    governor: &Governor,
     status: &Status,
     link: &Arc<Link>,
     step: Step,
 ) -> Result<bool> {
+    let sandboxes = &governor.sandboxes;
     let ask_guest = async |route, uncache| {
         let agreed = guest::order(link, route, Vec::new(), GUEST_LIMIT).await;
         if agreed.step("reach the guest")? {
-            // The kernel drops them anyway when it needs to, and an older block daemon refuses.
-            let _ = uncache_for(node, status, uncache).await;
+            // The kernel drops them anyway when it needs to.
+            let _ = uncache_for(sandboxes, status, uncache).await;
             return Ok(true);
         }
         Ok(false)
@@ -41,51 +42,49 @@ pub(super) async fn take(
         Step::Trim => ask_guest(TRIM_ROUTE, Uncache::FreeMemory).await,
         Step::PageOut => ask_guest(PAGE_OUT_ROUTE, Uncache::Swap).await,
         Step::Balloon => {
-            let inflated = inflate(node, status, link).await;
-            status.ask(node, |s| Box::pin(s.balloon(0))).await.and(inflated)
+            let inflated = inflate(sandboxes, status, link).await;
+            sandboxes.run(&status.record, Command::Balloon(0)).await.and(inflated)
         }
         Step::Hibernate => {
             // The wait is here, where it holds up no request to the sandbox.
-            let _turn = node.governor.hibernations.acquire().await;
-            let unused = node.governor.rules().hibernate_after_seconds;
-            status
-                .ask(node, move |s| Box::pin(s.hibernate(Duration::from_secs(unused.into()))))
-                .await
+            let _turn = governor.hibernations.acquire().await;
+            let unused = governor.rules().hibernate_after_seconds;
+            sandboxes.hibernate(&status.record, Duration::from_secs(unused.into())).await
         }
-        Step::Stall => status.ask(node, |s| Box::pin(s.stall())).await.map(|()| true),
+        Step::Stall => sandboxes.run(&status.record, Command::Stall).await.map(|()| true),
         Step::Spill => {
             // A step that is ahead in the sandbox's queue gives way.
             link.urged.notify_one();
-            status.ask(node, |s| Box::pin(s.spill())).await.map(|()| true)
+            sandboxes.run(&status.record, Command::Spill).await.map(|()| true)
         }
     }
 }
 
 /// What a survey finds to do, whatever the pressure.
 pub(super) async fn tend(
-    node: Arc<Node>,
+    sandboxes: Arc<Sandboxes>,
     status: Status,
     uncache: bool,
     is_hog: Option<bool>,
 ) -> Result<()> {
     if let Some(is_hog) = is_hog {
-        status.ask(&node, move |s| Box::pin(async move { s.give_way(is_hog) })).await?;
+        sandboxes.run(&status.record, Command::GiveWay(is_hog)).await?;
     }
     if uncache {
-        uncache_for(&node, &status, Uncache::Layers).await?;
+        uncache_for(&sandboxes, &status, Uncache::Layers).await?;
     }
     Ok(())
 }
 
-async fn uncache_for(node: &Node, status: &Status, what: Uncache) -> Result<()> {
-    status.ask(node, move |s| Box::pin(async move { s.uncache(what) })).await?.await
+async fn uncache_for(sandboxes: &Sandboxes, status: &Status, what: Uncache) -> Result<()> {
+    sandboxes.ask(&status.record, |reply| Request::Uncache(what, reply)).await?.await
 }
 
 /// Fills the balloon, for the caller to empty it at once: the host has freed its pages by then, and
 /// the guest is not left with less memory than it was promised.
 ///
 /// A guest hands out the pages that it freed last first, so the VM's private size is enough to ask.
-async fn inflate(node: &Node, status: &Status, link: &Link) -> Result<bool> {
+async fn inflate(sandboxes: &Sandboxes, status: &Status, link: &Link) -> Result<bool> {
     let unused_mib = async || {
         let metrics =
             guest::metrics(link, &status.record.access_token).await.step("ask the guest")?;
@@ -95,7 +94,7 @@ async fn inflate(node: &Node, status: &Status, link: &Link) -> Result<bool> {
     let (before, start) = (unused_mib().await?, Instant::now());
     let most = before.min(status.record.manifest.machine.memory_mib).saturating_sub(LEFT_MIB);
     let size = (private + private / 4).min(most);
-    status.ask(node, move |s| Box::pin(s.balloon(size))).await?;
+    sandboxes.run(&status.record, Command::Balloon(size)).await?;
     let full = async {
         // A new request may bring work that needs the memory.
         while link.last_asked() < start {

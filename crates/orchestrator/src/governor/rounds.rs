@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use coppice_model::Error;
 use coppice_protocol::error_chain;
 use coppice_protocol::memory::{Hibernate, NodeMemory, Pressure};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use super::policy::{self, Reading, Step};
+use super::Governor;
+use super::policy::{Reading, Step};
 use super::survey::Tracked;
-use super::{gauge, relief};
-use crate::error::Error;
-use crate::node::Node;
 
 /// How often every VM is read when there is no pressure, and when there is.
 const CALM_SURVEY: Duration = Duration::from_secs(5);
@@ -22,31 +22,26 @@ const TENSE_SURVEY: Duration = Duration::from_secs(1);
 const FILL_MIB_PER_SECOND: u64 = 1024;
 const SHORTEST_REST: Duration = Duration::from_millis(40);
 
-impl Node {
-    /// It never returns.
-    pub(crate) async fn keep_governing(self: Arc<Self>) {
-        tokio::join!(self.clone().keep_governing_disk(), self.keep_governing_memory());
-    }
-
-    async fn keep_governing_memory(self: Arc<Self>) {
-        let (node, (tracked, steps, surveyed, braked)) = (self.clone(), Default::default());
-        let mut run = Run { node, tracked, steps, surveyed, braked };
-        loop {
-            let rest = run.round();
-            // However many ask, the rounds stay few.
-            tokio::time::sleep(SHORTEST_REST).await;
-            tokio::select! {
-                biased;
-                () = run.note_results() => {}
-                () = tokio::time::sleep(rest.saturating_sub(SHORTEST_REST)) => {}
-                () = self.governor.admission.asked.notified() => {}
-            }
+/// It never returns.
+pub(super) async fn keep_governing(governor: Arc<Governor>) {
+    let (capacity, (tracked, steps, surveyed, braked)) =
+        (governor.launcher.capacity.clone(), Default::default());
+    let mut run = Run { governor, tracked, steps, surveyed, braked };
+    loop {
+        let rest = run.round();
+        // However many ask, the rounds stay few.
+        tokio::time::sleep(SHORTEST_REST).await;
+        tokio::select! {
+            biased;
+            () = run.note_results() => {}
+            () = tokio::time::sleep(rest.saturating_sub(SHORTEST_REST)) => {}
+            () = capacity.queue.asked.notified() => {}
         }
     }
 }
 
 struct Run {
-    node: Arc<Node>,
+    governor: Arc<Governor>,
     tracked: HashMap<String, Tracked>,
     /// Each ends with its sandbox, and whether it was taken.
     steps: JoinSet<Option<(String, Step, bool)>>,
@@ -57,12 +52,14 @@ struct Run {
 impl Run {
     /// Returns how long the next round can wait.
     fn round(&mut self) -> Duration {
-        let node = self.node.clone();
-        let (governor, engine) = (&node.governor, node.host.engine());
-        let Some(host) = gauge::read(node.jailer.cgroups.as_ref()) else { return CALM_SURVEY };
-        let (rules, (reserved_mib, waiting)) = (governor.rules(), governor.admission.demand());
+        let launcher = self.governor.launcher.clone();
+        let (capacity, engine) = (&launcher.capacity, launcher.host.engine());
+        let Some(host) = super::gauge::read(launcher.jailer.cgroups.as_ref()) else {
+            return CALM_SURVEY;
+        };
+        let (rules, (reserved_mib, waiting)) = (self.governor.rules(), capacity.queue.demand());
         let is_eager = rules.hibernate == Hibernate::Always && rules.hibernate_after_seconds < 10;
-        let interval = match governor.latest.borrow().pressure {
+        let interval = match capacity.memory.borrow().pressure {
             _ if host.available_mib < host.unit_mib() => Duration::ZERO,
             Pressure::None if !is_eager => CALM_SURVEY,
             _ => TENSE_SURVEY,
@@ -86,16 +83,16 @@ impl Run {
             ..host
         };
         let private_bytes = reading.guests.iter().map(|guest| u64::from(guest.private_mib) << 20);
-        governor.disk.guests_bytes.store(private_bytes.sum(), Relaxed);
-        let plan = policy::decide(&rules, &reading);
-        governor.admission.allow(plan.starts, plan.cost_mib);
+        capacity.guests_bytes.store(private_bytes.sum(), Relaxed);
+        let plan = super::policy::decide(&rules, &reading);
+        capacity.queue.allow(plan.starts, plan.cost_mib);
         let (&Reading { total_mib, available_mib, .. }, pressure) = (&reading, plan.pressure);
         if pressure == Pressure::Brake {
             self.braked = Some(Instant::now());
         }
         let latest =
             NodeMemory { total_mib, available_mib, pressure, waiting, ..NodeMemory::default() };
-        if governor.latest.send_replace(latest).pressure != pressure {
+        if capacity.memory.send_replace(latest).pressure != pressure {
             tracing::debug!(available_mib, waiting, ?pressure, "memory pressure");
         }
         // Steps are chosen from fresh figures only.
@@ -107,7 +104,7 @@ impl Run {
         }
 
         let margin = u64::from(available_mib.saturating_sub(reading.unit_mib()));
-        let millis = margin * 1000 / (FILL_MIB_PER_SECOND * node.cores as u64);
+        let millis = margin * 1000 / (FILL_MIB_PER_SECOND * launcher.tasks.cores as u64);
         let due = self.surveyed.map_or(interval, |at| interval.saturating_sub(at.elapsed()));
         Duration::from_millis(millis).min(due)
     }
@@ -115,7 +112,7 @@ impl Run {
     fn survey(&mut self) {
         self.surveyed = Some(Instant::now());
         let mut before = std::mem::take(&mut self.tracked);
-        for status in self.node.table.awake() {
+        for status in self.governor.sandboxes.services.table.awake() {
             let id = status.record.id.clone();
             let known = before.remove(&id);
             let peak_mib = known.as_ref().map_or(0, |known| known.peak_mib);
@@ -123,11 +120,15 @@ impl Run {
             let Some(mut tracked) = known.or_else(|| Tracked::new(status)) else { continue };
             tracked.peak_mib = peak_mib;
             let was_hog = tracked.is_hog;
-            let must_uncache = tracked.measure(self.node.host.engine().overhead_mib());
+            let must_uncache = tracked.measure(self.governor.launcher.host.engine().overhead_mib());
             let is_hog = Some(tracked.is_hog).filter(|&is_hog| is_hog != was_hog);
             if must_uncache || is_hog.is_some() {
-                let tend =
-                    relief::tend(self.node.clone(), tracked.status.clone(), must_uncache, is_hog);
+                let tend = super::relief::tend(
+                    self.governor.sandboxes.clone(),
+                    tracked.status.clone(),
+                    must_uncache,
+                    is_hog,
+                );
                 self.steps.spawn(async { tend.await.ok().and(None) });
             }
             self.tracked.insert(id, tracked);
@@ -139,11 +140,11 @@ impl Run {
     fn start(&mut self, id: &str, step: Step) {
         let Some(tracked) = self.tracked.get_mut(id) else { return };
         tracked.begin(step);
-        let (node, status, link) =
-            (self.node.clone(), tracked.status.clone(), tracked.link.clone());
+        let (governor, status, link) =
+            (self.governor.clone(), tracked.status.clone(), tracked.link.clone());
         self.steps.spawn(async move {
             let (sandbox, result) =
-                (&status.record.id, relief::take(&node, &status, &link, step).await);
+                (&status.record.id, super::relief::take(&governor, &status, &link, step).await);
             // Its guest may be unwilling, or have ended meanwhile.
             let is_usual = step < Step::Hibernate
                 || matches!(result, Ok(_) | Err(Error::NotFound(_) | Error::Conflict(_)));

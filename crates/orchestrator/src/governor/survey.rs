@@ -1,13 +1,14 @@
 //! What the governor remembers of each VM between its readings.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use coppice_machine::Link;
 use coppice_vmm::Meter;
+use tokio::time::Instant;
 
 use super::gauge::mib;
 use super::policy::{Guest, Step};
-use crate::link::Link;
 use crate::table::Status;
 
 /// A guest is quiet over a window in which it used at most one part in this many of a core.

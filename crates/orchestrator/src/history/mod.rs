@@ -16,18 +16,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_catalog::{EventRow, HistoryRow};
+use coppice_model::{Record, Result, clock, ids};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{Event, Notice, Summary};
-use coppice_supervise::supervise;
+use coppice_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::task::JoinSet;
 
 use self::outbox::Outbox;
-use crate::error::Result;
-use crate::node::Node;
-use crate::record::{self, Record};
-use crate::store::Store;
 
 /// Longer than a node's start-up work for a sandbox, so that writing stays off that path.
 const BATCH: Duration = Duration::from_millis(500);
@@ -37,7 +33,7 @@ const MOST_KEPT: usize = 100_000;
 
 type Batch = (Vec<HistoryRow<Summary>>, Vec<EventRow<Event>>);
 
-pub(crate) struct History {
+pub struct History {
     store: Arc<Store>,
     pending: Mutex<Batch>,
     added: Notify,
@@ -47,17 +43,20 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn start(
-        store: Arc<Store>,
-        webhooks: &Webhooks,
-        chores: &mut JoinSet<()>,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn start(store: Arc<Store>, webhooks: &Webhooks) -> Result<Arc<Self>> {
         let (pending, added, writing) = Default::default();
-        let outbox = Outbox::start(&store, webhooks, chores)?;
+        let outbox = Outbox::start(&store, webhooks)?;
         let history = Arc::new(Self { store, pending, added, writing, outbox });
-        let this = history.clone();
-        chores.spawn(supervise("the writer of records", move || this.clone().keep_writing()));
+        history.store.tasks.start_loop("the writer of records", &history, Self::keep_writing);
         Ok(history)
+    }
+
+    /// Forgets the sandboxes that ended more than `seconds` ago.
+    pub(crate) async fn expire(&self, seconds: u32) -> Result<()> {
+        if self.store.ownership.is_leader().await {
+            self.store.catalog.expire_histories(seconds).await?;
+        }
+        Ok(())
     }
 
     async fn keep_writing(self: Arc<Self>) {
@@ -68,15 +67,15 @@ impl History {
         }
     }
 
-    pub(crate) fn note(&self, sandbox: &str, event: Event) {
-        let at = record::now().as_microsecond();
+    pub fn note(&self, sandbox: &str, event: Event) {
+        let at = clock::now().as_microsecond();
         self.pending.lock().1.push(EventRow { sandbox: sandbox.to_owned(), at, event });
         self.added.notify_one();
     }
 
     /// Notes a step in a sandbox's life, and tells the webhooks.
     pub(crate) fn mark(&self, record: &Record, event: Event) {
-        let (mut summary, now) = (Summary::from(record), record::now());
+        let (mut summary, now) = (Summary::from(record), clock::now());
         if let Event::Ended { reason, detail } = &event {
             (summary.ended_at, summary.end_reason) = (Some(now), Some(*reason));
             summary.end_detail.clone_from(detail);
@@ -84,7 +83,7 @@ impl History {
         let (id, owner) = (record.id.clone(), record.owner.clone());
         if let Some(outbox) = &self.outbox {
             let (event, owner, sandbox) = (event.clone(), owner.clone(), summary.clone());
-            outbox.add(&Notice { id: crate::ids::uuid(), timestamp: now, event, owner, sandbox });
+            outbox.add(&Notice { id: ids::uuid(), timestamp: now, event, owner, sandbox });
         }
         let (started_at, ended_at) =
             (record.started_at.as_microsecond(), summary.ended_at.map(|at| at.as_microsecond()));
@@ -93,13 +92,15 @@ impl History {
     }
 
     /// A batch holds every sandbox's events, so it is written even if the caller gives up.
-    pub(crate) async fn flush(self: &Arc<Self>) {
+    pub async fn flush(self: &Arc<Self>) {
         let this = self.clone();
         let _ = tokio::spawn(async move { this.write().await }).await;
         self.notices_saved().await;
     }
 
-    async fn notices_saved(&self) {
+    /// Returns once a crash can no longer lose the webhook notices of the steps so far. A request
+    /// that took a step waits for this before it is answered.
+    pub async fn notices_saved(&self) {
         if let Some(outbox) = &self.outbox {
             outbox.saved().await;
         }
@@ -119,13 +120,5 @@ impl History {
             pending.1.splice(..0, events);
             self.added.notify_one();
         }
-    }
-}
-
-impl Node {
-    /// Returns once a crash can no longer lose the webhook notices of the steps so far. A request
-    /// that took a step waits for this before it is answered.
-    pub async fn notices_saved(&self) {
-        self.history.notices_saved().await;
     }
 }

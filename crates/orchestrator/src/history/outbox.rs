@@ -4,16 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_catalog::NoticeRow;
+use coppice_model::Result;
 use coppice_protocol::error_chain;
 use coppice_protocol::records::Notice;
-use coppice_supervise::supervise;
+use coppice_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use tokio::task::JoinSet;
 
 use super::webhooks::{Receiver, Webhooks};
-use crate::error::Result;
-use crate::store::Store;
 
 /// How many wait in memory for a catalog that fails.
 const MOST_UNSAVED: usize = 10_000;
@@ -38,28 +36,23 @@ struct Queue {
 
 impl Outbox {
     /// Nothing if there are no webhooks.
-    pub(super) fn start(
-        store: &Arc<Store>,
-        webhooks: &Webhooks,
-        chores: &mut JoinSet<()>,
-    ) -> Result<Option<Arc<Self>>> {
+    pub(super) fn start(store: &Arc<Store>, webhooks: &Webhooks) -> Result<Option<Arc<Self>>> {
         let receivers = webhooks.receivers(store)?;
         if receivers.is_empty() {
             return Ok(None);
         }
-        for receiver in receivers.clone() {
-            chores.spawn(supervise("webhook delivery", move || receiver.clone().keep_delivering()));
+        for receiver in &receivers {
+            store.tasks.start_loop("webhook delivery", receiver, Receiver::keep_delivering);
         }
         let (queue, added, tried) = Default::default();
         let outbox = Arc::new(Self { store: store.clone(), receivers, queue, added, tried });
-        let this = outbox.clone();
-        chores.spawn(supervise("the webhooks' outbox", move || this.clone().keep_saving()));
+        store.tasks.start_loop("the webhooks' outbox", &outbox, Self::keep_saving);
         Ok(Some(outbox))
     }
 
     pub(super) fn add(&self, notice: &Notice) {
         let (body, sandbox) = (serde_json::json!(notice).to_string(), &notice.sandbox.sandbox_id);
-        let node = self.store.member.as_ref().map_or("", |member| member.name());
+        let node = self.store.ownership.node_name().unwrap_or_default();
         let mut queue = self.queue.lock();
         if queue.unsaved.len() >= MOST_UNSAVED {
             tracing::warn!(sandbox, "the catalog takes no webhook notices; dropped one");

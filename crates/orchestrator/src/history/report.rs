@@ -1,42 +1,41 @@
 //! Reads what is remembered of sandboxes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
 
+use coppice_model::{Error, Position, Record, Result};
 use coppice_protocol::api::StringMap;
-use coppice_protocol::records::{Command, Event, Metric, Report, Summary};
+use coppice_protocol::records::{Command, Event, Report, Summary};
 use jiff::Timestamp;
 
-use crate::error::{Error, Result};
-use crate::guest;
-use crate::node::Node;
-use crate::table::Position;
+use super::History;
 
-/// A sample that is this many seconds old will do in place of a new one.
-const FRESH: i64 = 2;
-
-impl Node {
+impl History {
     /// Sandboxes that live or have ended, newest first, from beyond `after`.
     pub async fn summaries(
-        &self,
+        self: &Arc<Self>,
         owner: &str,
         metadata: &StringMap,
         after: Option<Position>,
         limit: u32,
     ) -> Result<Vec<Summary>> {
-        self.history.flush().await;
+        self.flush().await;
         let after = after.map_or((i64::MAX, String::new()), |(at, id)| (at.as_microsecond(), id));
         Ok(self.store.catalog.histories(owner, metadata, after, limit).await?)
     }
 
-    pub async fn events(
-        &self,
+    /// `live` is the sandbox's record if this node has it. A crash may have lost its summary.
+    pub(crate) async fn events(
+        self: &Arc<Self>,
         owner: &str,
         id: &str,
+        live: Option<&Record>,
     ) -> Result<(Summary, Vec<(Timestamp, Event)>)> {
-        self.history.flush().await;
+        self.flush().await;
         let known = self.store.catalog.history(id).await?;
         let known = known.filter(|(of, _)| of == owner).map(|(_, summary)| summary);
-        let known = known.or_else(|| Some(Summary::from(&*self.info(owner, id).ok()?)));
+        let known = known.or_else(|| live.map(Summary::from));
         let summary = known
             .ok_or_else(|| Error::NotFound(format!("there is no record of sandbox {id:.64}")))?;
         let events = self.store.catalog.events(id).await?.into_iter();
@@ -48,14 +47,12 @@ impl Node {
         ))
     }
 
-    pub async fn report(&self, owner: &str, id: &str) -> Result<Report> {
-        let stalled = match self.table.owned(owner, id) {
-            Ok(status) => {
-                status.ask(self, |s| Box::pin(async { Ok(s.stalled()) })).await.unwrap_or_default()
-            }
-            Err(_) => std::time::Duration::ZERO,
-        };
-        let (summary, events) = self.events(owner, id).await?;
+    /// `stalled` is how long its present VM has waited for the host's CPUs.
+    pub(crate) fn report(
+        summary: Summary,
+        events: Vec<(Timestamp, Event)>,
+        stalled: Duration,
+    ) -> Report {
         let (commands, refused, mut running) = (Vec::new(), BTreeMap::new(), HashMap::new());
         let mut report = Report {
             summary,
@@ -108,19 +105,6 @@ impl Node {
                 _ => {}
             }
         }
-        Ok(report)
-    }
-
-    /// A guest samples itself only while commands run, so asking takes a sample too.
-    pub async fn metrics(&self, owner: &str, id: &str) -> Result<Vec<Metric>> {
-        let status = self.table.owned(owner, id)?;
-        let latest = status.watch.samples.lock().back().map_or(0, |sample| sample.timestamp_unix);
-        if let Some(link) =
-            status.link.as_ref().filter(|_| Timestamp::now().as_second() - latest >= FRESH)
-            && let Ok(metrics) = guest::metrics(link, &status.record.access_token).await
-        {
-            status.watch.sample(&metrics);
-        }
-        Ok(status.watch.samples.lock().iter().cloned().collect())
+        report
     }
 }

@@ -3,39 +3,28 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
-use coppice_protocol::control::{self, Event as Reported};
+use coppice_machine::Observer;
+use coppice_protocol::control::Event as Reported;
 use coppice_protocol::envd::Metrics;
 use coppice_protocol::records::{Event, Metric};
-use futures_util::{StreamExt, TryStreamExt};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio_util::codec::{FramedRead, LinesCodec};
-use tokio_util::io::StreamReader;
 
 use super::History;
-use crate::guest;
-use crate::link::Link;
 
 /// For each sandbox, since the node started. A command makes two reports.
 const MAX_REPORTS: u32 = 40_000;
 const MAX_REFUSALS: u32 = 2000;
 /// An hour of work.
 const MAX_SAMPLES: usize = 720;
-const MAX_LINE: usize = 16 << 10;
-/// A guest that reports without pause gets only so much of the node's time.
-const BURST: usize = 256;
-const REST: Duration = Duration::from_millis(50);
 
 pub(crate) struct Watch {
     sandbox: String,
     history: Arc<History>,
     reports: AtomicU32,
     refusals: AtomicU32,
-    pub(super) samples: Mutex<VecDeque<Metric>>,
+    pub(crate) samples: Mutex<VecDeque<Metric>>,
 }
 
 impl Watch {
@@ -50,10 +39,6 @@ impl Watch {
         })
     }
 
-    pub(crate) fn refused(&self, target: String) {
-        self.note(&self.refusals, MAX_REFUSALS, Event::Refused { target });
-    }
-
     fn note(&self, count: &AtomicU32, most: u32, event: Event) {
         let next = |count: u32| (count <= most).then_some(count + 1);
         if let Ok(before) = count.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next) {
@@ -61,7 +46,7 @@ impl Watch {
         }
     }
 
-    pub(super) fn sample(&self, metrics: &Metrics) {
+    pub(crate) fn sample(&self, metrics: &Metrics) {
         let &Metrics {
             cpu_count,
             cpu_used_pct,
@@ -90,34 +75,14 @@ impl Watch {
             disk_total,
         });
     }
+}
 
-    /// Reads `stream`, or asks for one if the VM was adopted.
-    pub(crate) async fn follow(
-        self: Arc<Self>,
-        link: Arc<Link>,
-        stream: Option<Incoming>,
-    ) -> Option<()> {
-        let stream = match stream {
-            Some(stream) => stream,
-            None => {
-                link.control(guest::get(control::EVENTS_ROUTE, "").ok()?).await.ok()?.into_body()
-            }
-        };
-        let bytes = StreamReader::new(stream.into_data_stream().map_err(std::io::Error::other));
-        let mut lines =
-            FramedRead::with_capacity(bytes, LinesCodec::new_with_max_length(MAX_LINE), 512);
-        loop {
-            for _ in 0..BURST {
-                // A newer envd may report what this node does not know.
-                if let Ok(reported) = serde_json::from_str(&lines.next().await?.ok()?) {
-                    self.take(reported);
-                }
-            }
-            tokio::time::sleep(REST).await;
-        }
+impl Observer for Watch {
+    fn refused(&self, target: String) {
+        self.note(&self.refusals, MAX_REFUSALS, Event::Refused { target });
     }
 
-    fn take(&self, reported: Reported) {
+    fn report(&self, reported: Reported) {
         let event = match reported {
             Reported::Started { pid, command, user } => Event::CommandStarted {
                 pid,

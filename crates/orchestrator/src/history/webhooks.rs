@@ -7,17 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_catalog::NoticeRow;
+use coppice_model::{Context, Error, Result, ids};
 use coppice_protocol::error_chain;
+use coppice_store::Store;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use reqwest::{Client, Url};
 use ring::hmac;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
-
-use crate::error::{Context, Error, Result};
-use crate::ids;
-use crate::store::Store;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The first and the longest pause after a failure.
@@ -81,7 +79,7 @@ impl Receiver {
     }
 
     pub(super) async fn keep_delivering(self: Arc<Self>) {
-        let idle = if self.store.member.is_some() { POLL } else { Duration::MAX };
+        let idle = if self.store.ownership.is_shared() { POLL } else { Duration::MAX };
         let mut pause = BACKOFF[0];
         loop {
             match self.take_turn().await {
@@ -106,17 +104,19 @@ impl Receiver {
     /// False if there is nothing to post, or another node is at it.
     async fn take_turn(&self) -> Result<bool> {
         let catalog = &self.store.catalog;
-        let Some(member) = &self.store.member else { return self.post_page(Instant::now()).await };
+        let Some(node) = self.store.ownership.node_name() else {
+            return self.post_page(Instant::now()).await;
+        };
         if catalog.notices(&self.id, 1).await?.is_empty() {
             return Ok(false);
         }
         // With the node's name as its token, a node that restarts need not wait for its own lock.
         let (lock, asked) = (format!("webhook {}", self.id), Instant::now());
-        if !catalog.try_lock(&lock, member.name(), LOCK_SECONDS).await? {
+        if !catalog.try_lock(&lock, node, LOCK_SECONDS).await? {
             return Ok(false);
         }
         let posted = self.post_page(asked).await;
-        catalog.unlock(&lock, member.name()).await?;
+        catalog.unlock(&lock, node).await?;
         posted
     }
 

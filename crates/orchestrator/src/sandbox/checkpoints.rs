@@ -3,16 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_machine::{Flush, Keep};
+use coppice_model::{Checkpoint, Record, Result, clock};
+use coppice_store::Snapshot;
 use jiff::Timestamp;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::Sandbox;
-use crate::capture::{Flush, Keep};
-use crate::error::Result;
-use crate::manifest::Portable;
-use crate::record::{self, Checkpoint, Record};
-use crate::store::Snapshot;
 
 pub(super) struct Checkpoints {
     /// When the last was tried.
@@ -47,13 +45,13 @@ impl Checkpoints {
 }
 
 impl Sandbox {
-    pub(super) async fn secure(&mut self, step: Step) -> Result<()> {
-        let store = self.node.store.clone();
+    pub(super) async fn advance_checkpoint(&mut self, step: Step) -> Result<()> {
+        let store = self.services.store.clone();
         match step {
             Step::Due => {
-                let at = record::now();
-                let captured = match store.member.as_ref().is_some_and(|it| it.has_lease()) {
-                    true => Some(self.capture(Keep::Everything, Flush::No).await),
+                let at = clock::now();
+                let captured = match store.ownership.has_lease() {
+                    true => Some(self.capture(Keep::Everything, Flush::No, false).await),
                     false => None,
                 };
                 self.checkpoints.since = Instant::now();
@@ -66,7 +64,7 @@ impl Sandbox {
             }
             Step::Uploaded(uploaded) => {
                 let (at, snapshot) = uploaded?;
-                let checkpoint = Arc::new(Checkpoint { at, saved: Portable::of(&snapshot) });
+                let checkpoint = Arc::new(Checkpoint { at, saved: snapshot.portable() });
                 self.update(|record| record.checkpoint = Some(checkpoint)).await
             }
         }

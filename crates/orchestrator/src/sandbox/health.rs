@@ -3,18 +3,15 @@
 //! A silent guest is never ended for that: it may only be thrashing, and its disk is still of use.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use coppice_machine::{Link, guest};
+use coppice_model::{Error, Phase, Record, Result, clock};
 use coppice_protocol::records::Event;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use super::{Sandbox, State};
-use crate::error::Result;
-use crate::guest;
-use crate::link::Link;
-use crate::node::Node;
-use crate::record::{self, Phase, Record};
-use crate::table::Status;
+use super::Sandbox;
 
 /// The time between probes of a guest that clients use, of one that they leave alone, and of one
 /// that has missed a probe.
@@ -34,10 +31,10 @@ pub(super) struct Health {
 
 impl Health {
     /// Whether envd answered the next probe. The probe goes on if this is cancelled.
-    pub(super) async fn next(&mut self, state: &State) -> bool {
-        let State::Running(instance) = state else { return std::future::pending().await };
+    pub(super) async fn next(&mut self, link: Option<&Arc<Link>>) -> bool {
+        let Some(link) = link else { return std::future::pending().await };
         if self.probe.is_empty() {
-            self.probe.spawn(probe(instance.link.clone(), self.misses > 0));
+            self.probe.spawn(probe(link.clone(), self.misses > 0));
         }
         matches!(self.probe.join_next().await, Some(Ok(true)))
     }
@@ -53,10 +50,16 @@ async fn probe(link: Arc<Link>, is_suspect: bool) -> bool {
 }
 
 impl Sandbox {
+    pub(super) async fn check_health(&mut self) -> Result<()> {
+        self.wake().await?;
+        let unhealthy = |error| Error::Unavailable(format!("the guest does not answer: {error}"));
+        guest::check_health(self.vm()?.link()).await.map_err(unhealthy)
+    }
+
     pub(super) async fn note_probe(&mut self, has_answered: bool) -> Result<()> {
         self.health.misses = if has_answered { 0 } else { self.health.misses.saturating_add(1) };
         let (since, event) = match self.record.unresponsive_since() {
-            None if self.health.misses >= MISSES => (Some(record::now()), Event::Unresponsive),
+            None if self.health.misses >= MISSES => (Some(clock::now()), Event::Unresponsive),
             Some(_) if has_answered => (None, Event::Responsive),
             _ => return Ok(()),
         };
@@ -66,16 +69,7 @@ impl Sandbox {
             }
         };
         self.update(change).await?;
-        self.node.history.note(&self.record.id, event);
+        self.services.history.note(&self.record.id, event);
         Ok(())
-    }
-}
-
-impl Node {
-    /// Why a request to this sandbox's envd would only hang, if it would.
-    pub async fn envd_failure(&self, Status { record, link, .. }: &Status) -> Option<String> {
-        let since = record.unresponsive_since()?;
-        guest::check_health(link.as_ref()?).await.err()?;
-        Some(format!("The sandbox is unresponsive: its envd has not answered since {since:.0}"))
     }
 }

@@ -1,100 +1,70 @@
 //! The task that owns one sandbox.
 //!
-//! ```text
-//!            create, fork          pause, expiry with auto-pause
-//!           -------------> Running -----------------------------> Paused
-//!  snapshot, fork, rollback  |  ^ <------------------------------   |
-//!  leave it running          |        connect, request, rollback    |
-//!                            +--> Gone <----------------------------+
-//!            kill, expiry, lost           kill, retention
-//! ```
-//!
-//! A running sandbox may also hibernate: it is saved as for a pause, and the next request wakes it.
-//!
-//! In a cluster it may also go to another node, which ends its task here.
-//!
 //! Requests wait in a queue, so they cannot race, and a client that hangs up cancels nothing. A
 //! transition takes effect when the catalog has its record: before that, a failure or a crash
-//! leaves the sandbox as it was.
+//! leaves the sandbox as it was. [`State::after`] has the legal transitions.
 
+mod capture;
 mod checkpoints;
 mod ending;
 mod health;
 mod moving;
-mod sleep;
-mod transitions;
+mod relief;
+mod settings;
+mod starting;
+
+pub(crate) use starting::RESUMED_SECONDS;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_machine::{Flush, Instance, Keep};
+use coppice_model::{Error, Manifest, Record, Result, State, Transition, clock};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{self, EndReason};
+use coppice_store::{Merged, Snapshot};
 use coppice_supervise::catch;
-use futures_util::future::BoxFuture;
+use coppice_vmm::Meter;
+use futures_util::FutureExt;
 use jiff::Timestamp;
-use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use self::checkpoints::Checkpoints;
 use self::health::Health;
-use crate::capture::{Flush, Keep};
-use crate::error::{Error, Result};
+use crate::admission::Slot;
 use crate::history::Watch;
-use crate::instance::Instance;
-use crate::keys::Slot;
-use crate::member::Exclusive;
-use crate::merge::Merged;
-use crate::node::Node;
-use crate::record::{self, Record};
-use crate::store::Snapshot;
-use crate::table::Status;
-use crate::volumes::Hold;
+use crate::request::{Command, Message, Request};
+use crate::services::Services;
+use crate::table::{Inbox, Status};
 
 /// How long to wait before trying again what failed at a deadline.
 const RETRY_SECONDS: u32 = 10;
 
-type Job = Box<dyn for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, ()> + Send>;
-pub(crate) type Queue = mpsc::UnboundedSender<Job>;
-
-pub(crate) enum State {
-    Running(Box<Instance>),
-    /// Paused or hibernated, as its record says.
-    Saved(Arc<Snapshot>),
-    Gone,
-}
-
-/// What a sandbox keeps from others.
-#[derive(Default)]
-pub(crate) struct Claims {
-    /// While it runs.
-    pub(crate) slot: Option<Slot>,
-    pub(crate) holds: Vec<Hold>,
-    pub(crate) until_recorded: Vec<Exclusive>,
-}
-
-impl Claims {
-    pub(crate) fn of(slot: Slot) -> Self {
-        Self { slot: Some(slot), ..Self::default() }
-    }
-}
+pub(crate) type LiveState = State<Box<dyn Instance>, Arc<Snapshot>>;
 
 pub(crate) struct Sandbox {
-    node: Arc<Node>,
+    services: Arc<Services>,
     record: Arc<Record>,
-    state: State,
-    claims: Claims,
+    state: LiveState,
+    /// Present while it counts as running.
+    slot: Option<Slot>,
     watch: Arc<Watch>,
-    queue: Queue,
     /// At most one merge.
     merging: JoinSet<Result<Merged>>,
     retry_at: Timestamp,
+    /// A write that failed may have taken effect all the same, so the catalog may lack the device
+    /// state that this task has. It is not parked until a later write succeeds.
+    is_unconfirmed: bool,
     checkpoints: Checkpoints,
     health: Health,
 }
 
-enum Event {
-    Job(Job),
+/// What the task has waited for.
+enum Input {
+    Request(Message),
+    /// The node has closed.
+    Closed,
     Deadline,
     Lost(String),
     Merged(Result<Merged>),
@@ -103,74 +73,64 @@ enum Event {
     Probed(bool),
 }
 
-impl Status {
-    /// Runs `work` in the sandbox's task, after all that was asked before.
-    pub(crate) async fn ask<T: Send + 'static>(
-        &self,
-        node: &Node,
-        work: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let ((reply, answer), asker) = (oneshot::channel(), Span::current());
-        let job: Job = Box::new(|sandbox| {
-            Box::pin(async { drop(reply.send(work(sandbox).await)) }.instrument(asker))
-        });
-        // If the task has ended, or the job panics, the job is dropped and `answer` says so.
-        let _ = self.queue.send(job);
-        answer.await.map_err(|_| match self.queue.is_closed() {
-            true => node.table.missing(&self.record.owner, &self.record.id),
-            false => Error::Internal("the node met a bug of its own; see its log".into()),
-        })?
-    }
-}
-
 impl Sandbox {
-    /// Starts the task of a sandbox that the catalog has.
-    pub(crate) fn spawn(
-        node: &Arc<Node>,
-        record: Arc<Record>,
-        mut state: State,
-        mut claims: Claims,
-    ) {
-        claims.until_recorded.clear();
-        let watch = Watch::new(&record.id, &node.history);
-        if let State::Running(instance) = &mut state {
-            instance.observe(&record, &watch);
-        }
-        let (queue, jobs) = mpsc::unbounded_channel();
-        let (merging, retry_at, checkpoints) = (JoinSet::new(), Timestamp::MIN, Checkpoints::new());
-        let sandbox = Self {
-            node: node.clone(),
+    /// For a sandbox that the catalog has.
+    pub(crate) fn new(
+        services: &Arc<Services>,
+        (record, watch): (Arc<Record>, Arc<Watch>),
+        state: LiveState,
+        slot: Option<Slot>,
+    ) -> Self {
+        let mut sandbox = Self {
+            services: services.clone(),
             record,
             state,
-            claims,
+            slot,
             watch,
-            queue,
-            merging,
-            retry_at,
-            checkpoints,
+            merging: JoinSet::new(),
+            retry_at: Timestamp::MIN,
+            is_unconfirmed: false,
+            checkpoints: Checkpoints::new(),
             health: Health::default(),
         };
-        sandbox.publish();
-        node.tasks.spawn(sandbox.run(jobs));
+        sandbox.observe();
+        sandbox
     }
 
-    async fn run(mut self, mut jobs: mpsc::UnboundedReceiver<Job>) {
+    /// Starts its task. One that has no `inbox` is not in the table yet, and is added.
+    pub(crate) fn spawn(self, inbox: Option<Inbox>) {
+        let inbox = inbox.unwrap_or_else(|| self.services.table.add(self.status()));
+        self.services.tasks.clone().spawn(self.run(inbox).boxed());
+    }
+
+    async fn run(mut self, mut inbox: Inbox) {
         while !matches!(self.state, State::Gone) {
-            let event = self.next(&mut jobs).await;
+            if self.may_park() && self.services.table.park(&self.record, &inbox) {
+                return;
+            }
+            let input = self.next(&mut inbox).await;
             // Boxed, so that an idle sandbox does not hold the room for a transition.
-            if catch("a sandbox's task", Box::pin(self.apply(event))).await.is_none() {
-                Box::pin(self.recover_from_panic()).await;
+            if catch("a sandbox's task", self.apply(input).boxed()).await.is_none() {
+                self.recover_from_panic().boxed().await;
             }
         }
     }
 
+    fn may_park(&self) -> bool {
+        matches!(self.state, State::Paused(_))
+            && self.merging.is_empty()
+            && !self.is_unconfirmed
+            && self.retry_at < Timestamp::now()
+            && self.record.deadline().is_none_or(|at| at > Timestamp::now())
+    }
+
     /// Leaves the sandbox as a transition that failed would: running if it was, and so recorded.
     async fn recover_from_panic(&mut self) {
-        self.retry_at = record::after(RETRY_SECONDS);
+        self.retry_at = clock::after(RETRY_SECONDS);
         match &self.state {
-            State::Gone => return self.node.table.remove(&self.record),
-            State::Running(instance) => instance.thaw().await,
-            State::Saved(_) => {}
+            State::Gone => return self.services.table.remove(&self.record),
+            State::Running(vm) => vm.thaw().await,
+            _ => {}
         }
         self.publish();
         if let Err(error) = self.confirm().await {
@@ -178,7 +138,7 @@ impl Sandbox {
         }
     }
 
-    async fn next(&mut self, jobs: &mut mpsc::UnboundedReceiver<Job>) -> Event {
+    async fn next(&mut self, inbox: &mut Inbox) -> Input {
         let deadline = self.record.deadline();
         let wait = deadline.map(|at| Timestamp::now().duration_until(at.max(self.retry_at)));
         let deadline = async {
@@ -189,52 +149,42 @@ impl Sandbox {
             }
         };
         let lost = async {
-            match &self.state {
-                State::Running(instance) => instance.lost().await,
-                _ => std::future::pending().await,
+            match self.state.vm() {
+                Some(vm) => vm.lost().await,
+                None => std::future::pending().await,
             }
         };
         tokio::select! {
             biased;
-            reason = lost => Event::Lost(reason),
-            () = deadline => Event::Deadline,
-            Some(merged) = self.merging.join_next() => Event::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
-            step = self.checkpoints.next(&self.record) => Event::Checkpoint(step),
-            has_answered = self.health.next(&self.state) => Event::Probed(has_answered),
-            Some(job) = jobs.recv() => Event::Job(job),
+            reason = lost => Input::Lost(reason),
+            () = deadline => Input::Deadline,
+            Some(merged) = self.merging.join_next() => Input::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
+            step = self.checkpoints.next(&self.record) => Input::Checkpoint(step),
+            has_answered = self.health.next(self.state.vm().map(|vm| vm.link())) => Input::Probed(has_answered),
+            message = inbox.recv() => message.map_or(Input::Closed, Input::Request),
         }
     }
 
-    async fn apply(&mut self, event: Event) {
-        let (what, result) = match event {
-            Event::Job(job) => return job(self).await,
-            Event::Merged(merged) => ("merge", async { self.take_merged(merged?).await }.await),
-            Event::Checkpoint(step) => ("take a checkpoint", self.secure(step).await),
-            Event::Probed(has_answered) => {
+    async fn apply(&mut self, input: Input) {
+        let (what, result) = match input {
+            Input::Request(message) => return self.answer(message.0).instrument(message.1).await,
+            Input::Closed => {
+                self.leave();
+                return;
+            }
+            Input::Merged(merged) => ("merge", async { self.take_merged(merged?).await }.await),
+            Input::Checkpoint(step) => ("take a checkpoint", self.advance_checkpoint(step).await),
+            Input::Probed(has_answered) => {
                 ("record its health", self.note_probe(has_answered).await)
             }
             // It is taken up again from its row, as after a crash of the node.
-            Event::Lost(detail) if self.record.checkpoint.is_some() => {
-                self.node.history.note(&self.record.id, records::Event::VmFailed { detail });
+            Input::Lost(detail) if self.record.checkpoint.is_some() => {
+                self.services.history.note(&self.record.id, records::Event::VmFailed { detail });
                 self.depart().await;
-                return self.node.store.member.iter().for_each(|it| it.doubt(&self.record.id));
+                return self.services.ownership.recheck(&self.record.id);
             }
-            Event::Lost(reason) => ("clean up", self.end(EndReason::Lost, Some(reason)).await),
-            Event::Deadline => {
-                let policy = self.record.policy;
-                let must_wake = self.record.is_spilled() && self.record.end_at > Timestamp::now();
-                let result = match policy.auto_pause && !self.record.is_paused() {
-                    _ if must_wake => self.rouse().await,
-                    true => {
-                        self.pause(Keep::memory_if(!policy.auto_pause_disk_only), Flush::Try).await
-                    }
-                    false => self.end(EndReason::Expired, None).await,
-                };
-                if result.is_err() {
-                    self.retry_at = record::after(RETRY_SECONDS);
-                }
-                ("expire or wake", result)
-            }
+            Input::Lost(reason) => ("clean up", self.end(EndReason::Lost, Some(reason)).await),
+            Input::Deadline => ("expire or wake", self.meet_deadline().await),
         };
         if let Err(error) = result
             && !matches!(error, Error::Elsewhere(_))
@@ -243,37 +193,126 @@ impl Sandbox {
         }
     }
 
+    async fn meet_deadline(&mut self) -> Result<()> {
+        let policy = self.record.policy;
+        let result = match self.state {
+            State::Spilled(_) if self.record.end_at > Timestamp::now() => self.wake().await,
+            State::Running(_) | State::Hibernated(_) | State::Spilled(_) if policy.auto_pause => {
+                self.pause(Keep::memory_if(!policy.auto_pause_disk_only), Flush::Try).await
+            }
+            _ => self.end(EndReason::Expired, None).await,
+        };
+        result.inspect_err(|_| self.retry_at = clock::after(RETRY_SECONDS))
+    }
+
+    /// An asker that has gone away gets no reply.
+    async fn answer(&mut self, request: Request) {
+        match request {
+            Request::Run(command, reply) => drop(reply.send(self.obey(command).await)),
+            Request::Connect(resume, grant, reply) => {
+                drop(reply.send(self.connect(resume, grant).await))
+            }
+            Request::RollBack { to, reboot, grant, reply } => {
+                drop(reply.send(self.roll_back(&to, reboot, grant).await));
+            }
+            Request::Capture { keep, flush, is_for_clones, reply } => {
+                let captured = self.capture(keep, flush, is_for_clones).await;
+                drop(reply.send(captured.map(|snapshot| (self.record.clone(), snapshot))));
+            }
+            Request::Visit(reply) => {
+                let woken = self.wake().await;
+                drop(reply.send(woken.map(|()| self.state.vm()?.link().visit())));
+            }
+            Request::Hibernate(unused, reply) => drop(reply.send(self.hibernate(unused).await)),
+            Request::HandOver { only_paused, reply } => {
+                drop(reply.send(self.hand_over(only_paused).await))
+            }
+            Request::Uncache(what, reply) => drop(reply.send(self.vm().map(|vm| vm.uncache(what)))),
+            Request::Leave(reply) => drop(reply.send(Ok(self.leave()))),
+        }
+    }
+
+    async fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Wait => Ok(()),
+            Command::Pause(keep, flush) => self.pause(keep, flush).await,
+            Command::Kill => self.end(EndReason::Killed, None).await,
+            Command::SetTimeout(seconds) => self.set_end(clock::after(seconds)).await,
+            Command::Refresh(seconds) => {
+                self.set_end(self.record.end_at.max(clock::after(seconds))).await
+            }
+            Command::SetRetention(seconds) => self.set_retention(seconds).await,
+            Command::SetEgress(egress) => self.set_egress(egress).await,
+            Command::CheckHealth => self.check_health().await,
+            Command::SaveVolumes => self.save_volumes(Flush::Must).await,
+            Command::Confirm => self.confirm().await,
+            Command::Depart => {
+                self.depart().await;
+                Ok(())
+            }
+            Command::Balloon(mib) => self.vm()?.balloon(mib).await,
+            Command::GiveWay(gives_way) => self.vm().map(|vm| vm.give_way(gives_way)),
+            Command::Compact => self.compact().await,
+            Command::Stall => self.stall().await,
+            Command::Spill => self.spill().await,
+        }
+    }
+
+    /// The state that `transition` leads to. It fails if that is not legal now.
+    fn after(&self, transition: Transition) -> Result<State> {
+        self.state.after(transition).ok_or_else(|| no_vm(&self.record))
+    }
+
+    fn vm(&mut self) -> Result<&mut dyn Instance> {
+        match &mut self.state {
+            State::Running(vm) => Ok(&mut **vm),
+            _ => Err(no_vm(&self.record)),
+        }
+    }
+
+    fn manifest(&self) -> &Manifest {
+        self.state.vm().map_or(&self.record.manifest, |vm| vm.manifest())
+    }
+
     fn status(&self) -> Status {
-        let instance =
-            if let State::Running(instance) = &self.state { Some(instance) } else { None };
+        let vm = self.state.vm();
         Status {
             record: self.record.clone(),
-            link: instance.map(|it| it.link.clone()),
-            meter: instance.map(|it| it.vm.meter()),
-            switch: instance.map(|it| it.vm.switch()),
-            queue: self.queue.clone(),
+            link: vm.map(|vm| vm.link().clone()),
+            meter: vm.and_then(|vm| vm.meter()),
+            switch: vm.map(|vm| vm.switch()),
             watch: self.watch.clone(),
         }
     }
 
     fn publish(&self) {
-        self.node.table.put(self.status());
+        self.services.table.update(self.status());
     }
 
     /// Makes new proxied requests wait in the queue until the next [`Self::publish`].
     fn hold_requests(&self) {
-        self.node.table.put(Status { link: None, ..self.status() });
+        self.services.table.update(Status { link: None, ..self.status() });
     }
 
-    /// Changes the record in a way that leaves the phase as it is.
+    /// Has what happens in a new VM recorded from here on.
+    fn observe(&mut self) {
+        if let State::Running(vm) = &mut self.state {
+            vm.link().configure(&self.record.ingress);
+            vm.observe(self.watch.clone());
+        }
+    }
+
+    async fn save(&mut self, record: &Record, state: &[u8]) -> Result<()> {
+        self.is_unconfirmed = true;
+        self.services.save(record, state).await.inspect(|()| self.is_unconfirmed = false)
+    }
+
+    /// Changes the record in a way that leaves the state as it is.
     async fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = Record::clone(&self.record);
         change(&mut record);
-        let state = match &self.state {
-            State::Saved(snapshot) => &snapshot.state[..],
-            _ => &[],
-        };
-        save(&self.node, &record, state).await?;
+        let state = self.state.snapshot().map(|saved| saved.state.clone()).unwrap_or_default();
+        self.save(&record, &state).await?;
         self.replace_record(record);
         self.publish();
         Ok(())
@@ -282,63 +321,50 @@ impl Sandbox {
     /// Follows the catalog. The layers that only the old record named can now be freed.
     fn replace_record(&mut self, record: Record) {
         let old = std::mem::replace(&mut self.record, Arc::new(record));
-        drop(self.node.store.pin(&old.layers()));
+        self.services.store.review(&old.layers());
     }
 
     /// Enters a state whose record the catalog has, and ends the VM of the one before.
-    async fn enter(&mut self, record: Record, mut state: State, event: records::Event) {
-        match &mut state {
-            State::Running(instance) => instance.observe(&record, &self.watch),
-            State::Saved(_) if record.is_paused() => {
-                (self.claims.slot, self.checkpoints) = (None, Checkpoints::new());
-            }
-            State::Saved(_) => {}
-            State::Gone => self.claims = Claims::default(),
-        }
+    async fn enter(&mut self, record: Record, state: LiveState, event: records::Event) {
         self.note_stall(self.stalled());
         self.health = Health::default();
         let before = std::mem::replace(&mut self.state, state);
         self.replace_record(record);
+        self.observe();
+        if matches!(self.state, State::Paused(_) | State::Gone) {
+            (self.slot, self.checkpoints) = (None, Checkpoints::new());
+        }
         // Before the VM ends, which takes time, so that a crash meanwhile does not lose the event.
         match event {
             // These are no steps in its life as clients know it, so webhooks are not told.
             records::Event::Hibernated | records::Event::Woken => {
-                self.node.history.note(&self.record.id, event);
+                self.services.history.note(&self.record.id, event);
             }
-            _ => self.node.history.mark(&self.record, event),
+            _ => self.services.history.mark(&self.record, event),
         }
         // Clients whose streams break ask at once whether the sandbox is still there.
         match self.state {
-            State::Gone => self.node.table.remove(&self.record),
+            State::Gone => self.services.table.remove(&self.record),
             _ => self.publish(),
         }
-        if let State::Running(instance) = before {
-            instance.end(&self.node).await;
+        if let State::Running(vm) = before {
+            vm.end().await;
         }
     }
 
     /// How long its present VM has waited for the host's CPUs.
-    pub(crate) fn stalled(&self) -> Duration {
-        let State::Running(instance) = &self.state else { return Duration::ZERO };
-        instance.vm.meter().stalled()
+    fn stalled(&self) -> Duration {
+        self.state.vm().and_then(|vm| vm.meter()).map_or(Duration::ZERO, Meter::stalled)
     }
 
     fn note_stall(&self, time: Duration) {
         let ms = time.as_millis().try_into().unwrap_or(u64::MAX);
         if ms > 0 {
-            self.node.history.note(&self.record.id, records::Event::Stalled { ms });
+            self.services.history.note(&self.record.id, records::Event::Stalled { ms });
         }
     }
 }
 
-/// Writes a sandbox's record, without syncing it.
-pub(crate) async fn save(node: &Node, record: &Record, state: &[u8]) -> Result<()> {
-    let mut steps = node.steps("record");
-    steps.fails_at("begin")?;
-    match &node.store.member {
-        Some(member) => member.save(record, state).await?,
-        None => node.store.catalog.put_sandbox(record.row(&record.layers(), state)).await?,
-    }
-    steps.lap("write");
-    Ok(())
+fn no_vm(record: &Record) -> Error {
+    Error::Conflict(format!("sandbox {} is paused", record.id))
 }

@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
+use coppice_cluster::Joining;
+use coppice_model::Size;
 use coppice_net::{DEFAULT_CONNECTIONS, Range, Subnet};
-use coppice_orchestrator::{Config, DataDir, Joining, Location, Rules, Size, Storage, Webhooks};
+use coppice_orchestrator::{Config, Rules, Webhooks};
 use coppice_protocol::memory::Hibernate;
+use coppice_store::{DataDir, Location, Storage};
 use coppice_vmm::EngineKind;
 
 use super::Settings;
@@ -140,9 +143,12 @@ impl Settings {
             engine,
             block,
             baseline: self.cpu_baseline,
-            cluster: self.joining()?,
             network: Some(network),
-            size: self.size(Size::DEFAULT),
+            library: coppice_library::Config {
+                size: self.size(Size::DEFAULT),
+                builds: self.builds,
+                cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
+            },
             registries: coppice_image::Access {
                 allowed: self.allow_registry.clone(),
                 mirrors: self.registry_mirror.clone(),
@@ -151,8 +157,6 @@ impl Settings {
                 ..Default::default()
             },
             storage: self.storage()?,
-            builds: self.builds,
-            cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
             record_seconds: self.record_time.map_or(3 * DAY, |time| time.0),
             webhooks: Webhooks {
                 urls: self.webhook.clone(),

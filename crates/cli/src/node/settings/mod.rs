@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use coppice_image::Mirror;
 use coppice_net::{Opening, Range, Subnet};
-use coppice_orchestrator::Location;
 use coppice_protocol::memory::Hibernate;
+use coppice_store::Location;
 use coppice_vmm::Baseline;
 use serde::Deserialize;
 

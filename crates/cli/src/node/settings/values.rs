@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use coppice_orchestrator::{Size, Wanted};
+use coppice_model::{Size, Wanted};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 

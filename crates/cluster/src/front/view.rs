@@ -1,0 +1,119 @@
+//! The nodes, as the catalog last had them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use coppice_catalog::{Catalog, NodeRow};
+use coppice_protocol::cluster::{Member, NodeState};
+use parking_lot::RwLock;
+
+use super::link::Link;
+use super::{Result, RoutingError};
+use crate::report::Report;
+
+/// How long a request waits for the catalog to say where something is.
+const LOOK_UP_LIMIT: Duration = Duration::from_secs(3);
+
+pub(crate) struct Peer {
+    pub(crate) id: String,
+    pub(crate) state: NodeState,
+    pub(crate) report: Report,
+    pub(crate) link: Arc<Link>,
+    /// By this front, since the report was read.
+    pub(crate) placed: AtomicU32,
+}
+
+type PeerMap = BTreeMap<String, Arc<Peer>>;
+
+pub(crate) struct View {
+    pub(crate) catalog: Arc<Catalog>,
+    peers: RwLock<Arc<PeerMap>>,
+    is_stale: AtomicBool,
+}
+
+pub(crate) async fn promptly<T>(
+    read: impl Future<Output = coppice_catalog::Result<T>>,
+) -> Result<T> {
+    let late = || coppice_catalog::Error::Away("it does not answer".into());
+    Ok(tokio::time::timeout(LOOK_UP_LIMIT, read).await.unwrap_or_else(|_| Err(late()))?)
+}
+
+fn state<R>(row: &NodeRow<R>) -> NodeState {
+    match (row.lapsed, row.is_open) {
+        (Some(_), _) => NodeState::Away,
+        (None, true) => NodeState::Ready,
+        (None, false) => NodeState::Draining,
+    }
+}
+
+impl View {
+    pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
+        Self { catalog, peers: RwLock::default(), is_stale: AtomicBool::default() }
+    }
+
+    pub(crate) fn peers(&self) -> Arc<PeerMap> {
+        self.peers.read().clone()
+    }
+
+    /// The catalog did not answer the last time.
+    pub(crate) fn is_stale(&self) -> bool {
+        self.is_stale.load(Relaxed)
+    }
+
+    /// Reads one node, or all.
+    pub(crate) async fn refresh(&self, id: Option<&str>) -> Result<()> {
+        let rows = promptly(self.catalog.nodes::<Report>(id)).await;
+        self.is_stale.store(rows.is_err(), Relaxed);
+        let (rows, mut known) = (rows?, self.peers.write());
+        let mut peers = if id.is_some() { PeerMap::clone(&known) } else { PeerMap::new() };
+        peers.extend(rows.into_iter().filter_map(|row| {
+            let (state, report) = (state(&row), row.report?);
+            // Connections to a node that has been away may lead nowhere.
+            let is_same = |old: &&Arc<Peer>| {
+                (&old.report.url, &old.report.certificate) == (&report.url, &report.certificate)
+                    && (old.state == NodeState::Away) == (state == NodeState::Away)
+            };
+            let link = known.get(&row.id).filter(is_same).map(|old| old.link.clone());
+            let link = link.or_else(|| Link::to(&report).map(Arc::new))?;
+            Some((
+                row.id.clone(),
+                Arc::new(Peer { id: row.id, state, report, link, placed: 0.into() }),
+            ))
+        }));
+        *known = Arc::new(peers);
+        Ok(())
+    }
+
+    pub(crate) async fn peer(&self, id: &str) -> Result<Arc<Peer>> {
+        if !self.peers().contains_key(id) {
+            self.refresh(Some(id)).await?;
+        }
+        self.peers().get(id).cloned().ok_or_else(|| RoutingError::NoSuchNode(id.to_owned()))
+    }
+
+    /// One node or all, as the catalog has them now.
+    pub(crate) async fn members(&self, id: Option<&str>) -> Result<Vec<Member>> {
+        let member = |row: NodeRow<Option<Report>>| {
+            let state = state(&row);
+            let Report { version, url, runtime, cores, memory, paused, starting, .. } =
+                row.report?;
+            Some(Member {
+                node_id: row.id,
+                state,
+                url,
+                version,
+                engine: runtime.engine.to_string(),
+                cpu_count: cores,
+                cpu_model: runtime.cpu.model.clone(),
+                cpu_baseline: runtime.cpu.baseline.map(|it| it.to_string()),
+                running: memory.awake + memory.hibernated,
+                paused,
+                starting,
+                memory,
+            })
+        };
+        Ok(self.catalog.nodes(id).await?.into_iter().filter_map(member).collect())
+    }
+}

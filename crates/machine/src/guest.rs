@@ -1,0 +1,150 @@
+//! What the node itself asks of envd. Every answer is untrusted, and bounded in size and time.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use coppice_model::{Context, Result, ids};
+use coppice_protocol::control::{self, Init};
+use coppice_protocol::envd;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::{Request, Response, StatusCode};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::instance::Flush;
+use crate::link::{Body, Link, Ports, call};
+
+const MAX_ANSWER: usize = 64 << 10;
+const CLOCK_LIMIT: Duration = Duration::from_secs(60);
+const PREPARE_LIMIT: Duration = Duration::from_secs(15);
+const FLUSH_LIMIT: Duration = Duration::from_secs(120);
+const FLUSH_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const HEALTH_LIMIT: Duration = Duration::from_secs(10);
+
+/// Waits for envd to listen, gives it its identity, and returns its stream of events. Callers
+/// set the time limit.
+pub async fn init(ports: &dyn Ports, mut init: Init) -> io::Result<Incoming> {
+    let stream = loop {
+        // A guest that is still booting refuses, or does not answer. Starting again keeps the
+        // kernel's pauses between attempts short.
+        match timeout(Duration::from_secs(2), ports.connect(control::PORT)).await {
+            Ok(Ok(stream)) => break stream,
+            _ => sleep(Duration::from_millis(20)).await,
+        }
+    };
+    init.now_nanos = now_nanos();
+    init.entropy = ids::random_bytes();
+    match call(stream, post(control::INIT_ROUTE, serde_json::to_vec(&init)?)?).await? {
+        response if response.status().is_success() => Ok(response.into_body()),
+        // A guest that cannot do what the client asked for, such as a mount over a file.
+        response if response.status() == StatusCode::BAD_REQUEST => {
+            Err(io::Error::new(io::ErrorKind::InvalidInput, refusal(response).await))
+        }
+        response => Err(refusal(response).await),
+    }
+}
+
+fn now_nanos() -> u64 {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    u64::try_from(now.as_nanos()).unwrap_or(u64::MAX)
+}
+
+fn post(route: &str, body: Vec<u8>) -> io::Result<Request<Body>> {
+    let body = Full::from(body).map_err(Into::into).boxed_unsync();
+    Request::post(route).body(body).map_err(io::Error::other)
+}
+
+/// Posts to a control route. False if the guest is busy.
+pub async fn order(link: &Link, route: &str, body: Vec<u8>, limit: Duration) -> io::Result<bool> {
+    let order = async {
+        let response = link.control(post(route, body)?).await?;
+        match response.status() {
+            StatusCode::CONFLICT => Ok(false),
+            _ => read(response).await.map(|_| true),
+        }
+    };
+    timeout(limit, order).await?
+}
+
+/// Corrects the clock of a guest that has stood still. One that does not answer stays late.
+pub async fn set_clock(link: Arc<Link>) {
+    // The first request after a restore is slow, so its time is stale when it arrives.
+    for _ in 0..2 {
+        let _ =
+            order(&link, control::CLOCK_ROUTE, now_nanos().to_string().into(), CLOCK_LIMIT).await;
+    }
+}
+
+/// Readies a guest for a capture that may be restored more than once, so that its programs draw
+/// other numbers in each clone. A guest that does not answer, or whose envd predates
+/// the route, is captured all the same.
+pub async fn prepare_clone(link: &Link) {
+    if let Err(error) = order(link, control::PREPARE_CLONE_ROUTE, Vec::new(), PREPARE_LIMIT).await {
+        tracing::warn!(%error, "the guest did not prepare to be cloned");
+    }
+}
+
+/// Has the guest write out its files. A guest with much to write gets the time for that, and
+/// one whose envd is silent does not: that fails before the SDKs would give up.
+pub async fn flush(link: &Link, flush: Flush) -> Result<()> {
+    let patience = match flush {
+        Flush::No => return Ok(()),
+        Flush::Try => Duration::from_secs(15),
+        Flush::Must => Duration::from_secs(40),
+    };
+    let silence = async {
+        let mut answered = Instant::now();
+        loop {
+            tokio::time::sleep(FLUSH_PROBE_INTERVAL).await;
+            match check_health(link).await {
+                Ok(()) => answered = Instant::now(),
+                Err(error) if answered.elapsed() >= patience => return error,
+                Err(_) => {}
+            }
+        }
+    };
+    let flushed = tokio::select! {
+        flushed = order(link, control::SYNC_ROUTE, Vec::new(), FLUSH_LIMIT) => flushed.map(drop),
+        error = silence => Err(error),
+    };
+    flushed.step("flush the guest's files")
+}
+
+pub async fn check_health(link: &Link) -> io::Result<()> {
+    ask(link, get("/health", "")?).await.map(drop)
+}
+
+pub async fn metrics(link: &Link, token: &str) -> io::Result<envd::Metrics> {
+    Ok(serde_json::from_slice(&ask(link, get("/metrics", token)?).await?)?)
+}
+
+pub fn get(path: &str, token: &str) -> io::Result<Request<Body>> {
+    Request::get(path)
+        .header(envd::TOKEN_HEADER, token)
+        .body(Body::default())
+        .map_err(io::Error::other)
+}
+
+async fn ask(link: &Link, request: Request<Body>) -> io::Result<Bytes> {
+    let answer =
+        async { read(link.send(envd::PORT, request).await.map_err(io::Error::other)?).await };
+    timeout(HEALTH_LIMIT, answer).await?
+}
+
+/// The body of a successful answer.
+pub async fn read(response: Response<Incoming>) -> io::Result<Bytes> {
+    if !response.status().is_success() {
+        return Err(refusal(response).await);
+    }
+    let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await;
+    Ok(body.map_err(io::Error::other)?.to_bytes())
+}
+
+async fn refusal(response: Response<Incoming>) -> io::Error {
+    let status = response.status();
+    let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await.unwrap_or_default();
+    let text: String = String::from_utf8_lossy(&body.to_bytes()).chars().take(300).collect();
+    io::Error::other(format!("envd answered {status}: {}", text.escape_debug()))
+}

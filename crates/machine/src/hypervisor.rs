@@ -1,0 +1,70 @@
+//! How VMs are started, and taken over after a restart.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use coppice_model::{Drive, Error, Record, Result};
+use coppice_net::Policy;
+use coppice_protocol::control::Init;
+use coppice_store::{Pins, Snapshot};
+
+use crate::host::Host;
+use crate::instance::{Instance, Mode};
+use crate::microvm::MicroVm;
+
+pub struct Start<'a> {
+    pub snapshot: &'a Snapshot,
+    pub mode: Mode,
+    pub identity: Init,
+    /// What the guest may reach. Without one it has no network.
+    pub policy: Option<Policy>,
+    pub warm: Option<Warm>,
+    /// Told why a warm VM or a spare failed, if the start then went on without it.
+    pub on_unfit: &'a (dyn Fn(&Error) + Sync),
+}
+
+impl<'a> Start<'a> {
+    pub fn new(snapshot: &'a Snapshot, mode: Mode, identity: Init, policy: Option<Policy>) -> Self {
+        Self { snapshot, mode, identity, policy, warm: None, on_unfit: &|_| {} }
+    }
+}
+
+/// A VM that is restored and has run a shell, and stands still until a sandbox takes it.
+pub struct Warm {
+    /// Of the sandbox that it will be, since its VMM and its disk are named after that.
+    pub id: String,
+    pub(crate) vm: MicroVm,
+}
+
+pub type Adopted = std::result::Result<Box<dyn Instance>, Lost>;
+
+/// A running sandbox whose VM could not be taken over.
+pub struct Lost {
+    pub error: Error,
+    /// For each volume that it writes, the drive as the guest had flushed it.
+    pub volumes: Vec<Result<(Drive, Pins)>>,
+}
+
+#[async_trait]
+pub trait Hypervisor: Send + Sync {
+    fn host(&self) -> &Host;
+
+    /// Starts a VM, and returns once its envd has taken its identity.
+    async fn start(&self, start: Start<'_>) -> Result<Box<dyn Instance>>;
+
+    /// Takes over the VMs of `running` that an earlier run of the node left, and ends all others.
+    async fn adopt(&self, running: &[Record]) -> Result<Vec<Adopted>>;
+
+    /// Notes the demand for `snapshot`, and gives a warm VM of it if there is one.
+    fn take_warm(&self, _snapshot: &Arc<Snapshot>) -> Option<Warm> {
+        None
+    }
+
+    /// Ends the warm VMs of a template that was removed.
+    fn forget_warm(&self, _snapshot: &Snapshot) {}
+
+    /// How many warm VMs there are, and how many spares.
+    fn pooled(&self) -> (u32, u32) {
+        (0, 0)
+    }
+}

@@ -1,0 +1,284 @@
+//! A VMM with its disks, its memory view and its network namespace.
+
+mod capture;
+mod start;
+
+pub(crate) use start::Failure;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use coppice_blockd::{Disk, View};
+use coppice_model::{Manifest, Memory, Result};
+use coppice_net::{Attached, Policy};
+use coppice_protocol::error_chain;
+use coppice_store::{Pins, Snapshot};
+use coppice_tasks::blocking;
+use coppice_vmm::{Meter, Switch, Vm};
+use futures_util::future::{BoxFuture, select_all, try_join_all};
+use hyper::body::Incoming;
+use tokio::task::JoinSet;
+
+use crate::events::{self, Observer};
+use crate::guest;
+use crate::instance::{Instance, Keep, Mode, Then, Uncache};
+use crate::launcher::Launcher;
+use crate::link::Link;
+use crate::page_cache::ViewFile;
+use crate::parts::Parts;
+
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Dropping it releases everything, in the order of the fields.
+pub(crate) struct MicroVm {
+    pub(crate) vm: Vm,
+    /// The root disk, then the drives.
+    disks: Vec<Disk>,
+    view: Option<(View, Pins)>,
+    pub(crate) network: Attached,
+    link: Arc<Link>,
+    manifest: Manifest,
+    launcher: Arc<Launcher>,
+    balloon_mib: u32,
+    pins: Pins,
+    /// What envd reports, until [`Instance::observe`] reads it.
+    events: Option<Incoming>,
+    observer: JoinSet<Option<()>>,
+}
+
+impl MicroVm {
+    pub fn new(
+        launcher: &Arc<Launcher>,
+        vm: Vm,
+        disks: Vec<Disk>,
+        view: Option<View>,
+        network: Attached,
+        mut manifest: Manifest,
+    ) -> Self {
+        manifest.disks_mut().zip(&disks).for_each(|(chain, disk)| chain.layers = disk.layers());
+        let pins = launcher.store.pin(&manifest.layers());
+        let view = view.map(|view| {
+            let pins = launcher.store.pin(&view.layers());
+            (view, pins)
+        });
+        let link = Arc::new(Link::new(network.namespace.clone()));
+        Self {
+            vm,
+            disks,
+            view,
+            network,
+            link,
+            manifest,
+            launcher: launcher.clone(),
+            balloon_mib: 0,
+            pins,
+            events: None,
+            observer: JoinSet::new(),
+        }
+    }
+
+    pub fn view_file(&self) -> Option<ViewFile> {
+        self.view
+            .as_ref()
+            .map(|(view, _)| ViewFile { path: view.path().into(), layers: view.layers() })
+    }
+
+    /// The first write or flush that failed since this was last asked.
+    pub async fn write_errors(&self) -> Result<Option<String>> {
+        let mut first = None;
+        for disk in &self.disks {
+            first = first.or(disk.write_errors().await?);
+        }
+        Ok(first)
+    }
+}
+
+#[async_trait]
+impl Instance for MicroVm {
+    fn id(&self) -> &str {
+        self.vm.id()
+    }
+
+    fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    fn switch(&self) -> Switch {
+        self.vm.switch()
+    }
+
+    fn meter(&self) -> Option<Meter> {
+        Some(self.vm.meter())
+    }
+
+    fn observe(&mut self, observer: Arc<dyn Observer>) {
+        self.observer.spawn(events::follow(
+            observer.clone(),
+            self.link.clone(),
+            self.events.take(),
+        ));
+        self.network.on_refusal(move |target| observer.refused(target));
+    }
+
+    async fn enforce(&mut self, policy: Policy) -> Result<()> {
+        Ok(self.network.enforce(policy).await?)
+    }
+
+    async fn pause(&self) -> Result<()> {
+        Ok(self.vm.pause().await?)
+    }
+
+    async fn thaw(&self) {
+        if let Err(error) = self.vm.resume().await {
+            tracing::error!(vm = self.vm.id(), error = error_chain(&error), "ending a stuck VM");
+            self.vm.kill().await;
+        }
+    }
+
+    async fn make_room(&self) -> Result<()> {
+        let capacity = &self.launcher.capacity;
+        capacity.ensure_above_last_reserve("saving a sandbox")?;
+        let reading = capacity.disk();
+        if reading.space.available < reading.low_mark() + self.manifest.machine.memory_bytes() {
+            for disk in &self.disks {
+                // The first release's block daemon refuses this, and makes no write wait.
+                let _ = disk.favour().await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn capture(&mut self, keep: Keep, then: Then) -> Result<(Arc<Snapshot>, Duration)> {
+        self.snapshot(keep, then).await
+    }
+
+    async fn forget_saved(&self) -> Result<()> {
+        Ok(self.vm.forget_dirty().await?)
+    }
+
+    fn can_spill(&self) -> bool {
+        self.vm.can_spill()
+    }
+
+    async fn replace_vmm(self: Box<Self>, id: &str, saved: &Snapshot) -> Result<Box<dyn Instance>> {
+        self.vm.kill().await;
+        let Self { launcher, network, link, observer, vm, disks, view, .. } = *self;
+        drop((vm, disks, view));
+        let launch = async {
+            let (mut steps, slot) = (launcher.tasks.steps("start"), network.into());
+            let parts = Parts::gather(&launcher, id, saved, Mode::Shared, slot, &mut steps).await?;
+            Self::launch(&launcher, parts, &mut steps).await
+        };
+        let mut vm = launch.await.inspect_err(|_| link.end())?;
+        (vm.link, vm.observer) = (link.clone(), observer);
+        tokio::spawn(guest::set_clock(link));
+        Ok(Box::new(vm))
+    }
+
+    fn give_way(&self, gives_way: bool) {
+        self.vm.give_way(gives_way);
+    }
+
+    fn uncache(&self, what: Uncache) -> BoxFuture<'static, Result<()>> {
+        let (dir, view) = (self.launcher.store.local.clone(), self.view_file());
+        let chain = self.manifest.memory.iter().flat_map(|memory| memory.chain.layers.clone());
+        let layers: Vec<_> = chain.chain(view.iter().flat_map(|it| it.layers.clone())).collect();
+        let disk = (what >= Uncache::Swap).then(|| self.disks[0].uncache());
+        Box::pin(async move {
+            blocking(move || {
+                let view = view.filter(|_| what >= Uncache::FreeMemory);
+                view.map(|view| view.uncache_gaps(&dir)).transpose()?;
+                layers.into_iter().for_each(|layer| dir.uncache(layer));
+                Result::Ok(())
+            })
+            .await?;
+            Ok(try_join_all(disk).await.map(drop)?)
+        })
+    }
+
+    async fn balloon(&mut self, mib: u32) -> Result<()> {
+        if mib != self.balloon_mib {
+            self.vm.balloon(mib).await?;
+            self.balloon_mib = mib;
+        }
+        Ok(())
+    }
+
+    async fn seal(&mut self) -> Result<()> {
+        let mut sealed = Ok(());
+        for disk in &mut self.disks {
+            sealed = sealed.and(disk.seal().await);
+        }
+        self.rebase(None);
+        Ok(sealed?)
+    }
+
+    async fn restack(&mut self, manifest: &Manifest) -> Result<()> {
+        let mut restacked = Ok(());
+        for (index, disk) in self.disks.iter_mut().enumerate() {
+            let layers = manifest.disks().nth(index).map_or(&[][..], |chain| &chain.layers);
+            restacked = restacked.and(disk.restack(layers).await);
+        }
+        self.rebase(None);
+        Ok(restacked?)
+    }
+
+    fn rebase(&mut self, memory: Option<Memory>) {
+        let disks = self.manifest.disks_mut().zip(&self.disks);
+        disks.for_each(|(chain, disk)| chain.layers = disk.layers());
+        self.manifest.memory = memory.or(self.manifest.memory.take());
+        self.pins = self.launcher.store.pin(&self.manifest.layers());
+    }
+
+    async fn lost(&self) -> String {
+        let disks_lost: Vec<_> = self.disks.iter().map(|disk| Box::pin(disk.lost())).collect();
+        let view_lost = async {
+            match &self.view {
+                Some((view, _)) => view.lost().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            (why, ..) = select_all(disks_lost) => why,
+            words = self.vm.exited() => match words.is_empty() {
+                true => "its VM ended".to_owned(),
+                false => format!("its VM ended: {words}"),
+            },
+            () = view_lost => "the block daemon lost its memory".to_owned(),
+        }
+    }
+
+    async fn end(mut self: Box<Self>) {
+        self.link.end();
+        if tokio::time::timeout(KILL_PATIENCE, self.vm.kill()).await.is_err() {
+            // It may be in a read that waits for the repository. Releasing its disks ends that.
+            self.disks.clear();
+            self.vm.kill().await;
+        }
+        self.launcher.tasks.clone().spawn(Box::pin(async move {
+            let Self { disks, view, pins, .. } = *self;
+            let mut result = Ok(());
+            for disk in disks {
+                result = result.and(disk.detach().await);
+            }
+            if let Some((view, _pins)) = view {
+                view.release().await;
+            }
+            drop(pins);
+            if let Err(error) = result {
+                tracing::warn!(error = error_chain(&error), "cannot release a VM's storage");
+            }
+        }));
+    }
+
+    fn leave(self: Box<Self>) {
+        self.link.end();
+        std::mem::forget(self);
+    }
+}

@@ -1,0 +1,101 @@
+//! Makes warm VMs, and hands them over.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_layers::LayerId;
+use coppice_model::{Context, Egress, Result, ids};
+use coppice_net::Policy;
+use coppice_protocol::control::Init;
+use coppice_store::Snapshot;
+use coppice_tasks::Tasks;
+use tokio::time::timeout;
+
+use super::stock::Item;
+use crate::exec::Shell;
+use crate::hypervisor::Warm;
+use crate::instance::{Instance, Mode};
+use crate::launcher::Launcher;
+use crate::link::Link;
+use crate::microvm::MicroVm;
+
+/// An emulator translates code when it first runs, and a VMM maps pages when they are first
+/// touched. The first round takes other paths than all later ones, so there are two.
+const ROUNDS: usize = 2;
+const LIMIT: Duration = Duration::from_secs(60);
+
+impl Item for Warm {
+    const NAME: &str = "warm VM";
+    type Spec = Arc<Snapshot>;
+    type Kind = Vec<LayerId>;
+
+    fn kind(snapshot: &Arc<Snapshot>) -> Vec<LayerId> {
+        snapshot.manifest.layers()
+    }
+
+    async fn make(launcher: &Arc<Launcher>, snapshot: &Arc<Snapshot>) -> Result<Self> {
+        let id = ids::id();
+        let identity = snapshot.manifest.identity(&id, &ids::token());
+        let network = Box::pin(async {
+            let mut network = launcher.network()?.take().await?;
+            // It runs before its policy is known.
+            network
+                .enforce(Egress { internet: Some(false), ..Egress::default() }.policy()?)
+                .await?;
+            Ok(network.into())
+        });
+        let pass = launcher.capacity.pass()?;
+        let mut vm =
+            MicroVm::start(launcher, snapshot, Mode::Warm, identity.clone(), network).await?;
+        drop(pass);
+        let mut steps = launcher.tasks.steps("warm");
+        let exercise =
+            async { timeout(LIMIT, exercise(&mut vm, identity)).await.step("warm a VM")? };
+        let exercised = launcher.tasks.until_closing(exercise).await;
+        let warm = Self { id, vm };
+        if let Err(error) = exercised {
+            warm.end().await;
+            return Err(error);
+        }
+        steps.lap("shell");
+        Ok(warm)
+    }
+
+    async fn end(self) {
+        Box::new(self.vm).end().await;
+    }
+}
+
+impl Warm {
+    /// Lets it run under `policy`, and returns once envd has taken `identity`.
+    pub(crate) async fn hand_over(
+        self,
+        tasks: &Tasks,
+        policy: Policy,
+        identity: Init,
+    ) -> Result<MicroVm> {
+        let (Self { mut vm, .. }, mut steps) = (self, tasks.steps("handover"));
+        vm.network.enforce(policy).await?;
+        steps.lap("network");
+        vm.vm.resume().await?;
+        steps.lap("vm");
+        vm.rename(identity).await?;
+        steps.lap("envd");
+        Ok(vm)
+    }
+}
+
+async fn exercise(vm: &mut MicroVm, identity: Init) -> Result<()> {
+    vm.vm.give_way(true);
+    for _ in 0..ROUNDS {
+        vm.rename(identity.clone()).await?;
+        // An identity resets all connections, so the sandbox's own link must have none yet.
+        let link = Arc::new(Link::new(vm.network.namespace.clone()));
+        let shell = Shell { link, token: identity.access_token.clone() };
+        shell.warm_up().await.step("run a shell")?;
+    }
+    vm.vm.pause().await?;
+    vm.vm.give_way(false);
+    // Most sandboxes ask for this one, and then have nothing to change.
+    Ok(vm.network.enforce(Policy::default()).await?)
+}

@@ -1,0 +1,202 @@
+//! From a request for a sandbox to its task.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use coppice_image::Credentials;
+use coppice_library::{Hold, Origin, StartFrom};
+use coppice_machine::Mode;
+use coppice_model::{
+    Drive, Egress, Error, Idempotency, Ingress, Lifecycle, Page, Phase, Record, Result, Selection,
+    State, Version, Wanted, clock, ids,
+};
+use coppice_protocol::api::StringMap;
+use coppice_protocol::records::Event;
+use coppice_store::{Exclusive, Snapshot};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+use tracing::Span;
+
+use super::Sandboxes;
+use crate::admission::{Grant, Purpose};
+use crate::history::Watch;
+use crate::sandbox::Sandbox;
+use crate::services::{Launch, Services};
+
+pub struct Create {
+    pub from: StartFrom,
+    pub size: Wanted,
+    pub mounts: Vec<Mount>,
+    pub timeout: u32,
+    pub metadata: StringMap,
+    pub env: StringMap,
+    pub policy: Lifecycle,
+    pub egress: Egress,
+    pub ingress: Ingress,
+    pub idempotency: Option<Idempotency>,
+    /// Boot from the template's disk instead of restoring its memory.
+    pub reboot: bool,
+}
+
+pub struct Mount {
+    pub path: String,
+    pub read_only: bool,
+    pub of: Content,
+}
+
+pub enum Content {
+    Volume(String),
+    Image { label: String, credentials: Option<Credentials>, disk_mib: Option<u64> },
+}
+
+/// A sandbox that is yet to start.
+struct Draft {
+    record: Record,
+    snapshot: Arc<Snapshot>,
+    is_pristine: bool,
+    /// The volumes that it writes, each locked until it is recorded.
+    writes: Vec<(Hold, Exclusive)>,
+}
+
+impl Sandboxes {
+    pub async fn create(self: &Arc<Self>, owner: &str, create: Create) -> Result<Arc<Record>> {
+        let Services { admission, hypervisor, ownership, store, tasks, .. } = &*self.services;
+        let writes = |it: &Mount| !it.read_only && matches!(it.of, Content::Volume(_));
+        if create.policy.checkpoint_seconds.is_some()
+            && (!ownership.is_shared() || create.mounts.iter().any(writes))
+        {
+            let why = "checkpointSeconds needs a cluster, and a sandbox that writes no volume";
+            return Err(Error::Invalid(why.into()));
+        }
+        let (mut alone, purpose, mut steps) =
+            (None, Purpose::New(Instant::now()), tasks.steps("create"));
+        if let Some(asked) = &create.idempotency {
+            alone = Some(store.exclusive(format!("create {owner} {}", asked.key)).await?);
+            let idempotency_key = Some(asked.key.clone());
+            let has_key = Selection { idempotency_key, ..Selection::all_of(owner) };
+            if let Some(record) = self.select(&has_key, Page::NEWEST).await?.pop() {
+                return (record.idempotency == create.idempotency)
+                    .then_some(record)
+                    .ok_or(Error::Mismatch);
+            }
+        }
+        let mode = if create.reboot { Mode::Boot } else { Mode::Shared };
+        let (id, timeout, mut draft) = (ids::id(), Some(create.timeout), None);
+        // All that is slow comes before the start. A client that gives up on it gets no sandbox.
+        let prepare = Box::pin(async {
+            draft = Some(self.draft(owner, &id, create).await?);
+            steps.lap("template");
+            Ok(())
+        });
+        let mut grant = admission.admit((owner, &id), purpose, Some(prepare)).await?;
+        steps.lap("queue");
+        let Draft { mut record, snapshot, is_pristine, writes } =
+            draft.ok_or_else(Error::panicked)?;
+        let is_usual =
+            is_pristine && mode.memory_of(&snapshot).is_some() && record.manifest.drives.is_empty();
+        let warm = is_usual.then(|| hypervisor.take_warm(&snapshot)).flatten();
+        record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
+        Span::current().record("sandbox", &record.id);
+        let holds;
+        (holds, grant.locks) = writes.into_iter().unzip();
+        let add = |this: Arc<Self>| async move {
+            let _alone = alone;
+            this.add(record, Launch { snapshot: &snapshot, mode, warm, timeout }, grant, holds)
+                .await
+        };
+        tasks.detached(self, add).await
+    }
+
+    /// Finds or makes all that a new sandbox starts from.
+    async fn draft(&self, owner: &str, id: &str, mut create: Create) -> Result<Draft> {
+        let library = &self.library;
+        let origin =
+            library.origin(owner, &create.from, create.size, create.mounts.len(), create.reboot);
+        let Origin { template_id, template_name, snapshot, is_pristine } = origin.await?;
+        let mut record = Record {
+            version: Version,
+            id: id.to_owned(),
+            owner: owner.to_owned(),
+            template_id,
+            template_name,
+            parent: None,
+            access_token: ids::token(),
+            metadata: create.metadata,
+            env: create.env,
+            policy: create.policy,
+            egress: create.egress,
+            ingress: create.ingress.with_new_token(),
+            volumes: Vec::new(),
+            idempotency: create.idempotency,
+            started_at: clock::now(),
+            end_at: clock::now(),
+            phase: Phase::Paused { at: clock::now() },
+            manifest: snapshot.manifest.clone(),
+            checkpoint: None,
+            recovered_from: None,
+            node: None,
+            tenure: 0,
+        };
+        let (mut disks, mut writes) = (Vec::new(), Vec::new());
+        create.mounts.sort_by_key(|mount| mount.path.len());
+        for Mount { path, read_only, of } in create.mounts {
+            let is_hidden = |drive: &Drive| Path::new(&drive.path).starts_with(&path);
+            if record.manifest.drives.iter().any(is_hidden) {
+                return Err(Error::Invalid(format!(
+                    "two drives would be at {path}; a snapshot keeps a copy of each that its sandbox had"
+                )));
+            }
+            let disk = match of {
+                Content::Volume(name) => {
+                    let (disk, claim) =
+                        library.volumes.mount(&mut record, &name, !read_only).await?;
+                    writes.extend(claim);
+                    disk
+                }
+                Content::Image { label, credentials, disk_mib } => {
+                    let usual = if read_only { 64 } else { library.config.size.disk_mib };
+                    library
+                        .images
+                        .cached_disk(owner, &label, credentials, disk_mib.unwrap_or(usual))
+                        .await?
+                }
+            };
+            record.manifest.drives.push(disk.manifest.as_drive(path, read_only));
+            disks.push(disk);
+        }
+        let snapshot =
+            self.services.store.snapshot(record.manifest.clone(), snapshot.state.clone());
+        Ok(Draft { record, snapshot, is_pristine, writes })
+    }
+
+    /// Starts a new sandbox that has been admitted, and its task.
+    pub(super) async fn add(
+        &self,
+        record: Record,
+        launch: Launch<'_>,
+        mut grant: Grant,
+        holds: Vec<Hold>,
+    ) -> Result<Arc<Record>> {
+        let services = &self.services;
+        let _settling = self.settling(&record.id).await;
+        let (record, vm) = services.start(record, launch, &grant).await?;
+        for lock in &grant.locks {
+            if let Err(error) = lock.check().await {
+                vm.end().await;
+                services.ownership.remove_later(&record);
+                return Err(error);
+            }
+        }
+        let (watch, record) = (Watch::new(&record.id, &services.history), Arc::new(record));
+        services.history.mark(&record, Event::Created);
+        services.table.keep_holds(&record.id, holds);
+        Sandbox::new(services, (record.clone(), watch), State::Running(vm), grant.slot.take())
+            .spawn(None);
+        Ok(record)
+    }
+
+    /// Held while the catalog may give this node a sandbox that is not in its table yet.
+    pub async fn settling(&self, id: &str) -> OwnedSemaphorePermit {
+        self.services.tasks.locks.lock(format!("settle {id}")).await
+    }
+}

@@ -1,0 +1,162 @@
+//! Makes many sandboxes from one capture: here, and in a cluster on other nodes too.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use coppice_machine::{Flush, Keep, Mode};
+use coppice_model::{Error, ForkBatch, Mounted, Record, Result, ids};
+use coppice_protocol::error_chain;
+use coppice_store::Snapshot;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::Sandboxes;
+use crate::admission::Purpose;
+use crate::services::Launch;
+
+const MAX_FORKS: u32 = 256;
+/// Up to this many for each core start sooner here than the capture could reach another node.
+const KEPT_TOGETHER: u32 = 2;
+
+type Children = Vec<Result<Arc<Record>>>;
+
+impl Sandboxes {
+    /// Each child succeeds or fails by itself.
+    pub async fn fork(
+        self: &Arc<Self>,
+        owner: &str,
+        id: &str,
+        count: u32,
+        timeout: u32,
+    ) -> Result<Children> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::Invalid(format!(
+                "count must be from 1 to {MAX_FORKS}, not {count}"
+            )));
+        }
+        let (source, asked) = (self.info(owner, id)?, Instant::now());
+        self.services.capacity.ensure_disk_room()?;
+        self.services
+            .tasks
+            .detached(self, |this| async move {
+                let mut steps = this.services.tasks.steps("fork");
+                let (parent, snapshot) =
+                    this.capture(&source, (Keep::Everything, Flush::No), true).await?;
+                steps.lap("capture");
+                let shares = this.shares(&snapshot, count);
+                let own = count - shares.iter().map(|(_, share)| share).sum::<u32>();
+                let (mut children, sent) = tokio::join!(
+                    this.start_children(&parent, &snapshot, own, timeout, asked),
+                    this.start_elsewhere(&parent, &snapshot, shares, timeout)
+                );
+                children.extend(sent);
+                // What the others did not start is tried here.
+                let left = count.saturating_sub(children.len().try_into().unwrap_or(count));
+                children
+                    .extend(this.start_children(&parent, &snapshot, left, timeout, asked).await);
+                steps.lap("children");
+                Ok(children)
+            })
+            .await
+    }
+
+    /// Starts this node's share of another's fork, and returns those that started.
+    pub async fn start_batch(self: &Arc<Self>, batch: ForkBatch) -> Result<Vec<Arc<Record>>> {
+        let ForkBatch { parent, saved, count, timeout } = batch;
+        let snapshot = self.services.store.snapshot(saved.manifest.clone(), saved.state()?.into());
+        self.services
+            .tasks
+            .detached(self, |this| async move {
+                let children =
+                    this.start_children(&parent, &snapshot, count, timeout, Instant::now()).await;
+                Ok(children.into_iter().flatten().collect())
+            })
+            .await
+    }
+
+    /// How many go to each other node.
+    fn shares(&self, snapshot: &Snapshot, count: u32) -> Vec<(String, u32)> {
+        let together =
+            KEPT_TOGETHER * u32::try_from(self.services.tasks.cores).unwrap_or(MAX_FORKS);
+        let is_large = count > together || !self.services.capacity.has_room();
+        match snapshot.manifest.memory.as_ref().filter(|_| is_large) {
+            Some(memory) => self.services.ownership.spread(count, together, &memory.runtime),
+            None => Vec::new(),
+        }
+    }
+
+    async fn start_elsewhere(
+        &self,
+        parent: &Arc<Record>,
+        snapshot: &Snapshot,
+        shares: Vec<(String, u32)>,
+        timeout: u32,
+    ) -> Children {
+        if shares.is_empty() {
+            return Vec::new();
+        }
+        if let Err(error) = self.services.store.publish(snapshot.manifest.layers()).await {
+            tracing::warn!(error = error_chain(&error), "a fork stays on one node");
+            return Vec::new();
+        }
+        let sent = shares.into_iter().map(async |(node, count)| {
+            let batch =
+                ForkBatch { parent: parent.clone(), saved: snapshot.portable(), count, timeout };
+            let own = |child| Ok(Arc::new(Record { node: Some(node.clone()), ..child }));
+            match self.services.ownership.start_children(&node, &batch).await {
+                Ok(children) => children.into_iter().map(own).collect::<Children>(),
+                Err(error) => {
+                    let why = || Error::Unavailable(format!("the node {node} broke off: {error}"));
+                    (0..count).map(|_| Err(why())).collect()
+                }
+            }
+        });
+        join_all(sent.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+    }
+
+    async fn start_children(
+        self: &Arc<Self>,
+        parent: &Record,
+        snapshot: &Snapshot,
+        count: u32,
+        timeout: u32,
+        asked: Instant,
+    ) -> Children {
+        // Clones of a guest that does not answer will not answer either.
+        let hopeless = AtomicBool::new(false);
+        let child = async || {
+            if hopeless.load(Ordering::Relaxed) {
+                return Err(Error::Unresponsive);
+            }
+            let id = ids::id();
+            let grant = self
+                .services
+                .admission
+                .admit((&parent.owner, &id), Purpose::New(asked), None)
+                .await?;
+            // What a child writes to a volume stays its own.
+            let copy = |volume: &Mounted| Mounted { writes: false, ..volume.clone() };
+            let record = Record {
+                volumes: parent.volumes.iter().map(copy).collect(),
+                ingress: parent.ingress.with_new_token(),
+                idempotency: None,
+                id,
+                parent: Some(parent.id.clone()),
+                access_token: ids::token(),
+                checkpoint: None,
+                recovered_from: None,
+                tenure: 0,
+                ..parent.clone()
+            };
+            let launch =
+                Launch { snapshot, mode: Mode::Copies(count), warm: None, timeout: Some(timeout) };
+            let child = self.add(record, launch, grant, Vec::new()).await;
+            hopeless.fetch_or(matches!(child, Err(Error::Unresponsive)), Ordering::Relaxed);
+            child
+        };
+        // A few at a time, so that other clients' starts get their turns in between.
+        let children: Vec<_> = (0..count).map(|_| child()).collect();
+        stream::iter(children).buffer_unordered(self.services.tasks.cores * 4).collect().await
+    }
+}

@@ -1,0 +1,79 @@
+//! A simulation: the real orchestrator, library, store, catalog and cluster logic run over a fake
+//! machine and a paused clock, through seeded histories of requests and faults.
+//!
+//! Each history has a process of its own, so that its seed alone decides it. `docs/testing.md` says
+//! what is real, what is checked, and how to replay a failure.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a history fails")]
+
+mod catalog;
+mod checks;
+mod client;
+mod determinism;
+mod guest;
+mod history;
+mod machine;
+mod model;
+mod peers;
+mod world;
+
+use std::process::{Command, ExitCode, Output};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use clap::Parser;
+
+#[derive(Parser)]
+struct Options {
+    /// Replay the history with this seed, and show its log
+    #[arg(long)]
+    seed: Option<u64>,
+    /// How many histories to run
+    #[arg(long, default_value_t = 200)]
+    count: u64,
+    /// The seed of the first
+    #[arg(long, default_value_t = 0)]
+    from: u64,
+    /// With --seed, show nothing but a failure
+    #[arg(long)]
+    quiet: bool,
+}
+
+fn main() -> ExitCode {
+    let Options { seed, count, from, quiet } = Options::parse();
+    if let Some(seed) = seed {
+        history::run(seed, quiet);
+        return ExitCode::SUCCESS;
+    }
+    let (began, next, failures) = (Instant::now(), AtomicU64::new(from), AtomicU64::new(0));
+    let work = || {
+        while let seed = next.fetch_add(1, Relaxed)
+            && seed < from + count
+        {
+            let Output { status, stderr, .. } = spawn(seed, &["--quiet"]);
+            if !status.success() {
+                failures.fetch_add(1, Relaxed);
+                let why = String::from_utf8_lossy(&stderr);
+                println!("seed {seed} failed ({status}): {}", why.trim());
+                println!("    replay it with: make test-sim ARGS='--seed {seed}'");
+            }
+        }
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
+    let (seconds, failures) = (began.elapsed().as_secs_f64(), failures.into_inner());
+    let rate = count as f64 * 60.0 / seconds;
+    println!(
+        "simulation: {count} histories in {seconds:.1} s, {rate:.0} a minute, {failures} failed"
+    );
+    for seed in from..from + count.min(8) {
+        let [first, second] = [(); 2].map(|()| spawn(seed, &[]).stdout);
+        assert!(!first.is_empty() && first == second, "seed {seed} does not replay the same");
+    }
+    if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn spawn(seed: u64, more: &[&str]) -> Output {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--seed", &seed.to_string()]).args(more).output().unwrap()
+}
