@@ -8,7 +8,7 @@ import pytest
 from e2b import BuildException, Template, wait_for_port
 
 from lab import images, outside
-from lab.census import vmms
+from lab.census import matching
 from lab.guest import create, proxied, sh
 from lab.util import until
 
@@ -146,7 +146,7 @@ def test_failures_name_their_step_and_leave_no_template(node, host):
         with pytest.raises(BuildException, match=cause):
             build(template, "failing")
     assert not Template.exists("failing")
-    assert not vmms(host, "build-")
+    assert not matching(host, "build-")
 
 
 @pytest.mark.boots

@@ -8,7 +8,7 @@ import pytest
 from e2b import CommandExitException, Volume
 
 from lab import outside
-from lab.census import status, vmm
+from lab.census import cgroups, status, vmm
 from lab.guest import MIB, create, detach, proxied, route, sh, start_server
 from lab.host import OUTSIDE
 from lab.util import until
@@ -18,8 +18,7 @@ def test_a_vmm_has_limits_also_after_a_restart(node, host):
     sandbox = create()
     cpus = sandbox.get_info().cpu_count
     node.restart("KILL")
-    find = f"find /sys/fs/cgroup -type d -path '*/{host.cgroup}/*' -name '{sandbox.sandbox_id}-*'"
-    folders = host.run(find).split()
+    folders = cgroups(host, sandbox.sandbox_id)
 
     def limit(*names):
         files = " ".join(f"{folder}/{name}" for folder in folders for name in names)
@@ -33,7 +32,7 @@ def test_a_vmm_has_limits_also_after_a_restart(node, host):
     assert limit("cpu.max", "cpu.cfs_quota_us") == cpus * 100_000 + 50_000
     assert limit("pids.max") == cpus + 128
     sandbox.kill()
-    until("its cgroup to go", lambda: not host.attempt(find).out)
+    until("its cgroup to go", lambda: not cgroups(host, sandbox.sandbox_id))
 
 
 def test_envd_answers_through_a_fork_bomb(scale):

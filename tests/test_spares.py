@@ -1,12 +1,20 @@
 """Namespaces, disks and VMMs that are made before a start needs them."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Volume
 
-from lab.census import await_one_vmm_each, block_daemon, census, processes, settled_census, status
+from lab.census import (
+    await_one_vmm_each,
+    block_daemon,
+    census,
+    matching,
+    settled_census,
+    spares_taken,
+    status,
+    vmm,
+)
 from lab.guest import connect, create, fork, mark, marks, sh
 from lab.host import OUTSIDE
 from lab.memory import limited, memory
@@ -17,7 +25,8 @@ needs_vmms = pytest.mark.testhost("QEMU cannot start before its VM is known")
 
 @pytest.fixture(scope="module", autouse=True)
 def spares(node):
-    with node.configured("--spares 3"):
+    """A create that gets a warm VM takes no spare, so these tests have no warm VMs."""
+    with node.configured("--pool 0 --spares 3"):
         yield
 
 
@@ -29,19 +38,14 @@ def stock(node):
         until("a spare", lambda: memory(node)["spares"])
 
 
-def spares_taken(node, sandbox):
-    lines = node.host.attempt(f"grep 'takes a spare' {node.log} | grep {sandbox.sandbox_id}").out
-    return re.findall(r"spare-\w+", lines)
-
-
-def spare_vmms(host, name="spare-"):
-    return [pid for pid, argv in processes(host).items() if name in " ".join(argv)]
+def spare_vmms(host):
+    return matching(host, "spare-")
 
 
 def take(node, **options):
     stock(node)
     sandbox = create(**options)
-    assert spares_taken(node, sandbox)
+    assert spares_taken(node.host, sandbox.sandbox_id)
     return sandbox
 
 
@@ -56,10 +60,10 @@ def test_a_sandbox_on_a_spare_is_like_any_other(node, host):
     sandbox.pause()
     stock(node)
     assert marks(connect(sandbox.sandbox_id)) == written
-    assert len(spares_taken(node, sandbox)) == 2
+    assert len(spares_taken(host, sandbox.sandbox_id)) == 2
     stock(node)
     (child,) = fork(sandbox, 1)
-    assert spares_taken(node, child)
+    assert spares_taken(host, child.sandbox_id)
     assert marks(child) == written
     assert marks(closed) != written
 
@@ -116,7 +120,7 @@ def test_a_spare_outlasts_the_block_worker(node, host):
 def test_a_spare_vmm_is_jailed_and_cannot_write_shared_memory(node, host):
     stock(node)
     waiting = spare_vmms(host)
-    (pid,) = spare_vmms(host, *spares_taken(node, take(node)))
+    pid = vmm(host, take(node).sandbox_id)
     assert pid in waiting
     facts = status(host, pid)
     assert "0" not in facts["Uid"].split()
@@ -149,7 +153,7 @@ def test_nor_does_one_that_cannot_be_given_its_memory(node, host):
 
 def test_a_start_takes_the_address_of_a_spare_if_no_other_is_left(node):
     """The subnet has room for eight, and a sandbox with a volume takes no spare."""
-    with node.configured("--spares 1 --subnet 10.213.0.0/28"):
+    with node.configured("--pool 0 --spares 1 --subnet 10.213.0.0/28"):
         stock(node)
         volume = Volume.create("data")
         parent = create(volume_mounts={"/data": volume})

@@ -4,7 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from lab.census import vmms
+from lab.census import all_vmms, vmm, vmms
 from lab.guest import connect, create, detach, mark, marks, sh
 from lab.util import until
 
@@ -25,12 +25,13 @@ def await_checkpoint(cluster, sandbox):
         until("a checkpoint", lambda last=last: cluster.info(sandbox).get("checkpointAt") != last)
 
 
-def vms(node):
-    return vmms(node.host, "-no-user-config" if node.host.engine == "qemu" else "--api-sock")
+def vms(node, *sandboxes):
+    return [pid for each in sandboxes for pid in vmms(node.host, each.sandbox_id)]
 
 
-def vmm_states(node):
-    return [node.host.attempt(f"cut -d ' ' -f 3 /proc/{pid}/stat").out.strip() for pid in vms(node)]
+def frozen(node):
+    pids = all_vmms(node.host)
+    return [it for it in pids if node.host.attempt(f"grep '^State:.T' /proc/{it}/status").out]
 
 
 def test_a_drain_under_load_fails_no_request_and_ends_no_process(cluster):
@@ -62,7 +63,7 @@ def test_a_drain_under_load_fails_no_request_and_ends_no_process(cluster):
         assert all(each.result() for each in load[:-1])
         load[-1].result()
     assert {sandbox.sandbox_id for sandbox in running} <= set(drained["moved"])
-    assert (drained["paused"], len(vms(b))) == ([paused.sandbox_id], 0)
+    assert (drained["paused"], all_vmms(b.host)) == ([paused.sandbox_id], [])
     assert "b" not in cluster.states()
     for sandbox, pid in zip(running, sleepers, strict=True):
         assert cluster.holder(sandbox) in ("a", "c.tls")
@@ -94,7 +95,7 @@ def test_a_drain_that_runs_out_of_time_pauses_to_the_local_disk(cluster):
     with cluster.store.outage():
         drained = cluster.front.cli_json("drain b --grace 4s")
         b.await_exit()
-    assert (drained, vms(b)) == ({"paused": [sandbox.sandbox_id], "failed": {}}, [])
+    assert (drained, all_vmms(b.host)) == ({"paused": [sandbox.sandbox_id], "failed": {}}, [])
     cluster.mend()
     assert marks(connect(sandbox.sandbox_id)) == made
 
@@ -151,15 +152,16 @@ def test_a_node_that_is_cut_off_serves_on_freezes_and_cannot_commit(cluster):
     made = pause_safely(cluster, paused)
     await_checkpoint(cluster, guarded)
     kept = mark(plain)
+    stale = vms(b, guarded)
     with b.cut_off(cluster.front):
-        until("the freeze", lambda: "T" in vmm_states(b))
+        until("the freeze", lambda: frozen(b))
         until("the takeover", lambda: cluster.holder(guarded) not in ("b", None))
         connect(paused.sandbox_id, api_url=other.url)
-        assert (marks(paused), vmm_states(b).count("T")) == (made, 1)
+        assert (marks(paused), frozen(b)) == (made, stale)
         newer = [mark(guarded), mark(paused)]
         assert marks(plain) == kept
     cluster.mend()
-    until("its copy to end", lambda: len(vms(b)) == 1)
+    until("its copy to end", lambda: vms(b, guarded, paused, plain) == [vmm(b.host, plain.sandbox_id)])
     assert [marks(each) for each in (guarded, paused, plain)] == [*newer, kept]
     assert [cluster.holder(each) == "b" for each in (guarded, paused, plain)] == [
         False,
@@ -177,7 +179,7 @@ def test_a_node_that_is_wholly_cut_off_ends_what_was_given_up(cluster):
         cluster.nodes[0].request("DELETE", f"/sandboxes/{killed.sandbox_id}")
         until("both to go", lambda: not cluster.info(lost) and not cluster.info(killed))
         assert c.api("GET", f"/sandboxes/{lost.sandbox_id}")["state"] == "running"
-    until("their VMs to end", lambda: not vms(c))
+    until("their VMs to end", lambda: not vms(c, lost, killed))
     assert "was lost" in c.error(404, "GET", f"/sandboxes/{lost.sandbox_id}")
 
 
@@ -188,7 +190,7 @@ def test_a_write_under_an_earlier_tenure_is_refused(cluster):
     row = f"WHERE id = '{sandbox.sandbox_id}'"
     cluster.postgres.sql(f"UPDATE sandboxes SET node = 'a', tenure = tenure + 1 {row}")
     b.request("POST", f"/sandboxes/{sandbox.sandbox_id}/pause")
-    until("its VM to end", lambda: not vms(b))
+    until("its VM to end", lambda: not vms(b, sandbox))
     assert cluster.postgres.sql(f"SELECT labels FROM sandboxes {row} AND labels ? 'paused'") == []
 
 
@@ -215,7 +217,7 @@ def test_commands_go_on_while_the_database_is_away(cluster):
     cluster.postgres.crash()
     for _ in range(2):
         assert {sh(each, "echo on") for each in (*running, *through_other)} == {"on"}
-        until("the leases to end", lambda: vmm_states(b) == ["T"])
+        until("the leases to end", lambda: frozen(b) == [vmm(b.host, guarded.sandbox_id)])
     front.error(503, "POST", "/v2/sandboxes", {"templateID": "base"})
     front.error(503, "GET", "/v2/sandboxes")
     assert running[1].kill()
@@ -248,7 +250,7 @@ def test_a_failover_does_not_bring_back_what_a_rollback_undid(cluster):
     # No later checkpoint may hide the one that the rollback leaves.
     with a.fault("fail capture.begin"):
         a.api("POST", f"/sandboxes/{sandbox.sandbox_id}/rollback", {"snapshotID": snapshot})
-        until("the old VM to end", lambda: len(vms(a)) == 1)
-        a.host.run(f"kill -KILL {vms(a)[0]}")
+        until("the old VM to end", lambda: len(vms(a, sandbox)) == 1)
+        a.host.run(f"kill -KILL {vmm(a.host, sandbox.sandbox_id)}")
         until("it to come back", lambda: cluster.info(sandbox).get("recoveredFrom"))
     assert marks(sandbox) == kept

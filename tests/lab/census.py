@@ -32,8 +32,31 @@ def status(host: Host, pid: int, file: str = "status") -> dict[str, str]:
     return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
+def spares_taken(host: Host, sandbox_id: str) -> list[str]:
+    """The names of the spares on which a sandbox has started, oldest first."""
+    lines = host.attempt(f"grep 'takes a spare' {host.log} | grep -F -e {sandbox_id}").out
+    # A line may begin with the request's own sandbox, which in a fork is the parent.
+    return re.findall(rf"takes a spare.*{re.escape(sandbox_id)}.*?(spare-\w+)", lines)
+
+
+def vm_names(host: Host, sandbox_id: str) -> list[str]:
+    """How the names of a sandbox's VMMs and cgroups begin. A spare keeps its name when taken."""
+    return [sandbox_id, *spares_taken(host, sandbox_id)]
+
+
+def matching(host: Host, *words: str) -> list[int]:
+    """The processes that have any of `words` in their command line."""
+    lines = {pid: " ".join(argv) for pid, argv in processes(host).items()}
+    return [pid for pid, line in lines.items() if any(word in line for word in words)]
+
+
+def all_vmms(host: Host) -> list[int]:
+    """Those of warm VMs, spares and builds too."""
+    return matching(host, "-no-user-config" if host.engine == "qemu" else "--api-sock")
+
+
 def vmms(host: Host, sandbox_id: str) -> list[int]:
-    return [pid for pid, argv in processes(host).items() if sandbox_id in " ".join(argv)]
+    return matching(host, *vm_names(host, sandbox_id))
 
 
 def vmm(host: Host, sandbox_id: str) -> int:
@@ -41,16 +64,30 @@ def vmm(host: Host, sandbox_id: str) -> int:
     return pid
 
 
+def cgroups(host: Host, sandbox_id: str) -> list[str]:
+    """The folders of a sandbox's cgroup: one in version 2, and one for each controller in 1."""
+    names = " -o ".join(f"-name '{name}*'" for name in vm_names(host, sandbox_id))
+    find = f"find /sys/fs/cgroup -type d -path '*/{host.cgroup}/*' \\( {names} \\)"
+    # The search fails if any cgroup of the machine is removed meanwhile.
+    return host.attempt(find).out.split()
+
+
 def await_one_vmm_each(node: Node) -> None:
-    """Waits until the VMMs are exactly those of the sandboxes that are listed as running."""
+    """Waits until the VMMs are exactly those of the running sandboxes and of the node's pools."""
+    host = node.host
 
     def match() -> bool:
-        others = [argv for pid, argv in processes(node.host).items() if pid != node.pid]
+        pools = node.api("GET", "/node/memory")
+        # QEMU cannot start before its VM is known, so its spares have no process.
+        pooled = pools["warm"] + (pools["spares"] if host.engine == "firecracker" else 0)
+        others = [argv for pid, argv in processes(host).items() if pid != node.pid]
         lines = [" ".join(argv) for argv in others if argv[1:2] != ["blockd"]]
         running = [name for name, state in node.states().items() if state == "running"]
-        return len(lines) == len(running) and all(name in "".join(lines) for name in running)
+        return len(lines) == len(running) + pooled and all(
+            any(name in "".join(lines) for name in vm_names(host, each)) for each in running
+        )
 
-    until("one VMM for each running sandbox", match)
+    until("one VMM for each running sandbox, warm VM and spare", match)
 
 
 def block_daemon(host: Host) -> tuple[int, int]:
@@ -102,16 +139,34 @@ def settled_census(node: Node) -> Counter[str]:
 
 
 @contextmanager
+def short_of_memory(host: Host) -> Iterator[None]:
+    """Shows the host's nodes the first sign of memory pressure, on which they empty their pools."""
+    fake = f"{host.home}/meminfo"
+    host.put(fake, f"MemTotal: {1280 << 10} kB\nMemAvailable: {300 << 10} kB\n".encode())
+    host.run(f"mount -o bind {fake} /proc/meminfo")
+    try:
+        yield
+    finally:
+        host.run("umount -l /proc/meminfo")
+
+
+@contextmanager
 def no_leaks(node: Node) -> Iterator[None]:
-    """Once its sandboxes and snapshots are removed, the node holds no more than it did before."""
-    # Fills the pools of spare namespaces and devices.
+    """Once its sandboxes and snapshots are removed, the node holds no more than it did before.
+
+    The pools work as usual meanwhile, and are empty at both counts. At the second the server has
+    emptied them itself, since a restart would also clean up after a warm VM or spare that leaked.
+    """
+    node.restart()
+    # The first start and capture open files that stay open. Two starts are too few to fill a pool.
     first = node.api("POST", "/v2/sandboxes", {"templateID": "base"}, status=201)
-    node.api("POST", f"/sandboxes/{first['sandboxID']}/fork", {"count": 3}, status=201)
+    node.api("POST", f"/sandboxes/{first['sandboxID']}/fork", {"count": 1}, status=201)
     node.clear()
     before = settled_census(node)
     yield
     node.clear()
-    with suppress(TimeoutError):
-        until("the node to free everything", lambda: not census(node) - before, timeout=60)
-        return
-    raise AssertionError(f"leaked {dict(census(node) - before)}, on top of {dict(before)}")
+    with short_of_memory(node.host):
+        with suppress(TimeoutError):
+            until("the node to free everything", lambda: not census(node) - before, timeout=60)
+            return
+        raise AssertionError(f"leaked {dict(census(node) - before)}, on top of {dict(before)}")

@@ -46,9 +46,6 @@ def group(provider: str, install: str, count: int) -> float:
 
 
 with machine(sys.argv[1]) as host, running_node(host) as node, images.registry(host, False):
-    # As a node has it by default.
-    node.more = ("--pool 8", "")
-    node.restart()
     images.publish(host, "debian", images.debian_layer())
     for provider in PROVIDERS:
         print(json.dumps({"first trial": provider, "seconds": group(provider, "", 1)}), flush=True)

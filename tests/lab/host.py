@@ -66,6 +66,11 @@ class Host(ABC):
         self.cgroup = f"coppice-{scratch.name}"
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def log(self) -> str:
+        """The file to which all its nodes log."""
+        return f"{self.home}/node.log"
+
     @abstractmethod
     def boot(self) -> None: ...
 

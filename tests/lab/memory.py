@@ -7,7 +7,7 @@ from typing import Any
 
 from e2b import Sandbox
 
-from .census import status, vmm
+from .census import cgroups, status, vmm
 from .host import OUTSIDE, Host
 from .node import Node
 from .outside import ECHO_PORT
@@ -63,9 +63,7 @@ def private_mib(host: Host, sandbox: Sandbox) -> int:
 def limited(node: Node, sandbox: Sandbox, spare_mib: int) -> Iterator[None]:
     """Limits the cgroup above a sandbox's to what it holds and `spare_mib`."""
     host, names = node.host, "-name memory.max -o -name memory.limit_in_bytes"
-    own = PurePath(
-        host.run(f"find /sys/fs/cgroup -path '*/{sandbox.sandbox_id}-*' \\( {names} \\)")
-    )
+    own = PurePath(host.run(f"find {' '.join(cgroups(host, sandbox.sandbox_id))} {names}"))
     file = own.parents[1] / own.name
     try:
         host.run(f"echo {2048 << 20} >{file}")

@@ -31,7 +31,7 @@ class Node:
     def __init__(self, host: Host, folder: str = "seed") -> None:
         self.host = host
         self.data = f"{host.home}/{folder}"
-        self.log = f"{host.home}/node.log"
+        self.log = host.log
         # See `Steps` in the orchestrator.
         self.fault_file = f"{host.home}/fault"
         self.port = 8000
@@ -59,8 +59,7 @@ class Node:
         if flags is None:
             flags = f"{self.flags} {self.size} --listen 0.0.0.0:{self.port} --dns {OUTSIDE}"
             flags += f" --fault-file {self.fault_file} {self.more[0]}"
-        # Warm VMs would blur a census, so the tests that want them give --pool.
-        env = f"COPPICE_LOG={os.environ.get('LAB_LOG', 'info')} COPPICE_POOL=0 {env} {self.more[1]}"
+        env = f"COPPICE_LOG={os.environ.get('LAB_LOG', 'info')} {env} {self.more[1]}"
         pid = self.pid = self.host.spawn(f"env {env} {self.host.coppice} serve {flags}", self.log)
 
         def up() -> bool:
