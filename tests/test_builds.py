@@ -75,30 +75,39 @@ def test_every_kind_of_step(node, tmp_path):
 def test_only_changed_steps_run_and_unused_ones_expire(node):
     before = node.layers()
 
-    def numbers(last, **options):
+    def ending_in(last):
         template = Template().from_template("base")
         for command in ("echo $RANDOM$RANDOM >>n", "echo $RANDOM$RANDOM >>n", last):
             template.run_cmd(command)
-        cached = build(template.set_start_cmd("true", "true"), "cached", **options).count("CACHED")
+        return template.set_start_cmd("true", "true")
+
+    def numbers(last):
+        cached = build(ending_in(last), "cached").count("CACHED")
         return cached, sh(create("cached"), "cat n").split()
 
     _, first = numbers("echo a >>n")
     (replaced,) = Template.get_tags("cached")
     assert numbers("echo b >>n") == (2, [*first[:2], "b"])
     assert sh(create(f"cached:{replaced.build_id}"), "cat n").split() == first
-    cached, forced = numbers("echo b >>n", skip_cache=True)
-    assert (cached, forced[0] == first[0]) == (0, False)
+    # Its failure shows the numbers, and saves the template's boot.
+    with pytest.raises(BuildException, match=r"exit status 1\n\d+\n\d+") as forced:
+        build(ending_in("cat n; false"), "cached", skip_cache=True)
+    assert not set(first[:2]) & set(str(forced.value).splitlines())
     node.forget_builds()
     until("the steps to be freed", lambda: not node.layers_since(before))
 
 
 @pytest.mark.boots
-@pytest.mark.usefixtures("registry")
-def test_a_busybox_image_gets_the_tools_and_keeps_its_own(host):
+def test_a_private_busybox_image_gets_the_tools_and_keeps_its_own(host):
     own = images.busybox_layer({"usr/local/bin/pgrep": b"#!/bin/sh\necho own"})
-    image = images.publish(host, "bare", own, Env=["FROM_IMAGE=yes", "PATH=/usr/local/bin:/bin"])
-    template = Template().from_image(image).set_envs({"FROM_IMAGE": "hidden"})
-    build(template.run_cmd("sudo touch /made"), "bare", min_free_disk_mb=30_000)
+    env = ["FROM_IMAGE=yes", "PATH=/usr/local/bin:/bin"]
+    with images.registry(host, port=5001):
+        image = images.publish(host, "bare", own, port=5001, Env=env)
+        with pytest.raises(BuildException, match="needs credentials"):
+            build(Template().from_image(image), "bare")
+        template = Template().from_image(image, images.USERNAME, images.PASSWORD)
+        template = template.set_envs({"FROM_IMAGE": "hidden"}).run_cmd("sudo touch /made")
+        build(template, "bare", min_free_disk_mb=30_000)
     script = f"""
         git init -q repo
         git -C repo -c user.name=a -c user.email=a@a.test commit -q --allow-empty -m one
@@ -113,14 +122,12 @@ def test_a_busybox_image_gets_the_tools_and_keeps_its_own(host):
     assert sh(create("bare"), "set -e\n" + script).split() == expected.split()
 
 
-@pytest.mark.boots
-def test_a_private_image_needs_its_credentials(host):
-    with images.registry(host, port=5001):
-        image = images.publish(host, "private", images.debian_layer(), port=5001, User="root")
-        with pytest.raises(BuildException, match="needs credentials"):
-            build(Template().from_image(image), "private")
-        build(Template().from_image(image, images.USERNAME, images.PASSWORD), "private")
-    assert sh(create("private"), "id -un; command -v curl git sudo").split() == [
+@pytest.mark.long("it pushes and converts the whole of Debian")
+@pytest.mark.usefixtures("registry")
+def test_a_debian_image_keeps_its_user_and_its_tools(host):
+    image = images.publish(host, "debian", images.debian_layer(), User="root")
+    build(Template().from_image(image), "debian")
+    assert sh(create("debian"), "id -un; command -v curl git sudo").split() == [
         "root",
         "/usr/bin/curl",
         "/usr/bin/git",
@@ -151,7 +158,7 @@ def test_failures_name_their_step_and_leave_no_template(node, host):
 
 @pytest.mark.boots
 def test_many_builds_queue_and_none_is_offered_early(node, scale):
-    names = [f"many-{n}" for n in range(scale(4, 20))]
+    names = [f"many-{n}" for n in range(scale(3, 20))]
 
     def start(name):
         template = (

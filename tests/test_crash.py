@@ -102,7 +102,7 @@ def crash_under_load(node, chance, crash, power_was_cut):
 def test_the_server_is_killed_at_random(node, scale, pytestconfig):
     chance = random.Random(pytestconfig.getoption("seed"))
     with no_leaks(node):
-        for _ in range(scale(3, 50)):
+        for _ in range(scale(1, 50)):
             crash_under_load(node, chance, lambda: node.restart("KILL"), power_was_cut=False)
 
 

@@ -203,6 +203,8 @@ def test_a_build_that_changes_nothing_keeps_the_booted_template(node, tmp_path):
         node.cli(f"build {tmp_path} --name same {SMALL}")
         return node.layers()
 
+    # A restart ends the spares, whose blank layer could otherwise go between the two builds.
+    node.restart()
     assert layers_after("FROM base\nENV A=1") == layers_after("FROM base\nENV A=1")
     layers_after("FROM base\nENV A=2")
     assert sh(create("same"), "echo $A") == "2"

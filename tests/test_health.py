@@ -59,6 +59,8 @@ def test_a_panic_during_a_start_leaves_a_record(node):
 def test_a_failed_start_leaves_a_record(node):
     paused = create()
     paused.pause()
+    # A restart empties the pool, whose warm VMs are past that step.
+    node.restart()
     with node.fault("fail start.envd"):
         node.error(500, "POST", "/v2/sandboxes", {"templateID": "base", "metadata": {"x": "y"}})
         node.error(500, "POST", f"/sandboxes/{paused.sandbox_id}/connect", {})

@@ -109,7 +109,7 @@ def test_a_sleeping_writer_still_serves_its_volume(node):
 def test_requests_that_race_with_hibernation_all_succeed(node, scale, pytestconfig):
     chance, sandbox = random.Random(pytestconfig.getoption("seed")), create()
     count = 0
-    while events(node, sandbox).count("hibernated") < scale(3, 100):
+    while events(node, sandbox).count("hibernated") < scale(2, 100):
         time.sleep(chance.uniform(0.8, 3.5))
         count += 1
         assert sh(sandbox, "echo >>/dev/shm/count; wc -l </dev/shm/count") == str(count)

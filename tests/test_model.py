@@ -33,13 +33,23 @@ STEPS = {
     "checkpoint.record": ("fork", "snapshot"),
     **dict.fromkeys(["merge.write", "merge.restack"], ("snapshot", "cycle")),
 }
+# Without --long, only these are tried. The simulation tries every step over a fake machine, so they
+# are the steps that hold parts of a real VM, and a late one of a pause and of a merge.
+USUAL_STEPS = {
+    ("qemu", "fail"): [
+        *(step for step in STEPS if step.startswith(("start.", "capture."))),
+        *("pause.sync", "merge.restack"),
+    ],
+    ("qemu", "crash"): ["start.vm", "capture.save"],
+    ("firecracker", "fail"): ["capture.save"],
+    ("firecracker", "crash"): ["start.vm"],
+}
 # Other files inject their faults at these.
 OTHER_STEPS = ["adopt.begin", "capture.unpinned", "expiry.begin"]
 OPERATIONS = (
     *("create", "fork", "snapshot", "forget", "rollback", "pause", "resume", "cycle"),
     *("write", "write", "write", "timeout", "kill"),
 )
-POPULATION = 3
 
 
 @dataclass
@@ -58,6 +68,8 @@ class Box:
 @dataclass
 class Model:
     node: object
+    # How many sandboxes are kept from one fault to the next.
+    population: int
     boxes: dict[str, Box] = field(default_factory=dict)
     snapshots: dict[str, set[str]] = field(default_factory=dict)
     forgotten: set[str] = field(default_factory=set)
@@ -190,13 +202,13 @@ class Model:
             self.cycle(name, chance)
             read = "sync; echo 1 >/proc/sys/vm/drop_caches; cat {/dev/shm,/home/user}/model/*; :"
             assert set(sh(connect(name), read, user="root").split()) >= self.boxes[name].files
-        for name in states - set(keep[:POPULATION]):
+        for name in states - set(keep[: self.population]):
             node.api("DELETE", f"/sandboxes/{name}", status=204)
-        self.boxes = {name: self.boxes[name] for name in keep[:POPULATION]}
+        self.boxes = {name: self.boxes[name] for name in keep[: self.population]}
 
 
 def test_every_step_of_the_orchestrator_is_listed():
-    source = "".join(path.read_text() for path in REPO.glob("crates/orchestrator/src/**/*.rs"))
+    source = "".join(path.read_text() for path in REPO.glob("crates/*/src/**/*.rs"))
     steps = re.findall(r'\.(?:done|fails_at)\("(\w+)"\)', source)
     assert sorted(steps) == sorted(step.partition(".")[2] for step in [*STEPS, *OTHER_STEPS])
 
@@ -204,22 +216,22 @@ def test_every_step_of_the_orchestrator_is_listed():
 @pytest.mark.parametrize("kind", ["fail", "crash"])
 def test_a_fault_at_each_step_leaves_nothing_stuck_or_leaked(node, host, kind, scale, pytestconfig):
     chance = random.Random(f"{pytestconfig.getoption('seed')} {kind}")
-    # Without --long, only failures on QEMU are tried at every step.
-    count = scale(
-        {"fail": len(STEPS), "crash": 5}[kind] if host.engine == "qemu" else 1, len(STEPS)
-    )
-    model, crashes = Model(node), kind == "crash"
+    steps = list(STEPS) if pytestconfig.getoption("long") else USUAL_STEPS[host.engine, kind]
+    model, crashes = Model(node, population=scale(1, 3)), kind == "crash"
 
     def client(operations, count):
         return random.Random(chance.random()), operations, count, crashes
 
     with no_leaks(node), ThreadPoolExecutor() as pool:
-        for step in chance.sample(list(STEPS), count):
+        for step in chance.sample(steps, len(steps)):
             model.act(chance, ("write",), 2, crashes=False)
             fault = f"{kind} {step}"
             host.put(node.fault_file, fault.encode())
             try:
-                others = [pool.submit(model.act, *client(OPERATIONS, 2)) for _ in range(2)]
+                others = [
+                    pool.submit(model.act, *client(OPERATIONS, scale(1, 2)))
+                    for _ in range(scale(1, 2))
+                ]
                 for _ in range(60):
                     if host.attempt(f"grep -q 'fault: {fault}' {node.log}").status == 0:
                         break

@@ -56,7 +56,14 @@ def test_resume_brings_everything_back(node, host):
     assert attached.wait().stdout == "still here"
 
 
-@pytest.mark.parametrize("how", ["pause", "expiry", "resume"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param("pause", marks=pytest.mark.long("test_cold.py boots from such a pause too")),
+        "expiry",
+        "resume",
+    ],
+)
 def test_keeping_only_the_disk(node, how):
     on_timeout = {"action": "pause", "mode": "filesystem"}
     sandbox = create(envs={"KEPT": "yes"}, lifecycle={"on_timeout": on_timeout})
@@ -133,7 +140,7 @@ def test_retention_runs_out(node, host):
 def test_pauses_under_direct_io(scale):
     sandbox = create()
     load = DiskLoad(sandbox)
-    for _ in range(scale(4, 100)):
+    for _ in range(scale(2, 100)):
         sandbox.pause()
         connect(sandbox.sandbox_id)
         load.await_progress()

@@ -1,5 +1,7 @@
 """Warm VMs."""
 
+from contextlib import suppress
+
 import pytest
 
 from lab.census import processes, vmms
@@ -11,6 +13,7 @@ from lab.util import until
 
 @pytest.fixture(scope="module", autouse=True)
 def pool(node):
+    """With one warm VM and no spare, a test knows which VMM waits and which a create gets."""
     with node.configured("--pool 1 --spares 0"):
         yield
 
@@ -31,6 +34,9 @@ def take(node, template="base", **options):
     _, line = warm_vmm(node, template)
     sandbox = create(template, **options)
     assert sandbox.sandbox_id in line
+    # This saves the next caller four creates, unless the host is slow and the demand has lapsed.
+    with suppress(TimeoutError):
+        until("the next warm VM", lambda: memory(node)["warm"], timeout=10)
     return sandbox
 
 

@@ -128,9 +128,8 @@ def test_webhooks_outlast_a_crash_a_stop_and_their_receivers_outage(node, scale)
     assert hook.taken()[0] == first
 
 
-def test_a_notice_that_is_always_refused_holds_up_no_other(node, scale):
-    if not scale(0, 1):
-        pytest.skip("its five attempts take 15 s: make test-long runs it")
+@pytest.mark.long("its five attempts take 15 s")
+def test_a_notice_that_is_always_refused_holds_up_no_other(node):
     with receiver() as hook, node.configured(hook.flag):
         hook.status = lambda notice: 422 if notice["type"] == "created" else 200
         create().kill()

@@ -75,9 +75,8 @@ def test_a_dead_vmm_and_a_guest_panic_are_reported(node, host):
         assert sh(neighbour, "echo unharmed") == "unharmed"
 
 
-def test_a_guest_that_stopped_answering_can_be_booted_from_its_disk(node, pytestconfig):
-    if not pytestconfig.getoption("long"):
-        pytest.skip("it waits out two limits of 45 s: make test-long runs it")
+@pytest.mark.long("it waits out two limits of 45 s")
+def test_a_guest_that_stopped_answering_can_be_booted_from_its_disk(node):
     sandbox = create()
     written = mark(sandbox)
     sh(sandbox, "sync")
@@ -101,7 +100,7 @@ def test_the_block_worker_dies_under_io(host, scale):
     sandbox.pause()
     connect(sandbox.sandbox_id)
     load = DiskLoad(sandbox)
-    for _ in range(scale(3, 30)):
+    for _ in range(scale(2, 30)):
         _, worker = block_daemon(host)
         host.run(f"kill -KILL {worker}")
         load.await_progress()

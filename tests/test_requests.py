@@ -85,10 +85,8 @@ def test_what_a_sandbox_keeps_in_the_server_is_limited(node):
     assert sh(largest, "env | grep -c ^K") == "2048"
 
 
-def test_a_body_that_stalls_is_given_up_and_a_slow_one_is_not(node, sandbox, scale):
-    if not scale(0, 1):
-        pytest.skip("it waits for a minute: make test-long runs it")
-
+@pytest.mark.long("it waits for a minute")
+def test_a_body_that_stalls_is_given_up_and_a_slow_one_is_not(node, sandbox):
     def begin(line, rest="Content-Length: 12\r\n\r\n{", headers=()):
         connection = socket.create_connection((node.host.address, node.port), PATIENCE)
         fields = {"Host": "node", "X-API-Key": node.key, **dict(headers)}

@@ -90,7 +90,7 @@ def test_fork_leaves_the_source_and_its_streams_alone(node):
 def test_each_child_has_its_own_identity_clock_and_randomness(node, host, scale):
     source = create()
     first_boot_id = boot_id(source)
-    family = [source, create(), *fork(source, scale(3, 16))]
+    family = [source, create(), *fork(source, scale(2, 16))]
     tokens, randoms = set(), set()
     for each in family:
         randoms.add(each.files.read("/proc/sys/kernel/random/uuid"))

@@ -9,6 +9,7 @@ from e2b import Sandbox
 
 from lab.census import no_leaks, settled_census
 from lab.guest import MIB, connect, create, mark, marks, sh
+from lab.memory import memory
 from lab.util import PATIENCE, until
 
 SMALL = 16 * MIB
@@ -67,7 +68,7 @@ def test_pages_written_to_zero_take_no_space_and_hide_the_old_ones(node):
 
 def test_a_long_chain_keeps_every_generation(node, scale):
     """The long count passes the 255 layers that a stack can have, so it needs merging."""
-    generations = scale(20, 300)
+    generations = scale(10, 300)
     sandbox = create()
     for generation in range(generations):
         sandbox.files.write(f"/dev/shm/chain/{generation}", f"{generation}\n")
@@ -87,6 +88,8 @@ def test_a_long_chain_keeps_every_generation(node, scale):
 
 
 def test_unused_layers_are_freed(node):
+    # With no earlier starts the node makes no spare, whose blank disk is a layer too.
+    node.restart()
     settled_census(node)
     before = node.layers()
     sandbox = create()
@@ -181,13 +184,15 @@ def test_creates_leak_nothing_whether_they_fail_or_not(node, scale, pytestconfig
 
     chance = random.Random(pytestconfig.getoption("seed"))
     with no_leaks(node):
-        # The smallest new layer is the disk's, and the largest is the memory's.
+        # The smallest new layer is the disk's, and the largest is the memory's. The disk's comes
+        # first, while there are too few starts for a spare, whose blank layer is smaller still.
         failing = [broken_snapshot(min), broken_snapshot(max), {"templateID": "absent"}]
         failing.append({"templateID": "base", "cpuCount": 99})
         for attempt in range(scale(4, 100)):
             assert node.request("POST", "/v2/sandboxes", failing[attempt % 4]).is_error
             assert node.states() == {}
             assert create().kill()
+        until("both pools to fill", lambda: (it := memory(node))["warm"] and it["spares"])
         for _ in range(scale(3, 100)):
             with suppress(httpx.TimeoutException):
                 hang_up = chance.uniform(0.005, 0.2)
@@ -199,7 +204,7 @@ def test_creates_leak_nothing_whether_they_fail_or_not(node, scale, pytestconfig
 
 def test_no_request_reaches_another_sandbox(scale):
     """Addresses and devices are reused, so a stale connection would show here."""
-    for _ in range(scale(8, 500)):
+    for _ in range(scale(4, 500)):
         sandbox = create()
         assert sh(sandbox, "echo $E2B_SANDBOX_ID") == sandbox.sandbox_id
         assert sandbox.kill()

@@ -13,6 +13,8 @@ TRACE = "0123456789abcdef0123456789abcdef"
 
 
 def test_metrics_count_what_happened(node):
+    # A restart empties the pool, whose warm VMs count under other stages.
+    node.restart()
     before = node.scrape()
     running, paused = create(), create()
     sh(running, "true")

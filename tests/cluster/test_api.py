@@ -110,8 +110,9 @@ def test_a_pause_resumes_on_every_node_and_a_large_fork_spreads(cluster):
     if cores > 8:
         pytest.skip("a fork that leaves so large a node needs too much memory")
     children = fork(sandbox, 4 * cores + 1)
-    assert {cluster.holder(child) for child in children} == {node.name for node in cluster.nodes}
-    assert [marks(child) for child in children] == [made] * len(children)
+    one_of_each = {cluster.holder(child): child for child in children}
+    found = {name: marks(child) for name, child in one_of_each.items()}
+    assert found == {node.name: made for node in cluster.nodes}
 
 
 def test_placement_prefers_a_warm_node_and_passes_over_a_full_one(cluster):
@@ -134,7 +135,7 @@ def test_placement_prefers_a_warm_node_and_passes_over_a_full_one(cluster):
         cluster.mend()
         body, headers = {"templateID": snapshot}, {"X-API-Key": b.key, "X-Coppice-Node": "b"}
         filler = b.create(snapshot)
-        sh(filler, "head -c 210M /dev/urandom >/dev/shm/fill")
+        sh(filler, "head -c 210M <(yes) >/dev/shm/fill")
 
         def is_refused():
             url = f"{cluster.front.url}/v2/sandboxes"

@@ -4,11 +4,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from lab.census import all_vmms, vmm, vmms
 from lab.guest import connect, create, detach, mark, marks, sh
 from lab.util import until
 
 EVERY_2_S = {"coppice.checkpointSeconds": "2"}
+simulated = pytest.mark.long("the simulation covers it, and a similar test has real VMs")
 
 
 def pause_safely(cluster, sandbox):
@@ -71,6 +74,7 @@ def test_a_drain_under_load_fails_no_request_and_ends_no_process(cluster):
     assert marks(connect(paused.sandbox_id)) == made
 
 
+@simulated
 def test_a_drain_and_a_repeated_pause_outlast_an_outage(cluster):
     front, b = cluster.front, cluster.nodes[1]
     running, paused = b.create(), b.create()
@@ -170,6 +174,7 @@ def test_a_node_that_is_cut_off_serves_on_freezes_and_cannot_commit(cluster):
     ]
 
 
+@simulated
 def test_a_node_that_is_wholly_cut_off_ends_what_was_given_up(cluster):
     c = cluster.nodes[2]
     lost, killed = c.create(), c.create()
@@ -241,6 +246,7 @@ def test_a_sandbox_whose_vm_dies_goes_back_to_its_checkpoint(cluster):
     assert marks(sandbox) == made
 
 
+@simulated
 def test_a_failover_does_not_bring_back_what_a_rollback_undid(cluster):
     a = cluster.nodes[0]
     sandbox = a.create(metadata=EVERY_2_S)
