@@ -15,7 +15,7 @@ mod variables;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/coppice";
 
@@ -31,7 +31,13 @@ enum Cli {
 }
 
 fn main() -> ExitCode {
-    match Cli::parse() {
+    // Parse again only if a file of settings is named: flags such as --env-file may read a pipe.
+    let given = Cli::command().get_matches();
+    let matches = match node::with_file_defaults(Cli::command, &given) {
+        Ok(merged) => merged.map_or(given, clap::Command::get_matches),
+        Err(error) => return exit::report(&error, 1),
+    };
+    match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Cli::Node(command) => node::run(command).unwrap_or_else(|error| exit::report(&error, 1)),
         Cli::Client(command) => {
             let failure = command.failure_status();
@@ -42,8 +48,6 @@ fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

@@ -6,18 +6,15 @@ use std::process::Command;
 use anyhow::{Result, anyhow, bail};
 use coppice_blockd::Backend;
 use coppice_vmm::EngineKind;
-use serde::Deserialize;
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Engine {
     Auto,
     Firecracker,
     Qemu,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Block {
     Auto,
     Ublk,
@@ -44,9 +41,9 @@ pub fn firecracker_version(binary: Option<PathBuf>) -> Result<String, String> {
     }
 }
 
-pub fn engine(asked: Option<Engine>, firecracker: Usable) -> Result<(EngineKind, String)> {
+pub fn engine(asked: Engine, firecracker: Usable) -> Result<(EngineKind, String)> {
     let (kvm, qemu) = (coppice_vmm::kvm_usable(), coppice_vmm::find_qemu().map(drop));
-    engine_among(asked.unwrap_or(Engine::Auto), kvm, firecracker, qemu)
+    engine_among(asked, kvm, firecracker, qemu)
 }
 
 fn engine_among(
@@ -76,11 +73,11 @@ pub fn ublk_usable(data_dir: &Path, may_try: bool) -> Usable {
     coppice_blockd::ublk_trial(&data_dir.join(UBLK_TRIAL), may_try)
 }
 
-pub fn block(asked: Option<Block>, data_dir: &Path, may_try: bool) -> Result<(Backend, String)> {
+pub fn block(asked: Block, data_dir: &Path, may_try: bool) -> Result<(Backend, String)> {
     // Guest memory is served through FUSE in either case.
     let fuse = (Backend::Fuse, coppice_blockd::fuse_usable());
     let ublk = || (Backend::Ublk, fuse.1.clone().and_then(|()| ublk_usable(data_dir, may_try)));
-    match asked.unwrap_or(Block::Auto) {
+    match asked {
         Block::Auto => best(ublk(), fuse.clone()),
         Block::Ublk => only(ublk()),
         Block::Fuse => only(fuse),

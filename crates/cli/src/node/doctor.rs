@@ -61,7 +61,7 @@ fn check(
 impl Doctor {
     /// Exits with 1 if a node could not start.
     pub fn run(self) -> Result<ExitCode> {
-        let report = examine(&self.settings.with_file()?);
+        let report = examine(&self.settings);
         let mut out = std::io::stdout();
         let text = if self.json || !out.is_terminal() {
             serde_json::to_string(&report)?

@@ -38,7 +38,8 @@ pub fn listen_with_tls(
     settings: &Settings,
     data_dir: &Path,
 ) -> Result<Option<(TcpListener, Option<Tls>)>> {
-    let (address, tls) = match (settings.tls_listen, &settings.tls_cert, &settings.tls_key) {
+    let front = &settings.front;
+    let (address, tls) = match (front.tls_listen, &front.tls_cert, &front.tls_key) {
         (None, None, None) => return Ok(None),
         (Some(address), Some(chain), Some(key)) => (address, read_tls(chain, key)?),
         (Some(address), None, None) => {

@@ -11,6 +11,8 @@ mod settings;
 mod setup;
 mod telemetry;
 
+pub use settings::with_file_defaults;
+
 use std::process::ExitCode;
 
 use std::sync::Arc;

@@ -7,17 +7,15 @@ use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
 use coppice_cluster::Joining;
 use coppice_model::Size;
-use coppice_net::{DEFAULT_CONNECTIONS, Range, Subnet};
+use coppice_net::Range;
 use coppice_orchestrator::{Config, Rules, Webhooks};
-use coppice_protocol::memory::Hibernate;
 use coppice_store::{DataDir, Location, Storage};
 use coppice_vmm::EngineKind;
 
-use super::Settings;
 use super::values::{CatalogPlace, SizeClass};
+use super::{LEASE_SECONDS, LOST_SECONDS, Settings};
 use crate::node::choice;
 
-const DAY: u32 = 86_400;
 /// Below this the governor's marks would leave no room for a VM.
 const LEAST_MEMORY_LIMIT: u32 = 384;
 
@@ -25,8 +23,7 @@ impl Settings {
     pub fn api_options(&self) -> coppice_api::Options {
         coppice_api::Options {
             domain: self.domain(),
-            image_key: Some(self.image_key.clone().unwrap_or("image".into()))
-                .filter(|key| !key.is_empty()),
+            image_key: Some(self.image_key.clone()).filter(|key| !key.is_empty()),
             sizes: self
                 .size_class
                 .iter()
@@ -50,7 +47,7 @@ impl Settings {
 
     /// For a node that takes no requests, if the catalog is a cluster's.
     pub fn joining(&self) -> Result<Option<Joining>> {
-        let Some(CatalogPlace::Postgres(catalog)) = self.catalog.clone() else {
+        let Some(CatalogPlace::Postgres(catalog)) = self.front.catalog.clone() else {
             let times = self.lease_time.or(self.lost_time);
             ensure!(
                 self.advertise.is_none() && self.node_name.is_none() && times.is_none(),
@@ -58,7 +55,7 @@ impl Settings {
             );
             return Ok(None);
         };
-        let lease_seconds = self.lease_time.map_or(20, |time| time.0);
+        let lease_seconds = self.lease_time.map_or(LEASE_SECONDS, |time| time.0);
         ensure!((2..=600).contains(&lease_seconds), "the lease time must be from 2s to 10m");
         Ok(Some(Joining {
             catalog,
@@ -66,7 +63,7 @@ impl Settings {
             url: None,
             certificate: None,
             lease_seconds,
-            lost_seconds: self.lost_time.map_or(120, |time| time.0),
+            lost_seconds: self.lost_time.map_or(LOST_SECONDS, |time| time.0),
         }))
     }
 
@@ -80,7 +77,7 @@ impl Settings {
                 Some(Location::Folder(dir)) => Some(Location::Folder(resolve(&dir)?)),
                 other => other,
             },
-            catalog: match &self.catalog {
+            catalog: match &self.front.catalog {
                 Some(CatalogPlace::File(path)) => Some(path.clone()),
                 _ => None,
             },
@@ -128,12 +125,12 @@ impl Settings {
             self.dns.iter().map(|it| it.0).collect()
         };
         let network = coppice_net::Config {
-            subnet: self.subnet.unwrap_or(Subnet::DEFAULT),
+            subnet: self.subnet,
             resolvers,
             open: self.open.clone(),
             always_open: self.always_open.clone(),
             close: self.closed_ranges(),
-            connections: self.connection_limit.map_or(DEFAULT_CONNECTIONS, |it| it.get().into()),
+            connections: self.connection_limit,
             rate: bytes(self.network_rate).map(u64::from),
         };
         let authorities =
@@ -147,7 +144,7 @@ impl Settings {
             library: coppice_library::Config {
                 size: self.size(Size::DEFAULT),
                 builds: self.builds,
-                cache_seconds: self.cache_time.map_or(7 * DAY, |time| time.0),
+                cache_seconds: self.cache_time.0,
             },
             registries: coppice_image::Access {
                 allowed: self.allow_registry.clone(),
@@ -157,22 +154,21 @@ impl Settings {
                 ..Default::default()
             },
             storage: self.storage()?,
-            record_seconds: self.record_time.map_or(3 * DAY, |time| time.0),
+            record_seconds: self.record_time.0,
             webhooks: Webhooks {
                 urls: self.webhook.clone(),
                 secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
             },
             rules: Rules {
-                reclaim: self.reclaim.is_none_or(|switch| switch.0),
-                hibernate: self.hibernate.unwrap_or(Hibernate::Pressure),
-                hibernate_after_seconds: self.hibernate_after.map_or(30, |time| time.0),
+                reclaim: self.reclaim.0,
+                hibernate: self.hibernate,
+                hibernate_after_seconds: self.hibernate_after.0,
             },
             memory_limit_mib: self.memory_limit,
             pool: self.pool,
             spares: self.spares,
-            // The SDKs wait for 60.
-            queue_seconds: self.queue_time.map_or(50, |time| time.0),
-            cgroup: self.cgroup.clone().map_or(coppice_vmm::Cgroups::NAME.into(), |path| path.0),
+            queue_seconds: self.queue_time.0,
+            cgroup: self.cgroup.0.clone(),
             disk_rate: coppice_blockd::Rate {
                 bytes: bytes(self.disk_rate),
                 requests: self.disk_iops.map(Into::into),

@@ -1,13 +1,10 @@
-//! Values that are written the same way as a flag and in the file.
+//! The types of settings that need a parser of their own.
 
-use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use coppice_model::{Size, Wanted};
-use serde::de::Error;
-use serde::{Deserialize, Deserializer};
 
 #[derive(Clone, Copy)]
 pub struct Resolver(pub SocketAddr);
@@ -144,54 +141,5 @@ impl FromStr for SizeClass {
         };
         size.or(Size::DEFAULT).check().map_err(|error| error.to_string())?;
         Ok(Self(name.to_owned(), size))
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "text, a number, or a list of texts")]
-enum Written {
-    Text(String),
-    Number(u64),
-    Truth(bool),
-    List(Vec<String>),
-}
-
-impl Written {
-    fn text(self) -> String {
-        match self {
-            Self::Text(text) => text,
-            Self::Number(number) => number.to_string(),
-            Self::Truth(truth) => truth.to_string(),
-            Self::List(items) => items.join(","),
-        }
-    }
-}
-
-pub fn one<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
-    from: D,
-) -> Result<Option<T>, D::Error> {
-    Written::deserialize(from)?.text().trim().parse().map(Some).map_err(Error::custom)
-}
-
-pub fn list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
-    from: D,
-) -> Result<Vec<T>, D::Error> {
-    let items = match Written::deserialize(from)? {
-        // An item may hold a comma, as a URL does.
-        Written::List(items) => items,
-        other => other.text().split_terminator(',').map(Into::into).collect(),
-    };
-    items.iter().map(|item| item.trim().parse().map_err(Error::custom)).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    #[test]
-    fn only_text_is_split_at_its_commas() {
-        let list = |written| super::list::<_, String>(written).unwrap();
-        assert_eq!(list(json!("a, b")), ["a", "b"]);
-        assert_eq!(list(json!(["a,b", "c"])), ["a,b", "c"]);
     }
 }
