@@ -36,7 +36,7 @@ pub struct Bench {
 
 impl Bench {
     pub async fn run(self) -> Result<()> {
-        let settings = self.settings.with_file()?;
+        let settings = self.settings;
         let (mut config, rootfs) = (settings.node_config()?, settings.assets()?.base_rootfs()?);
         if let Some(out) = &self.out {
             std::fs::create_dir_all(out)

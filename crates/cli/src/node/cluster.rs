@@ -1,8 +1,5 @@
 //! `coppice gateway` and `coppice migrate`.
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, bail};
 use coppice_catalog::Catalog;
 use coppice_cluster::Front;
@@ -10,41 +7,33 @@ use coppice_cluster::Migrated;
 use coppice_store::DataDir;
 
 use super::front::{listen, local_url, read_tls};
-use super::settings::{CatalogPlace, DEFAULT_LISTEN, Settings};
+use super::settings::{CatalogPlace, FrontSettings, Settings};
 use super::stop_on_signal;
 use crate::output::print;
 
 const NO_CLUSTER: &str = "give the cluster's catalog: --catalog postgres://USER@HOST/DATABASE";
 
 #[derive(clap::Args)]
+#[command(mut_arg("catalog", |it| {
+    it.required(true).value_name("URL").help("The cluster's postgres:// URL")
+}))]
+#[command(mut_arg("tls_cert", |it| it.help("Its certificate chain, in PEM")))]
 pub struct Gateway {
-    /// The cluster's postgres:// URL
-    #[arg(long, env = "COPPICE_CATALOG", value_name = "URL", hide_env_values = true)]
-    catalog: CatalogPlace,
-    /// The address of the API and the proxy
-    #[arg(long, env = "COPPICE_LISTEN", value_name = "IP:PORT", default_value_t = DEFAULT_LISTEN)]
-    listen: SocketAddr,
-    /// An address that serves the same with TLS and HTTP/2
-    #[arg(long, env = "COPPICE_TLS_LISTEN", value_name = "IP:PORT")]
-    tls_listen: Option<SocketAddr>,
-    /// Its certificate chain, in PEM
-    #[arg(long, env = "COPPICE_TLS_CERT", value_name = "FILE")]
-    tls_cert: Option<PathBuf>,
-    /// That certificate's key
-    #[arg(long, env = "COPPICE_TLS_KEY", value_name = "FILE")]
-    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    settings: FrontSettings,
 }
 
 impl Gateway {
     pub async fn run(self) -> Result<()> {
-        let CatalogPlace::Postgres(url) = &self.catalog else { bail!(NO_CLUSTER) };
-        let tls = match (self.tls_listen, &self.tls_cert, &self.tls_key) {
+        let settings = self.settings;
+        let Some(CatalogPlace::Postgres(url)) = &settings.catalog else { bail!(NO_CLUSTER) };
+        let tls = match (settings.tls_listen, &settings.tls_cert, &settings.tls_key) {
             (None, None, None) => None,
             (Some(address), Some(chain), Some(key)) => Some((address, read_tls(chain, key)?)),
             _ => bail!("on a gateway, --tls-listen, --tls-cert and --tls-key need each other"),
         };
         let front = Front::open(Catalog::connect(url).await?.into(), None).await?;
-        let mut listeners = vec![(listen(self.listen)?, None)];
+        let mut listeners = vec![(listen(settings.listen)?, None)];
         if let Some((address, tls)) = tls {
             listeners.push((listen(address)?, Some(tls)));
         }
@@ -62,7 +51,7 @@ pub struct Migrate {
 
 impl Migrate {
     pub async fn run(self) -> Result<()> {
-        let settings = self.settings.with_file()?;
+        let settings = self.settings;
         let (joining, store) =
             (settings.joining()?.context(NO_CLUSTER)?, settings.storage()?.repository);
         let data_dir = DataDir::lock(settings.data_dir()).await?;

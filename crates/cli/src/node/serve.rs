@@ -29,7 +29,7 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
-        let settings = self.settings.with_file()?;
+        let settings = self.settings;
         let data_dir = DataDir::lock(settings.data_dir()).await?;
         if let Some(binary) = &self.firecracker {
             settings.assets()?.set_firecracker(binary)?;

@@ -27,7 +27,7 @@ pub struct Setup {
 
 impl Setup {
     pub async fn run(self) -> Result<()> {
-        let settings = self.settings.with_file()?;
+        let settings = self.settings;
         settings.size(Size::DEFAULT).check()?;
         let (bar, stop) = (Arc::new(Bar::new()), super::stop_on_signal()?);
         let assets = settings.assets()?;
