@@ -107,7 +107,7 @@ impl Assets {
                 kernel_package: this.adopt(&built.kernel_package)?,
                 bash: this.adopt(&built.bash)?,
                 busybox: this.adopt(&built.busybox)?,
-                toolkit: Some(this.adopt(&built.toolkit)?),
+                toolkit: this.adopt(&built.toolkit)?,
             };
             let old = this.update(|record| {
                 record.initramfs = None;

@@ -27,7 +27,7 @@ pub struct Debian {
     pub kernel_package: Digest,
     pub bash: Digest,
     pub busybox: Digest,
-    pub toolkit: Option<Digest>,
+    pub toolkit: Digest,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -38,9 +38,8 @@ pub struct Kernel {
     /// In the order in which they are loaded.
     pub modules: Vec<Module>,
     /// The files of `/.coppice/modules`.
-    #[serde(default)]
     pub on_demand: Vec<Module>,
-    /// Of the lists by which the modules were chosen. Names no file.
+    /// Of the lists by which the modules were chosen. Names no file. The first release wrote none.
     pub selection: Option<Digest>,
 }
 

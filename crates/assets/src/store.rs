@@ -83,7 +83,7 @@ impl Assets {
 
     /// A tar of the tools that SDK builds add to an image which lacks them.
     pub fn toolkit(&self) -> Result<PathBuf> {
-        let toolkit = self.record()?.debian.and_then(|debian| debian.toolkit);
+        let toolkit = self.record()?.debian.map(|debian| debian.toolkit);
         toolkit.map(|tar| self.path(&tar)).ok_or_else(|| Error::NotInstalled(self.dir.clone()))
     }
 

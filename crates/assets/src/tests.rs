@@ -24,10 +24,11 @@ impl Progress for Steps {
 fn prepared() -> (TempDir, Assets, SetupOptions) {
     let dir = tempfile::tempdir().unwrap();
     let assets = Assets::open(&dir.path().join("assets")).unwrap();
-    let [rootfs, kernel_package, bash, busybox] = ["tar", "deb", "a bash", "a busybox"]
-        .map(|text| assets.add(text.as_bytes(), DATA).unwrap());
+    let [rootfs, kernel_package, bash, busybox, toolkit] =
+        ["tar", "deb", "a bash", "a busybox", "tools"]
+            .map(|text| assets.add(text.as_bytes(), DATA).unwrap());
     let debian =
-        Debian { recipe: debian::recipe(), rootfs, kernel_package, bash, busybox, toolkit: None };
+        Debian { recipe: debian::recipe(), rootfs, kernel_package, bash, busybox, toolkit };
     assets.update(|record| Ok(record.debian.replace(debian))).unwrap();
     fs::write(dir.path().join("vmlinux"), kernel()).unwrap();
     fs::write(dir.path().join("virtio_blk.ko"), "a driver").unwrap();

@@ -47,14 +47,7 @@ pub enum Request {
     /// `()`, if the daemon serves this layer folder.
     Hello { layers: PathBuf },
     /// [`Attachment`].
-    Attach {
-        key: Key,
-        name: String,
-        layers: Vec<LayerId>,
-        backend: Backend,
-        #[serde(default)]
-        rate: Rate,
-    },
+    Attach { key: Key, name: String, layers: Vec<LayerId>, backend: Backend, rate: Rate },
     /// [`Attachment`].
     View { key: Key, name: String, layers: Vec<LayerId> },
     /// `Vec<Attachment>`.

@@ -28,8 +28,8 @@ pub struct Remote {
     pub repository: String,
     pub(crate) digest: Digest,
     pub size: u64,
-    /// Only in what earlier releases stored. A request's password may expire, so a blob that needs
-    /// one is downloaded.
+    /// Only in what the first release stored. A request's password may expire, so a blob that needs
+    /// one is now downloaded whole, and gets no `Remote`.
     pub credentials: Option<Credentials>,
 }
 

@@ -340,7 +340,7 @@ pub struct SnapshotInfo {
     pub snapshot_id: String,
     pub names: Vec<String>,
     /// Coppice's own: whether all of it is in the repository, and would outlive its node's disk.
-    #[serde(default, rename = "inRepository")]
+    #[serde(rename = "inRepository")]
     pub in_repository: bool,
 }
 

@@ -54,9 +54,7 @@ pub struct NodeMemory {
     /// Starts that are held back.
     pub waiting: u32,
     /// VMs that wait in the pool.
-    #[serde(default)]
     pub warm: u32,
     /// Namespaces with a disk and, on Firecracker, a VMM, that wait for a restore.
-    #[serde(default)]
     pub spares: u32,
 }

@@ -55,7 +55,6 @@ pub struct Template {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
     /// Coppice's own: whether all of it is in the repository, and would outlive its node's disk.
-    #[serde(default)]
     pub in_repository: bool,
 }
 

@@ -35,7 +35,8 @@ pub struct Directives {
     pub healthcheck: Vec<String>,
 }
 
-/// What runs in a template before it is saved. It is stored with the template.
+/// What runs in a template before it is saved. It is stored with the template. The first release
+/// stored only the first four fields, so the others have defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Startup {
     /// A program and its arguments, or empty.

@@ -101,8 +101,7 @@ impl Blockd {
         self.acquire(key, request, View::new).await
     }
 
-    /// The chunks of each layer that guests have read since this was last asked. A daemon that is
-    /// too old to read layers with holes refuses.
+    /// The chunks of each layer that guests have read since this was last asked.
     pub async fn touched(&self) -> Result<Vec<(LayerId, Vec<u64>)>> {
         self.call(&Request::Touched).await
     }

@@ -33,7 +33,6 @@ pub enum Served {
     Disk {
         writable: LayerId,
         ublk: Option<u32>,
-        #[serde(default)]
         rate: Rate,
     },
     View {
