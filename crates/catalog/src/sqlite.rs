@@ -9,13 +9,12 @@ use tokio::sync::Mutex;
 use crate::templates::Recent;
 use crate::{Error, Result};
 
-/// Applied in order. The database's `user_version` counts those that it has had.
-const MIGRATIONS: &[&str] = &[
-    include_str!("../migrations/1.sql"),
-    include_str!("../migrations/2.sql"),
-    include_str!("../migrations/3.sql"),
-    include_str!("../migrations/4.sql"),
-];
+/// The oldest format that was released. Earlier ones cannot be opened.
+const FIRST_FORMAT: u32 = 3;
+/// The script that makes [`FIRST_FORMAT`], and then one for each later format. The database's
+/// `user_version` is its format, or 0 while it is empty.
+const MIGRATIONS: &[&str] =
+    &[include_str!("../migrations/3.sql"), include_str!("../migrations/4.sql")];
 
 pub(crate) struct Sqlite {
     pub(crate) db: Mutex<SqliteConnection>,
@@ -31,8 +30,14 @@ impl Sqlite {
         let options = options.journal_mode(SqliteJournalMode::Wal).disable_statement_logging();
         let mut db = options.clone().synchronous(SqliteSynchronous::Normal).connect().await?;
         let version: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut db).await?;
-        let pending = MIGRATIONS.get(version as usize..).ok_or(Error::TooNew(version))?;
-        for (migration, version) in pending.iter().zip(version + 1..) {
+        if (1..FIRST_FORMAT).contains(&version) {
+            return Err(Error::Unusable(format!(
+                "it has format {version}, from before the first release; use a new data folder"
+            )));
+        }
+        let next = if version == 0 { FIRST_FORMAT } else { version.saturating_add(1) };
+        let pending = MIGRATIONS.get((next - FIRST_FORMAT) as usize..);
+        for (migration, version) in pending.ok_or(Error::TooNew(version))?.iter().zip(next..) {
             let script = format!("{migration}; PRAGMA user_version = {version}");
             let mut transaction = db.begin().await?;
             sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut *transaction).await?;

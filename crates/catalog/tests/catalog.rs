@@ -1,7 +1,7 @@
 //! The catalog on a real SQLite file.
 #![cfg(test)]
 
-use coppice_catalog::{Catalog, Error, Filter, SandboxRow, TemplateKey, TemplateRow, Usage};
+use coppice_catalog::{Catalog, Filter, SandboxRow, TemplateKey, TemplateRow, Usage};
 use coppice_layers::LayerId;
 
 fn template(id: &str, owner: &str, created_at: i64) -> TemplateRow<String> {
@@ -74,15 +74,22 @@ async fn a_start_sees_every_change_of_its_template() {
 }
 
 #[tokio::test]
-async fn a_catalog_from_a_later_release_is_refused() {
+async fn a_catalog_of_a_later_or_an_unreleased_format_is_refused() {
     use sqlx::Connection;
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("catalog.db");
     let url = format!("sqlite://{}?mode=rwc", path.display());
     let mut db = sqlx::SqliteConnection::connect(&url).await.unwrap();
-    sqlx::raw_sql("PRAGMA user_version = 999").execute(&mut db).await.unwrap();
-    db.close().await.unwrap();
-    assert!(matches!(Catalog::open(&path).await, Err(Error::TooNew(999))));
+    for (version, cause) in [
+        (1, "format 1, from before the first release"),
+        (2, "format 2, from before the first release"),
+        (999, "format 999, which is newer"),
+    ] {
+        let stamp = sqlx::AssertSqlSafe(format!("PRAGMA user_version = {version}"));
+        sqlx::raw_sql(stamp).execute(&mut db).await.unwrap();
+        let error = Catalog::open(&path).await.err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }
 
 #[tokio::test]
@@ -93,8 +100,6 @@ async fn a_catalog_of_version_3_gains_notices_and_requests_which_expire() {
     let url = format!("sqlite://{}?mode=rwc", path.display());
     let mut db = sqlx::SqliteConnection::connect(&url).await.unwrap();
     let old = concat!(
-        include_str!("../migrations/1.sql"),
-        include_str!("../migrations/2.sql"),
         include_str!("../migrations/3.sql"),
         "INSERT INTO settings VALUES ('kept', 'yes'); PRAGMA user_version = 3"
     );
