@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_protocol::control::GATEWAY;
+use coppice_supervise::{catch, supervise};
 use simple_dns::{RCODE, TYPE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
@@ -18,6 +19,7 @@ use tokio::time::timeout;
 use crate::dns_message::{Query, addresses_in, new_query};
 use crate::guard::Guard;
 
+const NAME: &str = "the name server";
 const PORT: u16 = 53;
 const MAX_DATAGRAM: usize = 4096;
 /// A guest's queries beyond this many wait in the socket's buffer, or are lost.
@@ -49,8 +51,9 @@ pub fn host_resolvers() -> Vec<SocketAddr> {
 pub(crate) fn serve(guard: &Arc<Guard>) -> io::Result<impl Future<Output = ()> + use<>> {
     let udp = guard.namespace.enter(|| std::net::UdpSocket::bind((GATEWAY, PORT)))?;
     udp.set_nonblocking(true)?;
-    let udp = serve_datagrams(guard.clone(), Arc::new(UdpSocket::from_std(udp)?));
-    let tcp = guard.listen(PORT, async |guard: Arc<Guard>, mut guest| {
+    let (socket, owner) = (Arc::new(UdpSocket::from_std(udp)?), guard.clone());
+    let udp = supervise(NAME, move || serve_datagrams(owner.clone(), socket.clone()));
+    let tcp = guard.listen(NAME, PORT, async |guard: Arc<Guard>, mut guest| {
         let serve = async {
             loop {
                 let query = read_message(&mut guest).await?;
@@ -71,9 +74,9 @@ async fn serve_datagrams(guard: Arc<Guard>, udp: Arc<UdpSocket>) {
             received = udp.recv_from(&mut buffer), if relays.len() < MAX_IN_FLIGHT => {
                 let Ok((len, guest)) = received else { continue };
                 let (query, guard, udp) = (buffer[..len].to_vec(), guard.clone(), udp.clone());
-                relays.spawn(async move {
+                relays.spawn(catch(NAME, async move {
                     udp.send_to(&answer(&guard, &query, Over::Udp).await?, guest).await.ok()
-                });
+                }));
             }
             Some(_) = relays.join_next() => {}
         }

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use coppice_protocol::control::GATEWAY;
+use coppice_supervise::{catch, supervise};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -39,31 +40,39 @@ impl Guard {
     /// Serves TCP at the guest's gateway. Dropping the future ends every connection.
     pub(crate) fn listen<F, S>(
         self: &Arc<Self>,
+        name: &'static str,
         port: u16,
         serve: S,
     ) -> io::Result<impl Future<Output = ()> + use<F, S>>
     where
         F: Future<Output = io::Result<()>> + Send + 'static,
-        S: Fn(Arc<Self>, TcpStream) -> F,
+        S: Fn(Arc<Self>, TcpStream) -> F + Copy,
     {
         let listener = self.namespace.enter(|| std::net::TcpListener::bind((GATEWAY, port)))?;
         listener.set_nonblocking(true)?;
-        let (listener, guard) = (TcpListener::from_std(listener)?, self.clone());
-        Ok(async move {
-            let mut connections = JoinSet::new();
-            loop {
-                tokio::select! {
-                    accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                        match accepted.and_then(|(guest, _)| tune(&guest).map(|()| guest)) {
-                            Ok(guest) => drop(connections.spawn(serve(guard.clone(), guest))),
-                            // Out of descriptors, most likely: do not spin.
-                            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-                        }
+        let (listener, guard) = (Arc::new(TcpListener::from_std(listener)?), self.clone());
+        Ok(supervise(name, move || guard.clone().accept(name, listener.clone(), serve)))
+    }
+
+    async fn accept<F: Future<Output = io::Result<()>> + Send + 'static>(
+        self: Arc<Self>,
+        name: &'static str,
+        listener: Arc<TcpListener>,
+        serve: impl Fn(Arc<Self>, TcpStream) -> F,
+    ) {
+        let mut connections = JoinSet::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
+                    match accepted.and_then(|(guest, _)| tune(&guest).map(|()| guest)) {
+                        Ok(guest) => drop(connections.spawn(catch(name, serve(self.clone(), guest)))),
+                        // The process is most likely out of descriptors, so a retry would spin.
+                        Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                     }
-                    Some(_) = connections.join_next() => {}
                 }
+                Some(_) = connections.join_next() => {}
             }
-        })
+        }
     }
 }
 
@@ -93,13 +102,15 @@ impl Attached {
             Arc::new(Guard { namespace: namespace.clone(), site, policy, resolved, reporter });
         let mut services = JoinSet::new();
         services.spawn(dns::serve(&guard)?);
-        services.spawn(refusals::report(namespace.enter(refusals::open)?, guard.clone()));
+        let (log, reporter) = (Arc::new(namespace.enter(refusals::open)?), guard.clone());
+        let report = move || refusals::report(log.clone(), reporter.clone());
+        services.spawn(supervise("the log of refused packets", report));
         let mut ports = Vec::new();
         for (index, open) in guard.site.open.iter().enumerate() {
             if let Some(local) = open.local.filter(|local| !ports.contains(&local.port())) {
                 ports.push(local.port());
                 let relay = move |guard, guest| gate::relay_to_node(guard, guest, index);
-                services.spawn(guard.listen(local.port(), relay)?);
+                services.spawn(guard.listen("the relay to the node", local.port(), relay)?);
             }
         }
         let has_domains = !guard.policy.borrow().domains.is_empty();
@@ -135,7 +146,7 @@ impl Attached {
 
     fn open_gate_if(&mut self, needed: bool) -> io::Result<()> {
         if let Some(guard) = self.guard.as_ref().filter(|_| needed && !self.has_gate) {
-            self.services.spawn(guard.listen(gate::PORT, gate::pass)?);
+            self.services.spawn(guard.listen("the gate", gate::PORT, gate::pass)?);
             self.has_gate = true;
         }
         Ok(())

@@ -27,7 +27,7 @@ pub(crate) fn open() -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(socket.0, Interest::READABLE) }?)
 }
 
-pub(crate) async fn report(log: AsyncFd<OwnedFd>, guard: Arc<Guard>) {
+pub(crate) async fn report(log: Arc<AsyncFd<OwnedFd>>, guard: Arc<Guard>) {
     let mut buffer = [0; 512];
     loop {
         let receive = |fd: &_| Ok(rustix::net::recv(fd, &mut buffer, RecvFlags::DONTWAIT)?.0);

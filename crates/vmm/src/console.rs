@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_supervise::supervise;
 use parking_lot::Mutex;
 use rustix::fs::{FileType, OFlags};
 use tokio::net::unix::pipe::Receiver;
@@ -31,13 +32,15 @@ impl Console {
         let (pipe, tail) = (Arc::new(pipe), Arc::<Mutex<VecDeque<u8>>>::default());
         let mut reader = JoinSet::new();
         let shared = (pipe.clone(), tail.clone());
-        reader.spawn(async move {
-            let (pipe, tail) = shared;
-            while pipe.readable().await.is_ok() {
-                keep(&tail, |buffer| pipe.try_read(buffer));
-                tokio::time::sleep(PACE).await;
+        reader.spawn(supervise("the reader of a VM's console", move || {
+            let (pipe, tail) = shared.clone();
+            async move {
+                while pipe.readable().await.is_ok() {
+                    keep(&tail, |buffer| pipe.try_read(buffer));
+                    tokio::time::sleep(PACE).await;
+                }
             }
-        });
+        }));
         Ok(Self { pipe, tail, _reader: reader })
     }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use coppice_layers::LayerId;
+use coppice_supervise::supervise;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{runtime, sync::SetOnce, task::JoinHandle};
@@ -73,7 +74,9 @@ impl Blockd {
             watcher: Mutex::default(),
         }));
         client.call::<()>(&hello).await?;
-        let watcher = tokio::spawn(notice_losses(Arc::downgrade(&client.0)));
+        let weak = Arc::downgrade(&client.0);
+        let watch = move || notice_losses(weak.clone());
+        let watcher = tokio::spawn(supervise("the watch on the block daemon", watch));
         *client.0.watcher.lock() = Some(AbortOnDropHandle::new(watcher));
         Ok(client)
     }
