@@ -10,14 +10,17 @@ mod dockerfile;
 mod lines;
 mod mode;
 mod pick;
+mod scope;
 mod sdk;
 mod state;
 mod words;
+mod work;
 
 pub use archive::Archive;
 pub use context::pack_context;
 pub use pick::{Packing, Pick, Placement, Written, is_tar};
-pub use state::{Config, Copy, Directives, Mount, Mounted, Run, Source, Startup, State, Work};
+pub use state::{Config, Directives, Startup, State};
+pub use work::{Copy, Mount, Mounted, Run, Source, Work};
 
 use coppice_protocol::api::StringMap;
 

@@ -1,15 +1,10 @@
 //! What a stage's instructions have set so far, and the work that follows from the next one.
 
-use std::cell::Cell;
-
 use coppice_protocol::api::StringMap;
-use coppice_protocol::control::DEFAULT_PATH;
-use coppice_protocol::paths::normalise;
 use serde::{Deserialize, Serialize};
 
-use crate::mode;
-use crate::words::Expander;
-use crate::{Dialect, Instruction, Line, Recipe, Result, Step, check_size, refuse};
+use crate::scope::Scope;
+use crate::{Instruction, Line, Recipe, Result, Run, Step, Work, check_size, refuse};
 
 /// Arguments that reach commands without an `ARG`, in either case.
 const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
@@ -74,93 +69,6 @@ pub struct State {
     has_own_cmd: bool,
 }
 
-/// As JSON, this is the part of a step's cache key that does not come from files.
-#[derive(Debug, Serialize)]
-pub enum Work {
-    Run(Run),
-    Copy(Copy),
-    Folder {
-        path: String,
-        owner: String,
-    },
-    /// Makes an account of this name, unless there is one.
-    Account(String),
-}
-
-#[derive(Debug, Serialize)]
-pub struct Run {
-    pub argv: Vec<String>,
-    pub env: StringMap,
-    pub user: String,
-    pub cwd: Option<String>,
-    pub mounts: Vec<Mount>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Mount {
-    /// Empty for a secret that is only a variable.
-    pub target: String,
-    pub what: Mounted,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub enum Mounted {
-    Secret {
-        id: String,
-        variable: Option<String>,
-        is_required: bool,
-        /// Its mode, uid and gid.
-        access: [String; 3],
-    },
-    /// An empty folder, whose content is not kept.
-    Scratch,
-    Memory,
-    Files(Copy),
-}
-
-impl Mounted {
-    pub fn files(&self) -> Option<&Copy> {
-        if let Self::Files(copy) = self { Some(copy) } else { None }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Copy {
-    /// Where paths are looked for: in this stage, or else in this upload, or else in the context.
-    #[serde(skip)]
-    pub stage: Option<usize>,
-    #[serde(skip)]
-    pub upload: Option<String>,
-    pub sources: Vec<Source>,
-    /// It ends in `/` if it must be a folder.
-    pub to: String,
-    /// Without one, files of a stage keep theirs, and others are root's.
-    pub owner: Option<String>,
-    /// Octal or symbolic, as for `chmod`.
-    pub mode: Option<String>,
-    pub excludes: Vec<String>,
-    pub keeps_parents: bool,
-    /// An `ADD` takes URLs, and unpacks archives that come from no URL.
-    pub is_add: bool,
-    /// Whether archives are unpacked, if the instruction says.
-    pub unpacks: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub enum Source {
-    /// It may have wildcards.
-    Path(String),
-    Text {
-        name: String,
-        content: String,
-        expands: bool,
-    },
-    Url {
-        url: String,
-        checksum: Option<String>,
-    },
-}
-
 impl State {
     pub fn new(recipe: &Recipe, config: Config, startup: Startup) -> Self {
         let mut args = recipe.args.clone();
@@ -191,12 +99,11 @@ impl State {
     }
 
     pub fn apply(&mut self, recipe: &Recipe, step: &Step) -> Result<Option<Work>> {
-        let scope = Scope { state: self, dialect: recipe.dialect, expanded: Cell::new(0) };
+        let scope = Scope::new(&self.config, &self.args, recipe.dialect);
         match &step.instruction {
             Instruction::Arg(declared) => {
                 for (name, default) in declared {
-                    let scope =
-                        Scope { state: self, dialect: recipe.dialect, expanded: Cell::new(0) };
+                    let scope = Scope::new(&self.config, &self.args, recipe.dialect);
                     let default = default.as_ref().map(|word| scope.word(word)).transpose()?;
                     let value = recipe.args.get(name).cloned().or(default);
                     let value = value.or_else(|| recipe.globals.get(name).cloned());
@@ -317,117 +224,6 @@ fn account_for(user: &str) -> Result<Option<Work>> {
         return refuse(format!("`{name:.60}` cannot be the name of an account"));
     }
     Ok(Some(Work::Account(name.into())))
-}
-
-/// Expands the words of one instruction.
-struct Scope<'a> {
-    state: &'a State,
-    dialect: Dialect,
-    expanded: Cell<usize>,
-}
-
-impl Scope<'_> {
-    fn is_sdk(&self) -> bool {
-        self.dialect == Dialect::Sdk
-    }
-
-    fn user(&self) -> String {
-        let usual = if self.is_sdk() { "user" } else { "root" };
-        self.state.config.user.clone().filter(|name| !name.is_empty()).unwrap_or(usual.into())
-    }
-
-    fn home(&self) -> String {
-        match self.user().split(':').next() {
-            Some("root" | "0") | None => "/root".into(),
-            Some(name) => format!("/home/{name}"),
-        }
-    }
-
-    fn cwd(&self) -> Option<String> {
-        self.state.config.workdir.clone().or_else(|| (!self.is_sdk()).then(|| "/".into()))
-    }
-
-    fn expand(&self, text: &str, quotes: bool) -> Result<String> {
-        let variable = |name: &str| {
-            let known = self.state.args.get(name).or(self.state.config.env.get(name)).cloned();
-            known.or_else(|| match name {
-                "PATH" => Some(DEFAULT_PATH.into()),
-                "HOME" if self.is_sdk() => Some(self.home()),
-                _ => None,
-            })
-        };
-        let escape = if let Dialect::Docker { escape } = self.dialect { escape } else { '\\' };
-        let text = Expander { variable: &variable, escape, quotes }.expand(text)?;
-        self.expanded.update(|bytes| bytes + text.len());
-        if self.expanded.get() > 32 << 20 {
-            refuse("it expands to more than 32 MiB")
-        } else {
-            Ok(text)
-        }
-    }
-
-    fn word(&self, word: &str) -> Result<String> {
-        self.expand(word, !self.is_sdk())
-    }
-
-    /// Absolute, with no `.` or `..`.
-    fn path(&self, word: &str) -> Result<String> {
-        let path = self.word(word)?;
-        let whole = match path.strip_prefix('~').filter(|_| self.is_sdk()) {
-            _ if path.starts_with('/') => path.clone(),
-            Some(rest) => format!("{}/{rest}", self.home()),
-            None => format!("{}/{path}", self.cwd().unwrap_or_else(|| self.home())),
-        };
-        Ok(format!("/{}", normalise(whole.as_ref()).display()))
-    }
-
-    fn mount(&self, Mount { target, what }: &Mount) -> Result<Mount> {
-        let target = if target.is_empty() { String::new() } else { self.path(target)? };
-        let what = if let Mounted::Files(copy) = what {
-            Mounted::Files(self.copy(copy)?)
-        } else {
-            what.clone()
-        };
-        Ok(Mount { target, what })
-    }
-
-    fn copy(&self, copy: &Copy) -> Result<Copy> {
-        let optional =
-            |word: &Option<String>| word.as_ref().map(|word| self.word(word)).transpose();
-        let source = |source: &Source| {
-            Ok(match source {
-                // The SDK has matched it as it is.
-                Source::Path(_) if self.is_sdk() => source.clone(),
-                Source::Path(word) => match self.word(word)? {
-                    url if copy.is_add && url.contains("://") => {
-                        Source::Url { url, checksum: None }
-                    }
-                    path => Source::Path(path),
-                },
-                Source::Text { name, content, expands: true } => Source::Text {
-                    name: name.clone(),
-                    content: self.expand(content, false)?,
-                    expands: false,
-                },
-                Source::Text { .. } => source.clone(),
-                Source::Url { url, checksum } => {
-                    Source::Url { url: self.word(url)?, checksum: optional(checksum)? }
-                }
-            })
-        };
-        let is_folder = matches!(self.word(&copy.to)?.rsplit('/').next(), Some("" | "." | ".."));
-        let mode = optional(&copy.mode)?;
-        if let Some(text) = mode.as_ref().filter(|text| mode::apply(text, 0, false).is_none()) {
-            return refuse(format!("the mode `{text:.60}` is neither like 755 nor like u+x"));
-        }
-        Ok(Copy {
-            sources: copy.sources.iter().map(source).collect::<Result<_>>()?,
-            to: self.path(&copy.to)? + if is_folder { "/" } else { "" },
-            owner: optional(&copy.owner)?.or_else(|| self.is_sdk().then(|| self.user())),
-            mode,
-            ..copy.clone()
-        })
-    }
 }
 
 #[cfg(test)]
