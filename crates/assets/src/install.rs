@@ -113,7 +113,8 @@ impl Assets {
                 record.initramfs = None;
                 Ok(record.debian.replace(new.clone()))
             })?;
-            // The tar is large, and no snapshot refers to it.
+            // Unlike other assets, the replaced tar is removed: it is large, and no snapshot needs
+            // it.
             if let Some(old) = old.filter(|old| old.rootfs != new.rootfs) {
                 let _ = fs::remove_file(this.path(&old.rootfs));
             }

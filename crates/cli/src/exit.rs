@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use coppice_protocol::envd::process::End;
 
-use crate::output::harmless;
+use crate::output::sanitise;
 
 /// `--timeout` ended the command.
 pub const TIMED_OUT: u8 = 124;
@@ -21,17 +21,17 @@ pub fn report(error: &anyhow::Error, status: u8) -> ExitCode {
     if let Some(&Stopped(signal)) = error.downcast_ref() {
         return by_signal(signal).into();
     }
-    complain(error);
+    print_error(error);
     status.into()
 }
 
-pub fn complain(error: &anyhow::Error) {
-    let _ = std::io::stderr().write_all(complaint(error).as_bytes());
+pub fn print_error(error: &anyhow::Error) {
+    let _ = std::io::stderr().write_all(format_error(error).as_bytes());
 }
 
 /// An error may quote a guest.
-fn complaint(error: &anyhow::Error) -> String {
-    format!("error: {error:#}").lines().map(|line| harmless(line) + "\n").collect()
+fn format_error(error: &anyhow::Error) -> String {
+    format!("error: {error:#}").lines().map(|line| sanitise(line) + "\n").collect()
 }
 
 pub fn by_signal(signal: i32) -> u8 {
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn an_error_keeps_its_lines_and_cannot_steer_the_terminal() {
-        assert_eq!(complaint(&anyhow::anyhow!("a\x1b[2J\nb")), "error: a?[2J\nb\n");
+        assert_eq!(format_error(&anyhow::anyhow!("a\x1b[2J\nb")), "error: a?[2J\nb\n");
     }
 
     #[test]

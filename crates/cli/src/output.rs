@@ -78,13 +78,13 @@ fn table<R: Row>(rows: &[R]) -> String {
             cell.clone() + &" ".repeat(width - cell.chars().count() + 2)
         };
         let cells = line.iter().zip(&widths).map(pad);
-        harmless(cells.collect::<String>().trim_end()) + "\n"
+        sanitise(cells.collect::<String>().trim_end()) + "\n"
     };
     lines.iter().map(render).collect()
 }
 
 /// Metadata and guests' output are free text, and must not steer the terminal.
-pub fn harmless(text: &str) -> String {
+pub fn sanitise(text: &str) -> String {
     text.replace('\t', " ").replace(char::is_control, "?")
 }
 

@@ -44,7 +44,7 @@ pub async fn run(envd: &Envd, command: &Command, signals: &mut Signals) -> Resul
     match outcome {
         Ok(end) => Ok(exit::of_command(&end)),
         Err(error) if error.downcast_ref().is_some_and(Error::is_deadline) => {
-            exit::complain(&error);
+            exit::print_error(&error);
             Ok(exit::TIMED_OUT)
         }
         // The sandbox may have been paused, and the command should then be there on resume.

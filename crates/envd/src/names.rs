@@ -36,10 +36,10 @@ pub struct Names {
 impl Names {
     pub fn mount() -> Self {
         Self {
-            hosts: optional(cover("/etc/hosts", 0o644, &completed(read_text("/etc/hosts")))),
-            hostname: optional(cover("/etc/hostname", 0o644, "")),
+            hosts: optional(mount_over("/etc/hosts", 0o644, &completed(read_text("/etc/hosts")))),
+            hostname: optional(mount_over("/etc/hostname", 0o644, "")),
             // The kernel draws its own once, and all clones of a snapshot would share that.
-            boot_id: optional(cover("/proc/sys/kernel/random/boot_id", 0o444, "")),
+            boot_id: optional(mount_over("/proc/sys/kernel/random/boot_id", 0o444, "")),
         }
     }
 
@@ -53,7 +53,7 @@ impl Names {
     }
 }
 
-fn cover(path: &str, mode: u32, text: &str) -> Result<File> {
+fn mount_over(path: &str, mode: u32, text: &str) -> Result<File> {
     let mount = || {
         if !fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file()) {
             let _ = fs::remove_file(path);

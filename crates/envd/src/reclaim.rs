@@ -24,7 +24,7 @@ pub fn has_processes() -> bool {
     pids.filter(|&pid: &u32| pid != 1).any(|pid| {
         let stat = read_text(format!("proc/{pid}/stat"));
         let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
-        // One that has just ended may have left a child that the listing missed.
+        // A process that has just ended counts too: it may have left a child that is not listed.
         flags.and_then(|flags| flags.parse::<u64>().ok()).is_none_or(|it| it & KERNEL_THREAD == 0)
     })
 }
@@ -48,7 +48,7 @@ pub async fn trim() -> io::Result<()> {
     ensure_idle().await?;
     crate::sync::sync(vec!["/".into()]).await?;
     spawn_blocking(|| {
-        // 4 keeps it out of the kernel's log.
+        // 3 drops the caches. The 4 before it stops the kernel from logging each drop.
         ["4", "3"].into_iter().try_for_each(|what| fs::write("proc/sys/vm/drop_caches", what))
     })
     .await?

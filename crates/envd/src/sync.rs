@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 /// How long a file system that the guest has mounted for itself may hold a sync up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MOUNT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Returns when all that was written to `disks`, which are mount points, has reached them.
 ///
@@ -29,7 +29,7 @@ pub async fn sync(disks: Vec<PathBuf>) -> io::Result<()> {
         };
         spawn_blocking(sync).await
     });
-    if let Ok(ended) = timeout(PATIENCE, &mut everything).await {
+    if let Ok(ended) = timeout(MOUNT_TIMEOUT, &mut everything).await {
         return Ok(ended?);
     }
     let only_disks = spawn_blocking(move || {
@@ -40,6 +40,6 @@ pub async fn sync(disks: Vec<PathBuf>) -> io::Result<()> {
     });
     only_disks.await?;
     // It may have been the disks that were slow, with the other file systems still to come.
-    let _ = timeout(PATIENCE, everything).await;
+    let _ = timeout(MOUNT_TIMEOUT, everything).await;
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! How a guest cuts its TLS or HTTP greeting does not change the host that the gate reads in it.
 
-use coppice_net::fuzzing::{Greeting, headers_start, understand};
+use coppice_net::fuzzing::{Greeting, headers_start, parse_greeting};
 
 pub fn run(input: &[u8]) -> bool {
-    let whole = understand(input);
+    let whole = parse_greeting(input);
     let is_named = |it: &Option<Greeting>| matches!(it, Some(Greeting::Tls(_) | Greeting::Http(_)));
     for end in (1..input.len()).step_by(1 + input.len() / 16) {
-        let early = understand(&input[..end]);
+        let early = parse_greeting(&input[..end]);
         if is_named(&whole) {
             assert!(early.is_none() || early == whole, "{early:?} at {end}, then {whole:?}");
         } else if is_named(&early) {
@@ -19,9 +19,9 @@ pub fn run(input: &[u8]) -> bool {
         && input.iter().filter(|&&byte| byte == b'\n').count() < 128
     {
         let (line, rest) = input.split_at(headers_start(input).expect("a request line"));
-        assert_eq!(understand(&[line, b"Connection: close\r\n", rest].concat()), whole);
+        assert_eq!(parse_greeting(&[line, b"Connection: close\r\n", rest].concat()), whole);
         let second_host = [line, b"Host: other.test\r\n", rest].concat();
-        assert_eq!(understand(&second_host), Some(Greeting::Nameless));
+        assert_eq!(parse_greeting(&second_host), Some(Greeting::Nameless));
     }
     is_named(&whole)
 }

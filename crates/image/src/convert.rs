@@ -87,7 +87,7 @@ impl Step {
     }
 
     /// Says which layer an error is about.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn add_context(&self, error: Error) -> Error {
         let name = self.blob.digest.unwrap_or(self.diff_id).to_string();
         Error::Layer {
             number: self.parents.len() + 1,

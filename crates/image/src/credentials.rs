@@ -118,7 +118,7 @@ fn ask_helper(name: &str, registry: &str) -> Result<Option<Credentials>> {
         let mut command = Command::new(&program);
         command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut helper = command.spawn()?;
-        // One that ends without reading says why.
+        // The write fails if the helper exits without reading, and then its output says why.
         let _ = helper.stdin.take().map(|mut input| input.write_all(server.as_bytes()));
         helper.wait_with_output()
     };

@@ -59,7 +59,7 @@ impl Bounds {
         let mut request = request?;
         for _ in 0..=MAX_REDIRECTS {
             let again = request.try_clone();
-            // The URL of a redirect often holds a signature.
+            // Keep the URL out of errors, since a redirect's often holds a signature.
             let response = client.execute(request).await.map_err(reqwest::Error::without_url)?;
             let Some((target, again)) = redirect_of(&response).zip(again) else {
                 return Ok(response);
@@ -67,7 +67,7 @@ impl Bounds {
             self.check(&target).map_err(|why| format!("a redirect is refused: {why}"))?;
             request = again;
             if target.origin() != request.url().origin() {
-                // A form for a token service holds a refresh token.
+                // A body may be a form that holds a refresh token, which no other server may see.
                 if request.body().is_some() {
                     return Err("a redirect is refused: it leads a body to another server".into());
                 }
@@ -140,7 +140,7 @@ fn is_at(proxy: &str, host: &str) -> bool {
 }
 
 pub(crate) fn unreachable(host: &str, error: reqwest::Error) -> Error {
-    // The URL of a redirect often holds a signature.
+    // Keep the URL out of errors, since a redirect's often holds a signature.
     Error::Unreachable { registry: host.to_owned(), source: error.without_url().into() }
 }
 

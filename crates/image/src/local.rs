@@ -157,7 +157,7 @@ fn keep_tagged(entries: &mut Vec<Descriptor>, tag: Option<&str>, dir: &Path) -> 
 /// The files of a tar archive. Docker stores a repeated layer as a link to its first copy.
 fn members(path: &Path) -> Result<HashMap<PathBuf, Slice>> {
     let whole = Slice::whole(path.into())?;
-    // The source would quote the bytes that are not a header.
+    // Leave out the tar library's error, which would quote the bytes that are not a header.
     let unreadable =
         |_| Error::invalid(format!("{} is not an intact, uncompressed tar file", path.display()));
     let mut archive = tar::Archive::new(whole.open()?.into_inner());

@@ -82,7 +82,8 @@ pub async fn locate(
     }
     let (reference, mut located) = (&registry.reference, Vec::new());
     for (&Descriptor { digest, size, .. }, is_ranged) in layers.into_iter().zip(probes) {
-        // No range can be held against the digest, so only layers of one registry are the same.
+        // A range cannot be verified against the blob's digest, so a layer that is read by range is
+        // shared only among images of the same registry.
         let vouching = if is_ranged { &reference.registry } else { "" };
         let id = LayerId::from_bytes(Digest::of(format!("overlaybd {vouching} {digest}")).half());
         observer.claim(id);

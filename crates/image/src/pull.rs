@@ -84,7 +84,7 @@ async fn pull_from(
     for (step, layer) in steps.into_iter().map(Arc::new).zip(&manifest.layers) {
         let _turn = observer.turn(step.id()).await;
         let fetched = fetch(&registry, layer.digest, &step, dir, observer).await;
-        fetched.map_err(|error| step.blame(error))?;
+        fetched.map_err(|error| step.add_context(error))?;
         layers.push(step.id());
     }
     Ok(Converted { layers, config: image.config, remote: Vec::new(), digest })

@@ -96,7 +96,7 @@ fn pack(dir: &LayerDir, id: LayerId, file: &File) -> io::Result<()> {
     out.rewind()?;
     out.write_all(&before)?;
     out.flush()?;
-    // Packing read past the layer's own checksums.
+    // Packing copied the raw file without checking its checksums, so check them now.
     Ok(Layer::open(&id.to_string(), FileSource::new(file.try_clone()?)?)?.verify()?)
 }
 

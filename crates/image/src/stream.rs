@@ -56,7 +56,7 @@ pub fn import(stream: impl Read, dir: &LayerDir, observer: &dyn Observer) -> Res
             true => step.verify(&mut stream, observer),
             false => step.convert(&mut stream, dir, observer),
         };
-        outcome.map_err(|error| step.blame(error))?;
+        outcome.map_err(|error| step.add_context(error))?;
     }
     if io::copy(&mut stream.take(1), &mut io::sink()).map_err(Error::reading)? != 0 {
         return Err(Error::invalid("the stream goes on past the image's last layer"));

@@ -9,7 +9,7 @@ use crate::BLOCK_LEN;
 
 /// Blocks that are summed side by side. Each CRC instruction waits three cycles for the last one on
 /// its block, and some CPUs can start several in a cycle.
-const ABREAST: usize = 8;
+const LANES: usize = 8;
 
 /// Entry `[n][byte]` is the register after `byte` and then `n` zero bytes.
 static TABLES: LazyLock<Option<Box<[[u32; 256]; 8]>>> =
@@ -28,11 +28,11 @@ pub fn of_blocks(blocks: &[[u8; BLOCK_LEN]]) -> impl Iterator<Item = u32> {
     groups.iter().flat_map(of_group).chain(rest.iter().map(|block| of_block(block)))
 }
 
-fn of_group(blocks: &[[u8; BLOCK_LEN]; ABREAST]) -> [u32; ABREAST] {
+fn of_group(blocks: &[[u8; BLOCK_LEN]; LANES]) -> [u32; LANES] {
     #[cfg(target_arch = "x86_64")]
     if TABLES.is_none() && is_x86_feature_detected!("sse4.2") {
         // SAFETY: the CPU has the one feature that the function needs.
-        return unsafe { abreast(blocks) };
+        return unsafe { interleaved(blocks) };
     }
     blocks.each_ref().map(|block| of_block(block))
 }
@@ -40,8 +40,8 @@ fn of_group(blocks: &[[u8; BLOCK_LEN]; ABREAST]) -> [u32; ABREAST] {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "sse4.2")]
 #[expect(clippy::cast_possible_truncation, reason = "the instruction clears the upper half")]
-fn abreast(blocks: &[[u8; BLOCK_LEN]; ABREAST]) -> [u32; ABREAST] {
-    let mut crcs = [u64::from(u32::MAX); ABREAST];
+fn interleaved(blocks: &[[u8; BLOCK_LEN]; LANES]) -> [u32; LANES] {
+    let mut crcs = [u64::from(u32::MAX); LANES];
     for word in 0..BLOCK_LEN / 8 {
         for (crc, block) in crcs.iter_mut().zip(blocks) {
             let word = u64::from_le_bytes(block.as_chunks().0[word]);

@@ -49,7 +49,7 @@ struct Stamp {
 }
 
 impl Stamp {
-    fn is_still(self, now: Self) -> bool {
+    fn is_unchanged(self, now: Self) -> bool {
         (self.inode, self.len) == (now.inode, now.len)
             && (now.modified.is_none() || self.modified == now.modified)
     }
@@ -112,7 +112,7 @@ impl LayerDir {
     pub fn layer(&self, id: LayerId) -> Result<Arc<Layer>> {
         let stamp = self.metadata(id)?.into();
         let shared = |open: &HashMap<_, (Stamp, Weak<Layer>)>| {
-            open.get(&id).filter(|(seen, _)| seen.is_still(stamp))?.1.upgrade()
+            open.get(&id).filter(|(seen, _)| seen.is_unchanged(stamp))?.1.upgrade()
         };
         if let Some(layer) = shared(&self.0.open.lock()) {
             return Ok(layer);
@@ -181,7 +181,8 @@ impl LayerDir {
 
     /// A cache has nothing to lose.
     fn is_synced(&self, id: LayerId, now: Stamp) -> bool {
-        now.modified.is_none() || self.0.synced.lock().get(&id).is_some_and(|it| it.is_still(now))
+        now.modified.is_none()
+            || self.0.synced.lock().get(&id).is_some_and(|it| it.is_unchanged(now))
     }
 
     /// Reads a layer afresh and checks every checksum, unless it is a cache: that mends itself.

@@ -209,7 +209,7 @@ impl Source for LayerFile {
             if has_hole(&self.file, &bytes)? {
                 fetcher.fetch(Wanted::Fill(self.id, bytes))?;
             }
-            // Also without a hole: one may have been filled since the first read.
+            // Read again even if no hole was found: one may have been filled since the first read.
             self.file.read_exact_at(buf, offset)?;
         }
         Ok(())

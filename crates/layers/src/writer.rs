@@ -144,7 +144,7 @@ impl LayerWriter {
             return Err(Error::Invalid(format!("cannot finish layer {id} after a failed write")));
         }
         self.full.push(self.part.close().map_err(|error| Error::io("finish", id, error))?);
-        // The first goes last: whoever finds it finds the others too.
+        // Publish the first part last, so that whoever finds it finds the other parts too.
         for (id, file) in self.full.iter().rev() {
             self.dir.publish(*id, file).map_err(|error| Error::io("store", id, error))?;
         }

@@ -105,7 +105,7 @@ pub(crate) async fn keep_installed(site: Arc<Site>) {
             }
             continue;
         }
-        // It worked at the start, and the next second brings another try.
+        // Another program may have turned forwarding off. A failure is tried again in a second.
         let _ = forwarding::turn_on();
         // Starting programs is costly, so do it only after a change. Legacy iptables counts none.
         let generation = nftables::generation().ok();

@@ -69,14 +69,14 @@ pub(crate) async fn pass(guard: Arc<Guard>, mut guest: TcpStream) -> io::Result<
                 server = connect(&guard, SocketAddrV4::new(address, asked.port())).await;
             }
             let Some(mut server) = server.take() else { continue };
-            // Only the first request was read, so it must be the last.
+            // Only the first request's host was checked, so the server must accept no second one.
             if let (Greeting::Http(_), Some(end)) = (&greeting, headers_start(&start)) {
                 start.splice(end..end, *b"Connection: close\r\n");
             }
             server.write_all(&start).await?;
             let allows =
                 |policy: &Policy| policy.allows_name(name) || policy.allows_address(address);
-            return carry(&guard, guest, server, allows).await;
+            return relay(&guard, guest, server, allows).await;
         }
         return Ok(());
     }
@@ -117,11 +117,11 @@ pub(crate) async fn relay_to_node(
     };
     let server = TcpStream::connect(local).await?;
     server.set_nodelay(true)?;
-    carry(&guard, guest, server, allows).await
+    relay(&guard, guest, server, allows).await
 }
 
 /// Copies both ways for as long as the policy allows it. Any end but a clean one is a reset.
-async fn carry(
+async fn relay(
     guard: &Guard,
     mut guest: TcpStream,
     mut server: TcpStream,
@@ -132,7 +132,7 @@ async fn carry(
         copied = tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, 32 << 10, 32 << 10) => copied?,
         _ = policy.wait_for(|policy| !allows(policy)) => return Ok(()),
     };
-    // A reset would discard what is not yet sent.
+    // Both sides ended cleanly, so close without a reset, which would discard unsent data.
     Ok([guest, server].iter().try_for_each(|end| sockopt::set_socket_linger(end, None))?)
 }
 
@@ -142,14 +142,14 @@ async fn read_greeting(guest: &mut TcpStream, start: &mut Vec<u8>) -> Greeting {
         if start.len() > MAX_GREETING || !guest.read_buf(start).await.is_ok_and(|count| count > 0) {
             return Greeting::Nameless;
         }
-        if let Some(greeting) = understand(start) {
+        if let Some(greeting) = parse_greeting(start) {
             return greeting;
         }
     }
 }
 
 /// `None` until enough has come.
-pub fn understand(mut start: &[u8]) -> Option<Greeting> {
+pub fn parse_greeting(mut start: &[u8]) -> Option<Greeting> {
     const TLS_HANDSHAKE: [u8; 2] = [22, 3];
     if start.iter().zip(TLS_HANDSHAKE).all(|(&byte, expected)| byte == expected) {
         let mut acceptor = rustls::server::Acceptor::default();
@@ -181,7 +181,7 @@ pub fn understand(mut start: &[u8]) -> Option<Greeting> {
 #[cfg(test)]
 mod tests {
     use super::Greeting::{Http, Nameless, Other};
-    use super::understand;
+    use super::parse_greeting;
 
     #[test]
     fn http_must_name_one_host_in_one_place() {
@@ -193,7 +193,7 @@ mod tests {
             ("PRI * HTTP/2.0\r\n\r\n", Some(Nameless)),
             ("SSH-2.0-x y\r\n", Some(Other)),
         ] {
-            assert_eq!(understand(start.as_bytes()), expected, "{start}");
+            assert_eq!(parse_greeting(start.as_bytes()), expected, "{start}");
         }
     }
 }

@@ -39,7 +39,7 @@ pub mod fuzzing {
     pub use simple_dns::{RCODE, TYPE};
 
     pub use crate::dns_message::{Query, addresses_in, new_query};
-    pub use crate::gate::{Greeting, headers_start, understand};
+    pub use crate::gate::{Greeting, headers_start, parse_greeting};
     pub use crate::policy::{canonical, is_host_name};
     pub use crate::refusals::{destination, packet};
 

@@ -29,7 +29,7 @@ pub struct Namespace {
 impl Namespace {
     /// Makes a namespace with a tap device and no way out. It blocks.
     pub fn isolated() -> Result<Self, Error> {
-        let home = Home::here().step("open the node's network namespace")?;
+        let original = RestoreNamespace::current().step("open the node's network namespace")?;
         // SAFETY: only the network namespace is unshared, not the descriptor table.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
             .step("make a network namespace")?;
@@ -37,7 +37,7 @@ impl Namespace {
         // Guests get IPv4 only. The setting is absent from kernels without IPv6.
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         add_tap().step("make a tap device")?;
-        drop(home);
+        drop(original);
         Ok(namespace)
     }
 
@@ -61,7 +61,7 @@ impl Namespace {
 
     /// Runs `work` with the calling thread inside the namespace. Sockets that it makes stay there.
     pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _home = Home::here()?;
+        let _original = RestoreNamespace::current()?;
         move_into_link_name_space(self.fd.as_fd(), Some(LinkNameSpaceType::Network))?;
         work()
     }
@@ -101,15 +101,15 @@ fn current() -> io::Result<OwnedFd> {
 }
 
 /// Takes the thread back to the namespace that it was in.
-struct Home(OwnedFd);
+struct RestoreNamespace(OwnedFd);
 
-impl Home {
-    fn here() -> io::Result<Self> {
+impl RestoreNamespace {
+    fn current() -> io::Result<Self> {
         current().map(Self)
     }
 }
 
-impl Drop for Home {
+impl Drop for RestoreNamespace {
     fn drop(&mut self) {
         if let Err(error) = move_into_link_name_space(self.0.as_fd(), None) {
             // The thread would go on to make other sandboxes' sockets in this one's namespace.

@@ -128,7 +128,7 @@ impl Netlink {
     /// Queues what a device sends beyond `rate` bytes a second, for up to a tenth of a second.
     pub(crate) fn shape(&self, index: u32, rate: u64) -> io::Result<()> {
         let small = |number: u64| u32::try_from(number).unwrap_or(u32::MAX).to_ne_bytes();
-        // The largest packets are 64 KiB.
+        // The bucket and the queue must hold whole packets, and the largest are 64 KiB.
         let (burst, queue) = (small((rate / 50).max(128 << 10)), small((rate / 10).max(256 << 10)));
         // A `struct tc_tbf_qopt`: an Ethernet rate, no peak rate, and the queue's limit.
         let none = [0; 4];

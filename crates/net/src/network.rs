@@ -101,7 +101,7 @@ impl Network {
         *self.open.lock().await = false;
         self.guard.abort();
         self.ready.lock().clear();
-        // The kernel takes namespaces down in the background.
+        // The kernel removes namespaces in the background, so wait a while for their links to go.
         for _ in 0..if idle { 60 } else { 0 } {
             let devices = std::fs::read_to_string("/proc/net/dev").step("list network devices")?;
             if !devices.lines().any(|line| line.trim_start().starts_with(LINK_PREFIX)) {

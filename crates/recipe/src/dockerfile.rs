@@ -339,7 +339,7 @@ impl Reader<'_> {
                 "exclude" => copy.excludes.push(value.clone()),
                 "checksum" if is_add => checksum = Some(value.clone()),
                 "unpack" if is_add => copy.unpacks = Some(switch(flag, value)?),
-                // It only changes how Docker caches.
+                // `--link` only changes how Docker caches, so it is accepted and ignored.
                 "link" => {}
                 _ => return refuse(format!("{keyword} --{flag} is not supported")),
             }

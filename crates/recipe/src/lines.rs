@@ -43,7 +43,7 @@ pub(crate) fn cut(text: &str, escape: char) -> Result<Vec<Written>> {
     let is_code =
         |(line, _): &(&str, usize)| !line.trim().is_empty() && !line.trim().starts_with('#');
     let (mut lines, mut all) = (text.lines().zip(1..), Vec::new());
-    // Each search for an end may read the rest of the file.
+    // Each failed search for a here-document's end reads the rest of the file, so they are counted.
     let mut misses = 0;
     while let Some((mut part, line)) = lines.find(is_code) {
         let mut whole = String::new();

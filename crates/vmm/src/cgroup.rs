@@ -157,7 +157,7 @@ impl Cgroups {
 
     /// Limits the memory of all VMs together.
     pub fn limit_memory(&self, bytes: Option<u64>) -> io::Result<()> {
-        // The kernel would kill some to get there.
+        // The kernel would kill VMs to get under a limit that is below what they hold now.
         if let Some(held) = self.places[0].held().filter(|&held| bytes.is_some_and(|it| it < held))
         {
             let why = format!("those that run hold {} MiB: end or pause some first", held >> 20);

@@ -122,7 +122,7 @@ pub(crate) fn jailed(
 }
 
 /// Adds entries to the jail of a VMM that has run no guest, and so has not tampered with it.
-pub(crate) fn furnish(process: &Process, entries: &[Entry]) -> io::Result<()> {
+pub(crate) fn add_entries(process: &Process, entries: &[Entry]) -> io::Result<()> {
     let mut mounts = Vec::new();
     for Entry { name, source, writable } in entries {
         if let Some(bind) = place(&process.root, source, Path::new(name), *writable)? {

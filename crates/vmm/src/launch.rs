@@ -89,8 +89,8 @@ impl Vacant {
     /// Like [`Vm::launch`], for a restore. Its CPU's features come from the snapshot.
     pub async fn start(self, start: Start, jailed: impl FnOnce()) -> Result<Vm, Error> {
         let (Self(vm), entries) = (self, entries_of(&start));
-        let furnish = move || jail::furnish(&vm.process, &entries).map(|()| vm);
-        let vm = blocking(furnish).await.map_err(Error::at("give a spare VMM its memory"))?;
+        let add_entries = move || jail::add_entries(&vm.process, &entries).map(|()| vm);
+        let vm = blocking(add_entries).await.map_err(Error::at("give a spare VMM its memory"))?;
         jailed();
         vm.start(None, &start).await
     }
@@ -158,12 +158,13 @@ impl Vm {
         let (mut cgroup, mut spill) = (None, None);
         let (mut command, root) = match confinement {
             Confinement::Jail(jailer) => {
-                // Every page of the guest may be dirty.
+                // A snapshot is written into the jail, which so needs room for every page of the
+                // guest.
                 let saved_bytes = machine.memory_bytes() + STATE_BYTES;
                 let root = Root::tmpfs(saved_bytes)?;
                 let text = format!("{}\n{}", jailer.node, serde_json::to_string(&label)?);
                 root.write(LABEL, text.as_bytes(), 0o400)?;
-                // A VM starts on a full disk too.
+                // A VM must start on a full disk too, so it does without this file if need be.
                 spill =
                     jailer.scratch.as_ref().and_then(|it| tempfile::NamedTempFile::new_in(it).ok());
                 if let Some(file) = &spill {

@@ -176,7 +176,7 @@ impl Dirty {
             Pages::Copied(file) => file,
             Pages::InPlace(mapping) => return mapping.for_each_written(self.size, visit),
         };
-        // A hole that was read ahead may count as data.
+        // Turn read-ahead off: a hole that was read ahead may count as data, and so as dirty.
         rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random)?;
         let mut buffer = vec![0; CHUNK];
         let mut position = 0;

@@ -46,7 +46,7 @@ impl Process {
             let label = String::from_utf8(root.read(LABEL).ok()?).ok()?;
             Some((label.strip_prefix(prefix)?.to_owned(), pid, root))
         };
-        // An error must not end those that were found.
+        // Dropping a `Process` kills it, so an error below must not drop those already found.
         let mut found = std::mem::ManuallyDrop::new(Vec::new());
         for (label, pid, root) in std::fs::read_dir("/proc")?.filter_map(jailed) {
             let console = Console::open(&root)?;

@@ -118,7 +118,7 @@ impl Blockd {
     /// Has [`Disk::lost`] return `reason`, so that the disk's holder ends its VM.
     pub fn give_up(&self, disk: &DiskUsage, reason: &str) {
         if let Some(lost) = self.0.confirmed.lock().get(&disk.key) {
-            // The first reason stands.
+            // This fails if the disk is lost already, and then the earlier reason is kept.
             let _ = lost.set(reason.to_owned());
         }
     }

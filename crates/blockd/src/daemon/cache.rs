@@ -96,7 +96,7 @@ impl Cache {
         let _turn = self.turns[usize::from(self.hasher.hash_one(ids).to_le_bytes()[0] % 32)].lock();
         // The folder shares a layer only while its file is unchanged, which makes this the check
         // that an entry is still good.
-        let open = |&id| self.supplier.patiently(|| true, || self.dir.layer(id));
+        let open = |&id| self.supplier.with_fetches(|| true, || self.dir.layer(id));
         let layers = ids.iter().map(open).collect::<Result<Vec<_>, _>>()?;
         let is_current = |entry: &&mut Entry| {
             entry.stack.layers().iter().zip(&layers).all(|(had, has)| Arc::ptr_eq(had, has))

@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How long a new worker with nothing attached waits for its first client.
-const PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REQUEST: u64 = 1 << 20;
 
 struct Worker {
@@ -73,7 +73,7 @@ pub fn serve(args: DaemonArgs, link: Link, kept: Kept) -> Result<()> {
 impl Worker {
     fn run(self: &Arc<Self>, kept: &Kept) -> io::Result<()> {
         let cache = self.service.cache();
-        let mut first_client_by = Some(Instant::now() + PATIENCE);
+        let mut first_client_by = Some(Instant::now() + FIRST_CLIENT_TIMEOUT);
         loop {
             first_client_by = first_client_by.filter(|&deadline| Instant::now() < deadline);
             if first_client_by.is_none() && self.clients.load(SeqCst) == 0 {
@@ -91,7 +91,9 @@ impl Worker {
             let [client, woken, deleted] = ready.map(|source| !source.revents().is_empty());
             if client {
                 first_client_by = None;
-                if let Err(error) = kept.listener.accept().and_then(|(to, _)| self.welcome(to)) {
+                if let Err(error) =
+                    kept.listener.accept().and_then(|(to, _)| self.spawn_handler(to))
+                {
                     log(format_args!("cannot accept a client: {error}"));
                     thread::sleep(Duration::from_millis(100));
                 }
@@ -105,19 +107,19 @@ impl Worker {
         }
     }
 
-    fn welcome(self: &Arc<Self>, stream: UnixStream) -> io::Result<()> {
+    fn spawn_handler(self: &Arc<Self>, stream: UnixStream) -> io::Result<()> {
         let worker = self.clone();
         self.clients.fetch_add(1, SeqCst);
         let spawned = thread::Builder::new().name("client".into()).spawn(move || {
             // However a client goes away, it asks again for what it still wants.
-            let _ = worker.converse(&stream);
+            let _ = worker.serve_client(&stream);
             worker.clients.fetch_sub(1, SeqCst);
             worker.wake();
         });
         spawned.map(drop).inspect_err(|_| _ = self.clients.fetch_sub(1, SeqCst))
     }
 
-    fn converse(&self, mut stream: &UnixStream) -> io::Result<()> {
+    fn serve_client(&self, mut stream: &UnixStream) -> io::Result<()> {
         let mut reader = BufReader::new(stream);
         loop {
             let mut line = String::new();
@@ -145,7 +147,8 @@ impl Worker {
     fn answer(&self, request: Request) -> io::Result<Vec<u8>> {
         match request {
             Request::Shutdown => self.exit_if_unused(),
-            // What a server asked for just before it died must be done, for its heir to see it.
+            // Wait for the requests in flight, so that a new server lists what the previous one
+            // asked for just before it died.
             Request::List => drop(self.gate.write()),
             _ => {}
         }

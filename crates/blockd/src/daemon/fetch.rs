@@ -16,14 +16,15 @@ use coppice_layers::{Error, Fetch, REPAIRS, Result, Wanted};
 use crate::layout;
 
 /// How often a waiting read looks whether anybody still needs it.
-const GLANCE: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Deferred;
 
 impl Fetch for Deferred {
     fn fetch(&self, wanted: Wanted) -> io::Result<()> {
         Err(match wanted {
-            // The server makes the files before it attaches them.
+            // The server makes layers' files before it attaches them, so waiting would not bring
+            // one.
             Wanted::File(_) => io::ErrorKind::NotFound.into(),
             _ => io::Error::new(io::ErrorKind::WouldBlock, wanted),
         })
@@ -36,7 +37,7 @@ pub struct Supplier(pub PathBuf);
 
 impl Supplier {
     /// Runs `work` until it lacks nothing. `keep_waiting` is asked before each wait, and during it.
-    pub fn patiently<T>(
+    pub fn with_fetches<T>(
         &self,
         keep_waiting: impl Fn() -> bool,
         mut work: impl FnMut() -> Result<T>,
@@ -48,7 +49,8 @@ impl Supplier {
                 done => return done,
             };
             let Some(wanted) = error.wanted() else { return Err(error) };
-            // Each repair repeats a discard and a fill.
+            // Each repair of a damaged chunk repeats two requests, a discard and a fill. Give up on
+            // a chunk that stays damaged.
             repeats += u32::from(asked.contains(wanted));
             if repeats >= 2 * REPAIRS {
                 return Err(error);
@@ -64,7 +66,7 @@ impl Supplier {
         while keep_waiting() {
             match self.exchange(wanted, keep_waiting) {
                 Ok(answer) => return answer.map_err(io::Error::other),
-                Err(_) => thread::sleep(GLANCE),
+                Err(_) => thread::sleep(POLL_INTERVAL),
             }
         }
         Err(io::Error::other("its disk was released"))
@@ -77,7 +79,7 @@ impl Supplier {
     ) -> io::Result<Result<(), String>> {
         let (_folder, path) = layout::short_path(&self.0, layout::SUPPLY)?;
         let mut stream = UnixStream::connect(path)?;
-        stream.set_read_timeout(Some(GLANCE))?;
+        stream.set_read_timeout(Some(POLL_INTERVAL))?;
         stream.write_all((serde_json::to_string(wanted)? + "\n").as_bytes())?;
         let (mut reader, mut line) = (BufReader::new(stream), Vec::new());
         while let Err(error) = reader.read_until(b'\n', &mut line) {

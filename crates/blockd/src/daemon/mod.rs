@@ -53,7 +53,7 @@ pub struct DaemonArgs {
 /// Runs `<program> blockd`. Started by a client, it returns once the daemon is listening.
 pub fn run(args: DaemonArgs) -> Result<()> {
     let Some(role) = args.role else { return launch(args) };
-    settle();
+    daemonise();
     let (link, kept) = Link::inherit().cannot("take over from the daemon's other process")?;
     match role {
         Role::Keeper => peer::keep(&args, link, &kept),
@@ -102,7 +102,7 @@ fn claim(args: &DaemonArgs) -> io::Result<Option<File>> {
 }
 
 /// Makes this process fit to outlive its parent. The daemon works without any one of these.
-fn settle() {
+fn daemonise() {
     let _ = rustix::process::setsid();
     let _ = fs::write("/proc/self/oom_score_adj", "-1000");
     let maximum = getrlimit(Resource::Nofile).maximum;

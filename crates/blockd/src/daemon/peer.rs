@@ -33,10 +33,10 @@ use crate::{Error, Result, error::Context, fuse, layout, protocol::Key};
 
 /// The message that tells the keeper to exit. Any other is the key of a FUSE file that is gone.
 const QUIT: u64 = 0;
-/// After this many workers in a row have failed by themselves within `EARLY`, guests are better
+/// After this many workers in a row have failed by themselves within `STARTUP_WINDOW`, guests are better
 /// off with errors than with waiting.
 const EARLY_FAILURES: u32 = 5;
-const EARLY: Duration = Duration::from_secs(10);
+const STARTUP_WINDOW: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -137,7 +137,7 @@ pub fn keep(args: &DaemonArgs, mut link: Link, kept: &Kept) -> Result<()> {
                 return Ok(());
             }
         }
-        match link.failure().filter(|_| started.elapsed() < EARLY) {
+        match link.failure().filter(|_| started.elapsed() < STARTUP_WINDOW) {
             Some(status) if failures + 1 == EARLY_FAILURES => {
                 return Err(Error::Start(format!("its worker keeps failing ({status})")));
             }

@@ -49,22 +49,22 @@ type Slot = Arc<Mutex<Option<Attached>>>;
 
 struct Attached {
     record: Record,
-    front: Front,
+    frontend: Frontend,
     /// A disk's data. Views have none of their own.
     volume: Option<Arc<Volume>>,
 }
 
 /// What a VMM opens. Dropping it takes that away.
-enum Front {
+enum Frontend {
     File(Arc<Published>),
     Device(Device),
 }
 
 impl Attached {
     fn describe(&self, key: Key) -> Attachment {
-        let (backend, path) = match &self.front {
-            Front::File(file) => (Backend::Fuse, Path::new(layout::MOUNT).join(file.name())),
-            Front::Device(device) => (Backend::Ublk, device.path()),
+        let (backend, path) = match &self.frontend {
+            Frontend::File(file) => (Backend::Fuse, Path::new(layout::MOUNT).join(file.name())),
+            Frontend::Device(device) => (Backend::Ublk, device.path()),
         };
         let kind = if self.volume.is_some() { Kind::Disk(backend) } else { Kind::View };
         let Record { name, layers, .. } = self.record.clone();
@@ -129,19 +129,19 @@ impl Service {
                     None => self.cache.view(&record.layers, Some(file))?,
                 };
                 views.insert(file, view.clone());
-                Ok(Attached { record, front: Front::File(view), volume: None })
+                Ok(Attached { record, frontend: Frontend::File(view), volume: None })
             }
             Served::Disk { writable, ublk, rate } => {
                 let (folder, base) = (&self.writable_folder, self.cache.stack(&record.layers)?);
                 let writable = Writable::reopen(folder, writable, base, &self.dir, Crash::Process)?;
                 let volume = Volume::new(&record.name, writable, rate, &self.supplier, &self.gauge);
-                let front = match ublk {
-                    Some(id) => Front::Device(
+                let frontend = match ublk {
+                    Some(id) => Frontend::Device(
                         self.devices.recover(id, &volume).cannot("recover its ublk device")?,
                     ),
                     None => self.disk_file(key, &volume),
                 };
-                Ok(Attached { record, front, volume: Some(volume) })
+                Ok(Attached { record, frontend, volume: Some(volume) })
             }
         }
     }
@@ -175,8 +175,8 @@ impl Service {
             let empty = Writable::new(&self.writable_folder, writable, base)?;
             let volume = Volume::new(&name, empty, rate, &self.supplier, &self.gauge);
             let device = (backend == Backend::Ublk).then(|| self.devices.add(&volume));
-            let (ublk, front) = match device {
-                Some(Ok(device)) => (Some(device.id()), Front::Device(device)),
+            let (ublk, frontend) = match device {
+                Some(Ok(device)) => (Some(device.id()), Frontend::Device(device)),
                 Some(Err(error)) => {
                     log(format_args!("disk {name} gets a FUSE file, since ublk failed: {error}"));
                     (None, self.disk_file(key, &volume))
@@ -184,7 +184,7 @@ impl Service {
                 None => (None, self.disk_file(key, &volume)),
             };
             let record = Record::new(name, layers, Served::Disk { writable, ublk, rate });
-            Ok(Attached { record, front, volume: Some(volume) })
+            Ok(Attached { record, frontend, volume: Some(volume) })
         })
     }
 
@@ -192,7 +192,7 @@ impl Service {
         self.add(key, layers, |layers| {
             let view = self.cache.view(&layers, None)?;
             let record = Record::new(name, layers, Served::View { file: view.key() });
-            Ok(Attached { record, front: Front::File(view), volume: None })
+            Ok(Attached { record, frontend: Frontend::File(view), volume: None })
         })
     }
 
@@ -265,10 +265,10 @@ impl Service {
         let mut slot = slot.lock();
         self.records.remove(key).cannot("remove a record")?;
         self.attached.lock().remove(&key);
-        let Some(Attached { record, front, volume }) = slot.take() else { return Ok(()) };
+        let Some(Attached { record, frontend, volume }) = slot.take() else { return Ok(()) };
         self.cache.touch(&record.layers);
         volume.iter().for_each(|volume| volume.stop_waiting());
-        drop(front);
+        drop(frontend);
         Ok(volume.map_or(Ok(()), |volume| volume.writable.discard())?)
     }
 
@@ -280,8 +280,8 @@ impl Service {
         }
     }
 
-    fn disk_file(&self, key: Key, volume: &Arc<Volume>) -> Front {
-        Front::File(Arc::new(self.files.publish(key, Content::Disk(volume.clone()))))
+    fn disk_file(&self, key: Key, volume: &Arc<Volume>) -> Frontend {
+        Frontend::File(Arc::new(self.files.publish(key, Content::Disk(volume.clone()))))
     }
 
     /// Makes and records `key`, unless an earlier try of the same request did.

@@ -63,7 +63,7 @@ impl View {
             on_wait();
             true
         };
-        (self.supplier.patiently(keep_waiting, || self.stack.read_at(buf, offset)))
+        (self.supplier.with_fetches(keep_waiting, || self.stack.read_at(buf, offset)))
             .map_err(|error| self.errors.report(format_args!("a memory view"), error))
     }
 }
@@ -109,7 +109,7 @@ impl Volume {
         self.is_released.store(true, Relaxed);
     }
 
-    fn patiently(
+    fn with_fetches(
         &self,
         on_wait: &dyn Fn(),
         work: impl FnMut() -> Result<(), Error>,
@@ -118,7 +118,7 @@ impl Volume {
             on_wait();
             !self.is_released.load(Relaxed)
         };
-        self.supplier.patiently(keep_waiting, work)
+        self.supplier.with_fetches(keep_waiting, work)
     }
 
     /// Repeats `work` for as long as it runs out of space. It holds no lock while it waits.
@@ -131,13 +131,13 @@ impl Volume {
             result.as_ref().is_err_and(Error::is_out_of_space) && !self.is_released.load(Relaxed)
         };
         // A change to part of a block reads the rest.
-        let mut result = self.patiently(on_wait, &work);
+        let mut result = self.with_fetches(on_wait, &work);
         if must_wait(&result) {
             on_wait();
             self.waiting.fetch_add(1, Relaxed);
             while must_wait(&result) {
                 thread::sleep(RETRY);
-                result = self.patiently(on_wait, &work);
+                result = self.with_fetches(on_wait, &work);
             }
             self.waiting.fetch_sub(1, Relaxed);
         }
@@ -146,7 +146,7 @@ impl Volume {
     }
 
     pub fn read(&self, buf: &mut [u8], offset: u64, on_wait: &dyn Fn()) -> Result<(), Errno> {
-        let read = self.patiently(on_wait, || self.writable.read_at(buf, offset));
+        let read = self.with_fetches(on_wait, || self.writable.read_at(buf, offset));
         read.map_err(|error| self.failed(error))
     }
 

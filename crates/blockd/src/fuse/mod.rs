@@ -99,7 +99,7 @@ pub fn unmount(path: &Path) {
 pub fn evict(device: &File, file: Key) {
     let entry = abi::InvalEntry { parent: abi::ROOT, name_len: 16, flags: 0 };
     let message = [entry.as_bytes(), file.to_string().as_bytes(), &[0]].concat();
-    // It fails if the kernel has no such entry.
+    // This fails if the kernel has no such entry, and then there is nothing to invalidate.
     let _ = send(device, 0, abi::NOTIFY_INVAL_ENTRY, &message);
 }
 

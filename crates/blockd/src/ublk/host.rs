@@ -35,7 +35,7 @@ pub fn usable() -> Result<(), String> {
         return Err(format!("Linux {release} is reported to crash on the first ublk device"));
     }
     if !Path::new(control::PATH).exists() {
-        // Whether that worked shows below.
+        // If the module does not load, opening its device below fails and gives the reason.
         let _ = Command::new("modprobe").arg("ublk_drv").output();
     }
     if let Err(error) = File::options().read(true).write(true).open(control::PATH) {

@@ -114,7 +114,7 @@ impl Devices {
         let (volume, buffers) = (volume.clone(), self.buffers.clone());
         device.recovery = Some(thread::Builder::new().name("recover".into()).spawn(move || {
             take_over(id, &volume, &buffers).inspect_err(|error| {
-                // Its guest is better off with errors than with waiting.
+                // Remove the device, so that its guest gets I/O errors and does not wait for ever.
                 log(format_args!("cannot recover ublk device {id}: {error}"));
                 remove(id, owner_tag, None);
             })
@@ -160,7 +160,7 @@ fn take_over(id: u32, volume: &Arc<Volume>, buffers: &Arc<Buffers>) -> io::Resul
     let deadline = Instant::now() + RECOVERY_LIMIT;
     let thread = loop {
         let started = match control.order(abi::START_USER_RECOVERY, id) {
-            // The second means that the last worker died after this very step.
+            // `EINVAL` means that the previous worker started the recovery, and then died.
             Ok(()) | Err(Errno::INVAL) => queue::spawn(id, volume.clone(), buffers.clone()),
             Err(errno) => Err(errno.into()),
         };
@@ -185,7 +185,7 @@ fn remove(id: u32, owner_tag: u64, thread: Option<JoinHandle<()>>) {
         }
         control.order(abi::STOP_DEV, id)?;
         if let Some(thread) = thread {
-            // A panic in it would have ended the process.
+            // The join cannot fail, since a panic in any thread ends the whole daemon.
             let _ = thread.join();
         }
         if control.order(abi::DEL_DEV_ASYNC, id).is_err() {

@@ -160,12 +160,12 @@ async fn follow(client: &Client, build: &Reserved) -> Result<()> {
         let status = client.build_status(build, offset).await?;
         offset += status.log_entries.len();
         for entry in status.log_entries.iter().filter(|entry| entry.level != "error") {
-            let _ = writeln!(io::stderr(), "{}", crate::output::harmless(&entry.message));
+            let _ = writeln!(io::stderr(), "{}", crate::output::sanitise(&entry.message));
         }
         match (status.status, status.reason) {
             _ if !status.log_entries.is_empty() => {}
             (BuildState::Ready, _) => return Ok(()),
-            // The output that it goes on with has just been shown.
+            // The reason's later lines repeat the step's output, which has just been shown.
             (_, Some(reason)) => bail!("{}", reason.message.lines().next().unwrap_or_default()),
             _ => tokio::time::sleep(POLL_INTERVAL).await,
         }

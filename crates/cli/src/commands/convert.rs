@@ -66,7 +66,7 @@ impl Action for Convert {
                 Ok(converted) => done.push(converted),
                 Err(error) => {
                     bar.clear();
-                    exit::complain(&error);
+                    exit::print_error(&error);
                     failed += 1;
                 }
             }

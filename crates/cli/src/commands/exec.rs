@@ -21,7 +21,7 @@ const RUN_LEASE: u32 = 60;
 /// The seconds that a sandbox has left, at least, when its shell is closed.
 const SHELL_LEASE: u32 = 300;
 /// How long we wait for the node in order to clean up.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 struct Setting {
@@ -127,8 +127,8 @@ impl Run {
         let sandbox = tokio::select! {
             sandbox = &mut creating => sandbox?,
             stopped = signals.next() => {
-                // The node goes on creating it, so wait to learn what to remove.
-                if let Ok(Ok(sandbox)) = timeout(PATIENCE, creating).await {
+                // The node finishes a create whose client has gone, so wait for the ID to remove.
+                if let Ok(Ok(sandbox)) = timeout(CLEANUP_TIMEOUT, creating).await {
                     remove(client, &sandbox.sandbox_id).await;
                 }
                 return Err(stopped.into());
@@ -151,12 +151,12 @@ impl Run {
 
 /// A failure is shown and changes no exit status: the lease runs out by itself.
 async fn remove(client: &Client, id: &str) {
-    let error = match timeout(PATIENCE, client.kill(id)).await {
+    let error = match timeout(CLEANUP_TIMEOUT, client.kill(id)).await {
         Ok(Err(error)) if !error.is_not_found() => anyhow::Error::new(error),
         Ok(_) => return,
         Err(elapsed) => elapsed.into(),
     };
-    exit::complain(&error.context(format!("cannot remove the sandbox {id}")));
+    exit::print_error(&error.context(format!("cannot remove the sandbox {id}")));
 }
 
 /// Connecting extends a sandbox's life, and never shortens it.

@@ -12,7 +12,7 @@ use super::Action;
 use crate::{exit, output};
 
 /// A local client whose host answers nothing for this long has gone.
-const SILENCE: Duration = Duration::from_secs(120);
+const PEER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Forward {
@@ -52,7 +52,7 @@ impl Action for Forward {
 
 async fn forward(listener: TcpListener, client: &Client, id: &str, port: u16) -> Result<()> {
     loop {
-        let mut local = Socket::new(listener.accept().await?.0, SILENCE);
+        let mut local = Socket::new(listener.accept().await?.0, PEER_TIMEOUT);
         let (client, id) = (client.clone(), id.to_owned());
         tokio::spawn(async move {
             match client.tunnel(&id, port).await {
@@ -60,7 +60,7 @@ async fn forward(listener: TcpListener, client: &Client, id: &str, port: u16) ->
                 Ok(mut remote) => {
                     drop(tokio::io::copy_bidirectional(&mut local, &mut remote).await)
                 }
-                Err(error) => exit::complain(&error.into()),
+                Err(error) => exit::print_error(&error.into()),
             }
         });
     }

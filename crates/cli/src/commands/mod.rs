@@ -242,6 +242,6 @@ async fn enter(client: &Client, id: &str, user: Option<String>) -> Result<Envd> 
 /// Shows every error. The last is returned, to become the exit status.
 fn fail_if_any(mut errors: Vec<anyhow::Error>) -> Result<()> {
     let last = errors.pop();
-    errors.iter().for_each(exit::complain);
+    errors.iter().for_each(exit::print_error);
     last.map_or(Ok(()), Err)
 }

@@ -54,9 +54,9 @@ pub struct Drain {
     format: Format,
 }
 
-struct Left<'a>(&'a String, &'static str);
+struct DrainedRow<'a>(&'a String, &'static str);
 
-impl Row for Left<'_> {
+impl Row for DrainedRow<'_> {
     const HEADINGS: &'static [&'static str] = &["SANDBOX", "NOW"];
 
     fn cells(&self) -> Vec<String> {
@@ -71,8 +71,9 @@ impl Action for Drain {
             Some(node) => (client.vacate(node, &drain).await?, "move"),
             None => (client.drain().await?, "pause"),
         };
-        let paused = drained.paused.iter().map(|id| Left(id, "paused"));
-        let rows: Vec<_> = paused.chain(drained.moved.iter().map(|id| Left(id, "moved"))).collect();
+        let paused = drained.paused.iter().map(|id| DrainedRow(id, "paused"));
+        let rows: Vec<_> =
+            paused.chain(drained.moved.iter().map(|id| DrainedRow(id, "moved"))).collect();
         self.format.show(&drained, &rows).await?;
         let failed = drained.failed.iter();
         fail_if_any(failed.map(|(id, why)| anyhow!("cannot {verb} {id}: {why}")).collect())

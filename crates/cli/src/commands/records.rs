@@ -81,7 +81,7 @@ impl Action for Inspect {
             format!("Refused:         {}", refused.collect::<Vec<_>>().join(", ")),
             format!("Truncated:       {}", word(report.truncated)),
         ];
-        print(format!("\n{}\n\n", lines.map(|line| crate::output::harmless(&line)).join("\n")))
+        print(format!("\n{}\n\n", lines.map(|line| crate::output::sanitise(&line)).join("\n")))
             .await?;
         self.format.many(&report.commands).await
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use coppice_client::{Command, Process, ProcessEvent};
 
-const MAX_COMPLAINT: usize = 4096;
+const MAX_STDERR: usize = 4096;
 
 /// Uses the guest tools' BusyBox if the image lacks the program.
 pub fn tool(words: &[&str]) -> Command {
@@ -16,18 +16,18 @@ pub async fn finish(
     mut process: Process,
     mut output: impl FnMut(&[u8]) -> std::io::Result<()>,
 ) -> Result<()> {
-    let mut complaint = Vec::new();
+    let mut stderr = Vec::new();
     loop {
         match process.next().await? {
             ProcessEvent::Stdout(bytes) => output(&bytes)?,
             ProcessEvent::Stderr(bytes) => {
-                complaint.extend(bytes);
-                complaint.truncate(MAX_COMPLAINT);
+                stderr.extend(bytes);
+                stderr.truncate(MAX_STDERR);
             }
             ProcessEvent::End(end) if end.exited && end.exit_code == 0 => return Ok(()),
             ProcessEvent::End(end) => {
-                ensure!(!complaint.is_empty(), "{}", end.status);
-                bail!("{}", String::from_utf8_lossy(&complaint).trim());
+                ensure!(!stderr.is_empty(), "{}", end.status);
+                bail!("{}", String::from_utf8_lossy(&stderr).trim());
             }
         }
     }

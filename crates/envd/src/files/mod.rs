@@ -38,7 +38,7 @@ pub fn make_directories(path: &Path, user: &User) -> io::Result<()> {
         match fs::create_dir(directory) {
             Ok(()) => std::os::unix::fs::chown(directory, Some(user.uid), Some(user.gid))?,
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            // Another request was first.
+            // A concurrent request has made the directory, and sets its owner.
             Err(_) if directory.is_dir() => {}
             Err(_) => return Err(ErrorKind::NotADirectory.into()),
         }

@@ -124,7 +124,7 @@ impl Tree {
         let name = match name {
             Some(name) => directory.join(name),
             None if directory.as_os_str().is_empty() => ".".into(),
-            // Its parent reports the same.
+            // The watch on this directory's parent reports the same event, with the name.
             None => return Ok(()),
         };
         let kinds = [

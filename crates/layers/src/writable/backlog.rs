@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 /// Write-back is due after this many bytes.
 const BYTES: u64 = 16 << 20;
 /// Overwriting makes it due no more often than this.
-const REST: Duration = Duration::from_secs(1);
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What has been written since write-back was last started.
 pub struct Backlog {
@@ -30,7 +30,8 @@ impl Backlog {
 
     /// Whether write-back is due. If so, the count starts afresh.
     pub fn claim(&mut self, now: impl Fn() -> Instant) -> bool {
-        let is_due = self.added >= BYTES || (self.written >= BYTES && now() >= self.since + REST);
+        let is_due =
+            self.added >= BYTES || (self.written >= BYTES && now() >= self.since + MIN_INTERVAL);
         if is_due {
             *self = Self::new(now());
         }
@@ -46,9 +47,9 @@ mod tests {
     fn new_blocks_are_due_at_once_and_overwritten_ones_after_a_rest() {
         let start = Instant::now();
         let mut backlog = Backlog::new(start);
-        let mut is_due = |written, added, rests| {
+        let mut is_due = |written, added, intervals| {
             backlog.note(written, added);
-            backlog.claim(|| start + REST * rests)
+            backlog.claim(|| start + MIN_INTERVAL * intervals)
         };
         assert!(is_due(BYTES, BYTES, 0));
         assert!(!is_due(4 * BYTES, 4096, 0));

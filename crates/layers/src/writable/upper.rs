@@ -242,7 +242,7 @@ impl Upper {
     pub fn seal(&self, header: &Record, index: &[Segment]) -> io::Result<()> {
         let crcs = self.slots.iter().map(|content| match content {
             Content::Data { crc } => U32::new(*crc),
-            // No entry points at these.
+            // No entry of the index points at these slots, so their checksums are never read.
             Content::Zeros | Content::Unknown => U32::ZERO,
         });
         let tail = lsmt::encode_tail(header, index, &crcs.collect::<Vec<_>>());
