@@ -21,8 +21,10 @@ OLD_FIRECRACKER = os.environ.get("LAB_OLD_FIRECRACKER", "")
 @pytest.mark.boots
 @pytest.mark.parametrize("archive", FORMATS, ids=lambda path: path.name)
 def test_a_data_folder_of_each_released_format_opens(node, host, archive):
-    """docs/storage.md says what these folders hold."""
+    """formats/write.py, run on a release, wrote these folders."""
     old = Node(host, "old")
+    # The folder's records and cached images would otherwise expire as it ages.
+    old.more = ("--record-time 36500d --cache-time 36500d", "")
     host.run(f"mkdir {old.data} && tar xzf - -C {old.data}", archive.read_bytes())
     host.run(f"ln -s {node.data}/assets {old.data}/assets")
     with node.stopped():
@@ -30,19 +32,20 @@ def test_a_data_folder_of_each_released_format_opens(node, host, archive):
             old.start()
             (listed,) = old.listing("/v2/sandboxes")
             assert (listed["state"], listed["metadata"]) == ("paused", {"kept": "yes"})
-            read = "cat /image ~/note; echo $FROM_IMAGE $FROM_CREATE"
-            assert sh(connect(listed["sandboxID"]), read) == "image\npaused\n1 2"
+            path = f"/sandboxes/{listed['sandboxID']}"
+            assert old.api("GET", path)["network"]["allowOut"] == ["a.test"]
+            assert old.api("GET", f"{path}/record")["commands"][0]["exitCode"] == 0
+            assert [it["endReason"] for it in old.listing("/records")].count("killed") == 2
+            assert [(it["name"], it["maxSandboxes"]) for it in old.listing("/keys")] == [("old", 3)]
+            assert [volume.name for volume in Volume.list()] == ["old"]
             assert old.snapshots() == {"default/kept:default"}
+            assert old.api("GET", "/node/storage")["registries"]["layers"] > 0
+
+            read = "cat /image ~/note; echo $FROM_IMAGE $FROM_CREATE"
+            resumed = connect(listed["sandboxID"])
+            assert sh(resumed, f"{read}; cat /data/note") == "image\npaused\n1 2\nvolume"
             if host.engine == "qemu":
                 assert sh(create("kept"), read) == "image\nsnapshot\n1 2"
-            if archive.name != "1.tar.gz":
-                assert [key["name"] for key in old.api("GET", "/keys")] == ["old"]
-                (volume,) = Volume.list()
-                if host.engine == "qemu":
-                    reader = create("kept", volume_mounts={"/data:ro": volume.name})
-                    assert sh(reader, "cat /data/note") == "volume"
-                report = old.api("GET", f"/sandboxes/{listed['sandboxID']}/record")
-                assert report["commands"][0]["exitCode"] == 0
             old.clear()
         finally:
             old.stop()
