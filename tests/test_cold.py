@@ -40,9 +40,10 @@ def test_an_image_boots_once_even_if_its_client_gives_up(node, image):
 
 
 def test_metadata_names_an_image_and_a_size(node, image):
-    with node.configured("--size-class small=1:384:512"):
+    # The size is that of the test above, so that the image need not boot again.
+    with node.configured("--size-class small=1:256:300"):
         sandbox = create(metadata={"image": image, "size": "small"})
-        assert sh(sandbox, f"echo $KIND; {SIZE}").split() == ["cold", "1", "3"]
+        assert sh(sandbox, f"echo $KIND; {SIZE}").split() == ["cold", "1", "2"]
         request = {"templateID": "base", "metadata": {"size": "huge"}}
         assert "small" in node.error(400, "POST", "/v2/sandboxes", request)
 

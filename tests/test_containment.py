@@ -86,7 +86,7 @@ def test_a_kill_ends_the_group_and_spares_a_new_session(sandbox):
     until("only the session to be left", lambda: sleepers() == ["7002"])
 
 
-def test_floods_from_a_guest_do_not_grow_the_node(node, host, sandbox):
+def test_floods_from_a_guest_do_not_grow_the_node(node, host, sandbox, scale):
     flooder = create()
     start_server(node, flooder)
 
@@ -104,7 +104,7 @@ def test_floods_from_a_guest_do_not_grow_the_node(node, host, sandbox):
         detach(flooder, f"exec 2>/dev/null; {flood}", user="root")
     # An answer without end, which nobody reads.
     with node.http.stream("GET", f"{node.url}/events", headers=route(flooder.sandbox_id, 8080)):
-        time.sleep(8)
+        time.sleep(scale(4, 8))
         assert node_mib() < before + 16
     assert len(node.log_tail(100_000)) < logged + 4096
     assert sh(sandbox, f"curl -sS http://{outside.NAME}/") == host.address

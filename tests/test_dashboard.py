@@ -8,6 +8,7 @@ import pytest
 from e2b import CommandExitException
 from playwright.sync_api import expect, sync_playwright
 
+from lab import outside
 from lab.guest import create, fork, sh
 from lab.util import LOGS, PATIENCE, program, until
 
@@ -111,15 +112,16 @@ def test_an_operator_watches_and_acts(node, host, page):
     page.screenshot(path=LOGS / f"{host.engine}-dashboard-latency.png")
 
 
-@pytest.mark.boots
 @pytest.mark.usefixtures("building")
 def test_a_build_log(node, host, page, tmp_path):
-    (tmp_path / "Dockerfile").write_text(f"FROM base\nRUN echo '{MARKUP}' $((6 * 7)); false\n")
+    # The node refuses that address before it boots anything.
+    text = f"FROM base\nENV A='{MARKUP}'\nADD http://{outside.PRIVATE[0]}/file /\n"
+    (tmp_path / "Dockerfile").write_text(text)
     assert node.try_cli(f"build {tmp_path} --name watched").status
     sign_in(page, node.key)
     page.get_by_role("link", name="Builds").click()
     page.get_by_role("button", name="watched").click()
-    expect(page.locator("#build-log")).to_contain_text(f"{MARKUP} 42")
+    expect(page.locator("#build-log")).to_contain_text(f"ENV A='{MARKUP}'")
     expect(page.locator("#build-list tr", has_text="watched")).to_contain_text("error")
     page.screenshot(path=LOGS / f"{host.engine}-dashboard-builds.png")
 

@@ -50,7 +50,7 @@ def test_a_snapshot_is_a_template_that_outlives_its_source(node):
     assert marks(create(second.snapshot_id)) == second_marks
 
 
-@pytest.mark.boots
+@pytest.mark.long("test_guest_root.py boots such a snapshot too")
 def test_a_disk_only_snapshot():
     source = create()
     written = mark(source)

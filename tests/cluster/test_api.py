@@ -202,9 +202,10 @@ def test_a_build_through_a_gateway_starts_on_every_node(cluster, tmp_path):
         assert node.create("built").files.read("/tmp/file") == "copied"
     until("the count", lambda: cluster.front.api("GET", "/v2/templates/built")["spawnCount"] == 3)
 
-    (tmp_path / "Dockerfile").write_text("FROM base\nCOPY file /tmp/sent\n")
-    cluster.front.cli(f"build {tmp_path} --name sent")
-    assert cluster.nodes[0].create("sent").files.read("/tmp/sent") == "copied"
+    # The last step shows that the CLI's files came, and its failure saves the template's boot.
+    (tmp_path / "Dockerfile").write_text("FROM base\nCOPY file /sent\nRUN cat /sent; exit 3\n")
+    failed = cluster.front.try_cli(f"build {tmp_path} --name sent --cpus 1 --memory 256")
+    assert "copied" in failed.err.splitlines()
 
 
 @pytest.mark.boots

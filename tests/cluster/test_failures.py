@@ -165,7 +165,9 @@ def test_a_node_that_is_cut_off_serves_on_freezes_and_cannot_commit(cluster):
         newer = [mark(guarded), mark(paused)]
         assert marks(plain) == kept
     cluster.mend()
-    until("its copy to end", lambda: vms(b, guarded, paused, plain) == [vmm(b.host, plain.sandbox_id)])
+    until(
+        "its copy to end", lambda: vms(b, guarded, paused, plain) == [vmm(b.host, plain.sandbox_id)]
+    )
     assert [marks(each) for each in (guarded, paused, plain)] == [*newer, kept]
     assert [cluster.holder(each) == "b" for each in (guarded, paused, plain)] == [
         False,
