@@ -161,9 +161,9 @@ def test_many_builds_queue_and_none_is_offered_early(node, scale):
     names = [f"many-{n}" for n in range(scale(3, 20))]
 
     def start(name):
-        template = (
-            Template().from_template("base").run_cmd("echo common >n").run_cmd(f"echo {name} >>n")
-        )
+        # Only their start commands differ, so a build that had to queue boots once and not twice.
+        template = Template().from_template("base").run_cmd("echo common >n")
+        template = template.set_start_cmd(f"echo {name} >>n", f"grep -q {name} n")
         return Template.build_in_background(template, f"{name}:t", **SIZE)
 
     with ThreadPoolExecutor(len(names)) as pool:

@@ -161,7 +161,7 @@ def test_the_jail(node, host, sandbox):
         assert len({host.run(f"readlink /proc/{p}/ns/{kind}") for p in [node.pid, *pids]}) == 3
 
 
-def test_sandboxes_share_the_memory_of_their_template(host):
+def test_sandboxes_share_the_memory_of_their_template(node, host):
     def memory_files(pid):
         sizes = {}
         for line in host.run(f"cat /proc/{pid}/maps").splitlines():
@@ -172,6 +172,8 @@ def test_sandboxes_share_the_memory_of_their_template(host):
         # Firecracker unmaps the pages that a guest reports as free.
         return {file for file, size in sizes.items() if size >= 200 * MIB}
 
+    # A restart empties the pool. A warm VM has run two shells, and so has written more pages.
+    node.restart()
     first, second = (vmm(host, create().sandbox_id) for _ in range(2))
     assert memory_files(first) == memory_files(second) != set()
     private_kib = int(status(host, second, "smaps_rollup")["Anonymous"].split()[0])
