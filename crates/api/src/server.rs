@@ -11,6 +11,7 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use coppice_cluster::Socket;
+use futures_util::future::BoxFuture;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -48,9 +49,14 @@ enum Protocol {
 }
 
 /// Serves until [`Api::stop`] is cancelled.
-pub async fn serve(listeners: Listeners, api: Api) {
-    let stop = api.stop.clone();
-    listen(listeners, Local { router: routes::router(api.clone()), api }, &stop).await;
+///
+/// The future is boxed because the caller's crate would otherwise compile all of it again.
+#[inline(never)]
+pub fn serve(listeners: Listeners, api: Api) -> BoxFuture<'static, ()> {
+    Box::pin(async {
+        let stop = api.stop.clone();
+        listen(listeners, Local { router: routes::router(api.clone()), api }, &stop).await;
+    })
 }
 
 pub(crate) type Listeners = Vec<(TcpListener, Option<Tls>)>;

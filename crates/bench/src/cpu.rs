@@ -1,5 +1,6 @@
 //! What idle sandboxes cost the host's CPUs, and what a busy one costs its neighbour.
 
+use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -19,12 +20,22 @@ const SATURATE: &str = "exec >/dev/null 2>&1
     done";
 const COMMANDS_A_ROUND: u32 = 6;
 
+/// How often a VMM's threads have gone to sleep, and so woken.
+fn sleeps(vmm: &Meter) -> u64 {
+    let threads = fs::read_dir(format!("/proc/{}/task", vmm.0.as_raw_pid()));
+    let counts = threads.into_iter().flatten().flatten().filter_map(|thread| {
+        let status = fs::read_to_string(thread.path().join("status")).ok()?;
+        let count = status.lines().find_map(|it| it.strip_prefix("voluntary_ctxt_switches:"))?;
+        count.trim().parse::<u64>().ok()
+    });
+    counts.sum()
+}
+
 /// Wake-ups a second, for each of the VMMs.
 async fn wake_ups(vmms: &[Meter]) -> Vec<f64> {
-    let (before, start): (Vec<_>, _) =
-        (vmms.iter().map(|it| it.wake_ups()).collect(), Instant::now());
+    let (before, start): (Vec<_>, _) = (vmms.iter().map(sleeps).collect(), Instant::now());
     sleep(WINDOW / 2).await;
-    let counts = vmms.iter().zip(before).map(|(vmm, before)| vmm.wake_ups().saturating_sub(before));
+    let counts = vmms.iter().zip(before).map(|(vmm, before)| sleeps(vmm).saturating_sub(before));
     counts.map(|count| count as f64 / start.elapsed().as_secs_f64()).collect()
 }
 
@@ -46,7 +57,7 @@ impl Run<'_> {
 
         let ours = wake_ups(&vmms).await;
         self.coppice.tidy().await?;
-        let stock = self.bare.boot(self.node.hypervisor.launcher.host.boot(false)).await?;
+        let stock = self.bare.boot(self.node.hypervisor.launcher.host.boot("")).await?;
         stock.run("true").await?;
         sleep(SETTLE).await;
         let theirs = wake_ups(&[stock.vm.meter()]).await;

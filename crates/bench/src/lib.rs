@@ -33,6 +33,7 @@ use std::time::Instant;
 use anyhow::Result;
 use coppice_orchestrator::Node;
 use coppice_protocol::templates::BASE;
+use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::net::TcpListener;
 
@@ -68,7 +69,19 @@ struct Run<'a> {
 }
 
 /// Takes the measures. `scratch` is an empty folder on the node's own disk.
-pub async fn run(
+///
+/// The future is boxed because the caller's crate would otherwise compile all of it again.
+#[inline(never)]
+pub fn run<'a>(
+    target: &'a Target<'a>,
+    options: &'a Options,
+    scratch: &'a Path,
+    progress: &'a dyn Fn(&str),
+) -> LocalBoxFuture<'a, Result<Report>> {
+    Box::pin(measure(target, options, scratch, progress))
+}
+
+async fn measure(
     target: &Target<'_>,
     options: &Options,
     scratch: &Path,

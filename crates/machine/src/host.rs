@@ -51,12 +51,12 @@ impl Host {
     }
 
     /// See [`Start::Boot`].
-    pub fn boot(&self, quiet: bool) -> Start {
+    pub fn boot(&self, args: &'static str) -> Start {
         let Runtime { kernel, initramfs, .. } = &*self.runtime;
         Start::Boot {
             kernel: self.assets.path(kernel),
             initramfs: self.assets.path(initramfs),
-            quiet,
+            args,
         }
     }
 

@@ -13,6 +13,10 @@ use coppice_vmm::{Confinement, Launch, Start, Vacant};
 use crate::instance::Mode;
 use crate::launcher::Launcher;
 
+/// Turns off the timers that wake an idle guest. The kernel passes `COPPICE_QUIET` on to envd.
+const QUIET_ARGS: &str = "nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 \
+    sysctl.vm.stat_interval=30 COPPICE_QUIET=1";
+
 /// A new memory view is cached by the host once more, and starts cold. So up to this much changed
 /// memory is instead written into a VM that maps the view it had before.
 const MAX_PRIVATE_DELTA: u64 = 64 << 20;
@@ -83,7 +87,7 @@ impl Parts {
                 (
                     Memory { chain: Chain::default(), mapped: 0, runtime },
                     None,
-                    launcher.host.boot(true),
+                    launcher.host.boot(QUIET_ARGS),
                 )
             }
         };

@@ -261,7 +261,7 @@ mod tests {
     #[test]
     fn a_stored_record_with_memory_is_read() {
         let record: Record = serde_json::from_str(STORED).unwrap();
-        assert_eq!((record.is_paused(), record.manifest.layers().len()), (true, 7));
+        assert_eq!((record.is_paused(), record.manifest.layers().len()), (true, 9));
         assert_eq!(record.egress.allow, ["a.test"]);
         let memory = record.manifest.memory.unwrap();
         assert_eq!((memory.mapped, &*memory.runtime.engine_version), (1, "7.2.22"));

@@ -2,7 +2,7 @@
 //!
 //! The cache is the node's layer folder itself. A layer that is safe elsewhere keeps its file, which
 //! may then have holes: readers ask for those to be filled, and eviction punches new ones.
-//! `docs/repository.md` gives the stored formats.
+//! `docs/storage.md` gives the stored formats.
 
 mod cache;
 mod ledger;

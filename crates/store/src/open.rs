@@ -27,7 +27,7 @@ impl Store {
         let disk = rustix::fs::statvfs(layers.path()).step("measure the disk")?;
         let limits = Limits {
             bytes: storage.cache_bytes.unwrap_or(disk.f_blocks * disk.f_frsize / 2),
-            patience: Duration::from_secs(storage.fetch_seconds.unwrap_or(300).into()),
+            patience: Duration::from_secs(storage.fetch_seconds.into()),
         };
         let store = Arc::new_cyclic(|store: &Weak<Self>| {
             let cache = Cache::new(layers.clone(), limits, store.clone());

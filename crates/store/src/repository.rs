@@ -19,8 +19,8 @@ pub struct Storage {
     pub catalog: Option<PathBuf>,
     /// If absent, half of the file system.
     pub cache_bytes: Option<u64>,
-    /// How long a read waits for what is not cached, if not five minutes.
-    pub fetch_seconds: Option<u32>,
+    /// How long a read waits for what is not cached.
+    pub fetch_seconds: u32,
 }
 
 /// Without any, the layer folder is the repository: a second copy on its disk would be no safer.

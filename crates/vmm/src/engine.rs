@@ -22,17 +22,13 @@ use crate::qemu::Qemu;
 const KERNEL_ARGS: &str = "quiet loglevel=3 panic=-1 audit=0 \
     transparent_hugepage=madvise init_on_alloc=0 swiotlb=noforce cryptomgr.notests";
 
-/// Turns off the timers that wake an idle guest. The kernel passes `COPPICE_QUIET` on to envd.
-const QUIET_ARGS: &str = "nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 \
-    sysctl.vm.stat_interval=30 COPPICE_QUIET=1";
-
 pub(crate) fn guest_mac() -> String {
     coppice_protocol::control::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
 }
 
 pub(crate) fn kernel_args(start: &Start) -> String {
     match start {
-        Start::Boot { quiet: true, .. } => format!("{KERNEL_ARGS} {QUIET_ARGS}"),
+        Start::Boot { args, .. } => format!("{KERNEL_ARGS} {args}"),
         _ => KERNEL_ARGS.to_owned(),
     }
 }
@@ -118,8 +114,8 @@ pub enum Start {
     Boot {
         kernel: PathBuf,
         initramfs: PathBuf,
-        /// False leaves the kernel's timers as they come, for the benchmark to compare with.
-        quiet: bool,
+        /// Kernel arguments besides those that the engine needs.
+        args: &'static str,
     },
     Restore {
         /// What [`crate::Vm::save`] returned.

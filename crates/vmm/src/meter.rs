@@ -7,7 +7,7 @@ use rustix::process::Pid;
 
 /// Reads one VMM. Its readings are `None` once that has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Meter(pub(crate) Pid);
+pub struct Meter(pub Pid);
 
 impl Meter {
     /// Its resident memory that is no file's, and so is neither shared nor evictable.
@@ -32,26 +32,11 @@ impl Meter {
 
     /// How long its most hindered thread has waited for one of the host's CPUs.
     pub fn stalled(self) -> Duration {
-        let waited = self.of_threads("schedstat", |times| times.split(' ').nth(1));
-        Duration::from_nanos(waited.max().unwrap_or(0))
-    }
-
-    /// How often its threads have gone to sleep, and so woken.
-    pub fn wake_ups(self) -> u64 {
-        self.of_threads("status", |status| {
-            status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"))
-        })
-        .sum()
-    }
-
-    fn of_threads(
-        self,
-        file: &'static str,
-        field: fn(&str) -> Option<&str>,
-    ) -> impl Iterator<Item = u64> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.0.as_raw_pid()));
-        threads.into_iter().flatten().flatten().filter_map(move |thread| {
-            field(&fs::read_to_string(thread.path().join(file)).ok()?)?.trim().parse().ok()
-        })
+        let waited = threads.into_iter().flatten().flatten().filter_map(|thread| {
+            let times = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            times.split(' ').nth(1)?.parse().ok()
+        });
+        Duration::from_nanos(waited.max().unwrap_or(0))
     }
 }

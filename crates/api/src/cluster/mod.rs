@@ -15,6 +15,7 @@ use bytes::Bytes;
 use coppice_cluster::{Front, Route};
 use coppice_protocol::api::{API_KEY_HEADER, ErrorBody};
 use coppice_protocol::watching::{OWNER_HEADER, REQUEST_ID_HEADER};
+use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiError, Result};
@@ -25,8 +26,13 @@ use crate::traffic::Traffic;
 use crate::{Api, auth, metrics, same_secret, target};
 
 /// Serves as a node does, with no VMs of its own, until `stop` is cancelled.
-pub async fn serve_gateway(listeners: Listeners, front: Arc<Front>, stop: CancellationToken) {
-    listen(listeners, Gateway(front), &stop).await;
+#[inline(never)]
+pub fn serve_gateway(
+    listeners: Listeners,
+    front: Arc<Front>,
+    stop: CancellationToken,
+) -> BoxFuture<'static, ()> {
+    Box::pin(async move { listen(listeners, Gateway(front), &stop).await })
 }
 
 struct Gateway(Arc<Front>);

@@ -61,7 +61,7 @@ pub fn run(seed: u64, is_quiet: bool) {
     // SAFETY: it only sets a timer, whose signal ends the process.
     unsafe { libc::alarm(WATCHDOG) };
     if !is_quiet {
-        tracing_subscriber::fmt().with_target(false).init();
+        tracing_subscriber::fmt().with_target(false).with_ansi(false).init();
     }
     runtime.block_on(async {
         let nodes = [1, 1, 1, 2, 2, 3][fastrand::usize(..6)];

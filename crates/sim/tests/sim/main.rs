@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use clap::Parser;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 #[derive(Parser)]
 struct Options {
@@ -46,7 +47,11 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let (began, next, failures) = (Instant::now(), AtomicU64::new(from), AtomicU64::new(0));
-    let work = || {
+    let work = |core| {
+        // A history's threads take turns, which costs the least on one core. It inherits this.
+        let mut only = CpuSet::new();
+        only.set(core);
+        sched_setaffinity(None, &only).unwrap();
         while let seed = next.fetch_add(1, Relaxed)
             && seed < from + count
         {
@@ -59,8 +64,9 @@ fn main() -> ExitCode {
             }
         }
     };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    std::thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
+    let allowed = sched_getaffinity(None).unwrap();
+    let cores = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core));
+    std::thread::scope(|scope| cores.for_each(|core| drop(scope.spawn(move || work(core)))));
     let (seconds, failures) = (began.elapsed().as_secs_f64(), failures.into_inner());
     let rate = count as f64 * 60.0 / seconds;
     println!(

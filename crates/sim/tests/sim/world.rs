@@ -202,7 +202,7 @@ impl World {
         };
         let (layers, repository) =
             (LayerDir::open(folder.path().join("layers"))?, self.repository().map(Arc::new));
-        let storage = Storage { fetch_seconds: Some(30), ..Storage::default() };
+        let storage = Storage { fetch_seconds: 30, ..Storage::default() };
         let store = Store::open(
             layers,
             (catalog, repository),

@@ -68,10 +68,7 @@ impl Settings {
     }
 
     pub fn storage(&self) -> Result<Storage> {
-        ensure!(
-            self.fetch_time.is_none_or(|time| time.0 > 0),
-            "the fetch time must be at least 1s"
-        );
+        ensure!(self.fetch_time.0 > 0, "the fetch time must be at least 1s");
         Ok(Storage {
             repository: match self.store.clone() {
                 Some(Location::Folder(dir)) => Some(Location::Folder(resolve(&dir)?)),
@@ -82,7 +79,7 @@ impl Settings {
                 _ => None,
             },
             cache_bytes: self.cache_size.map(|size| size.0),
-            fetch_seconds: self.fetch_time.map(|time| time.0),
+            fetch_seconds: self.fetch_time.0,
         })
     }
 

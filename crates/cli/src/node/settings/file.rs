@@ -85,7 +85,7 @@ fn checked(flag: &Arg, text: String, file: &Path) -> Result<&'static OsStr> {
 #[cfg(test)]
 mod tests {
     use clap::FromArgMatches;
-    use coppice_orchestrator::Location;
+    use coppice_store::Location;
 
     use super::super::CatalogPlace;
     use super::*;

@@ -147,9 +147,9 @@ pub struct Settings {
     /// The most disk space for layers that have a copy elsewhere [default: half the disk]
     #[arg(long, env = "COPPICE_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<Bytes>,
-    /// How long a read waits for a repository or a registry before it fails [default: 5m]
-    #[arg(long, env = "COPPICE_FETCH_TIME", value_name = "DURATION")]
-    fetch_time: Option<Seconds>,
+    /// How long a read waits for a repository or a registry before it fails
+    #[arg(long, env = "COPPICE_FETCH_TIME", value_name = "DURATION", default_value = "5m")]
+    fetch_time: Seconds,
     /// The metadata key that names an image to start; empty for none
     #[arg(long, env = "COPPICE_IMAGE_KEY", value_name = "KEY", default_value = "image")]
     image_key: String,
