@@ -25,10 +25,10 @@ export LAB_PROFILE ?= release
 NEEDS ?= test
 ENGINE ?= qemu
 MINUTES ?= 30
-# More arguments for pytest or for `coppice bench`.
+# More arguments for pytest, the simulation or `coppice bench`.
 ARGS ?=
 
-.PHONY: demo test test-unit test-qemu test-qemu-early test-qemu-late test-cluster test-deploy test-firecracker \
+.PHONY: demo test test-unit test-sim test-qemu test-cluster test-deploy test-firecracker \
 	test-firecracker-if-present test-long test-sdk test-frameworks test-install soak fuzz \
 	bench bench-firecracker bench-harbor lint build dist seed harbor deps clean
 
@@ -39,9 +39,9 @@ demo: seed
 # Building every target at once gives the binary and the unit tests one set of dependencies. The
 # suites often wait, so three jobs keep two cores busy.
 test:
-	$(MAKE) --no-print-directory -j3 LAB_PROFILE=quick CARGO_TARGETS=--all-targets \
-		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-early test-qemu-late \
-		test-cluster test-firecracker-if-present lint test-unit
+	$(MAKE) --no-print-directory -j3 LAB_PROFILE=quick CARGO_TARGETS='--workspace --all-targets' \
+		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-g-r test-qemu-a-f test-qemu-s-z \
+		test-firecracker-if-present test-cluster lint test-unit
 	@scripts/has-test-host || true
 
 lint: build $(VENV)/installed harbor
@@ -59,6 +59,9 @@ test-unit: build
 	$(CARGO) test --locked --profile $(LAB_PROFILE) --workspace \
 		--config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/isolated"'
 
+test-sim: deps
+	$(CARGO) test --locked --profile $(LAB_PROFILE) --package coppice-sim -- $(or $(ARGS),--count 5000)
+
 # Each line carries its engine, since `make test` runs the two suites side by side.
 suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 $(ARGS) 2>&1 \
 	| sed -u 's/^/[$1] /'
@@ -66,12 +69,9 @@ suite = $(LAB) -u -m pytest -o cache_dir=$(TARGET)/lab/pytest-$1 --engine $1 $2 
 test-qemu: seed $(VENV)/installed harbor
 	$(call suite,qemu)
 
-# A run keeps at most one core busy, so `make test` splits the suite in two.
-test-qemu-early: seed $(VENV)/installed harbor
-	$(call suite,qemu,tests/test_[a-n]*.py)
-
-test-qemu-late: seed $(VENV)/installed
-	$(call suite,qemu,--ignore-glob 'tests/test_[a-n]*.py')
+# A run keeps at most one core busy, so `make test` splits the suite by the files' first letters.
+test-qemu-%: seed $(VENV)/installed harbor
+	$(call suite,qemu,tests/test_[$*]*.py)
 
 test-cluster: seed $(VENV)/installed
 	$(call suite,$(ENGINE),tests/cluster)
@@ -131,7 +131,7 @@ seed: build
 	scripts/seed
 
 build: deps
-	$(CARGO) build --locked --profile $(LAB_PROFILE) --workspace $(CARGO_TARGETS)
+	$(CARGO) build --locked --profile $(LAB_PROFILE) $(CARGO_TARGETS)
 
 deps:
 	@scripts/install-deps $(NEEDS)
