@@ -105,6 +105,14 @@ impl Admission {
         Ok(Grant { slot, reservation, locks: Vec::new(), _memory: memory, _pass: capacity.pass()? })
     }
 
+    /// Keeps a running sandbox in the cluster's count, whatever its record says meanwhile.
+    pub(crate) async fn keep_place(&self, owner: &str, id: &str) -> Result<Option<Exclusive>> {
+        match self.keys.quota(owner) {
+            Some(_) => self.capacity.store.ownership.reserve(owner, id, u32::MAX).await,
+            None => Ok(None),
+        }
+    }
+
     /// With no quota it is for a sandbox that runs already, such as one that was adopted.
     pub(crate) fn take_slot(&self, owner: &str, quota: Option<u32>) -> Result<Slot> {
         let mut running = self.running.lock();

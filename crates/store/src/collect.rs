@@ -58,7 +58,11 @@ impl Store {
                 self.has_garbage.notify_one();
             }
         }
-        self.pins.uses.lock().condemned.clear();
+        let Uses { condemned, recorded, .. } = &mut *self.pins.uses.lock();
+        recorded.extend(condemned.drain());
+        for layer in &unused {
+            recorded.remove(layer);
+        }
         Ok(())
     }
 
@@ -106,11 +110,12 @@ impl Store {
     async fn sweep(self: &Arc<Self>, copies: bool) -> Result<()> {
         let pinned: Vec<_> = self.pins.uses.lock().pins.keys().copied().collect();
         self.ownership.vouch(&pinned).await?;
-        // A whole file has not been uploaded, so no other node knows it. It may be so new that the
-        // capture or merge that wrote it has not pinned it yet.
-        let mut uploaded = self.dir.list()?;
-        uploaded.retain(|&layer| !self.dir.is_whole(layer));
-        self.review(&uploaded);
+        // A whole file that no record has had may be so new that the capture or merge that wrote it
+        // has not pinned it yet.
+        let mut suspects = self.dir.list()?;
+        suspects.retain(|&layer| !self.dir.is_whole(layer));
+        suspects.extend(self.pins.uses.lock().recorded.drain());
+        self.review(&suspects);
         if copies {
             self.review(&self.ownership.sweep_copies().await?);
         }

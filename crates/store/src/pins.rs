@@ -24,6 +24,9 @@ pub(crate) struct Uses {
     pub(crate) loose: HashSet<LayerId>,
     /// Being collected. A pin takes a layer out again.
     pub(crate) condemned: HashSet<LayerId>,
+    /// A record had them when they were looked up. It may go without this node's knowing, by another
+    /// node's hand or after a write whose answer was lost, so the next sweep looks again.
+    pub(crate) recorded: HashSet<LayerId>,
 }
 
 /// Layers that stay for as long as this lives, whatever the catalog says. When it is dropped they

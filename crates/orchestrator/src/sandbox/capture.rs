@@ -34,7 +34,11 @@ impl Sandbox {
 
     /// Saves a running sandbox durably in the state `to`, and ends its VM. On failure it runs on.
     pub(super) async fn suspend(&mut self, to: State, keep: Keep, flush: Flush) -> Result<()> {
-        let _turn = self.prepare_capture(flush).await?;
+        // A write that is acknowledged after the flush would be lost with the memory.
+        if keep == Keep::Disk {
+            self.hold_requests();
+        }
+        let _turn = self.prepare_capture(flush).await.inspect_err(|_| self.publish())?;
         self.hold_requests();
         let (record, state) = self.stop(to, keep).await.inspect_err(|_| self.publish())?;
         let event = if record.is_paused() { Event::Paused } else { Event::Hibernated };
@@ -72,6 +76,10 @@ impl Sandbox {
                 // A guest that is at work has not flushed them.
                 if !record.is_spilled() {
                     self.commit_volumes(&snapshot.manifest).await?;
+                }
+                if record.is_paused() && self.reservation.is_none() {
+                    let admission = &self.services.admission;
+                    self.reservation = admission.keep_place(&record.owner, &record.id).await?;
                 }
                 steps.done("data")?;
                 self.save(&record, &snapshot.state).await?;

@@ -22,7 +22,7 @@ use coppice_machine::{Flush, Instance, Keep};
 use coppice_model::{Error, Manifest, Record, Result, State, Transition, clock};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{self, EndReason};
-use coppice_store::{Merged, Snapshot};
+use coppice_store::{Exclusive, Merged, Snapshot};
 use coppice_supervise::catch;
 use coppice_vmm::Meter;
 use futures_util::FutureExt;
@@ -49,6 +49,9 @@ pub(crate) struct Sandbox {
     state: LiveState,
     /// Present while it counts as running.
     slot: Option<Slot>,
+    /// Present while its record may say that it is paused, though the pause can still be undone.
+    /// Another start would otherwise take its place in the quota.
+    reservation: Option<Exclusive>,
     watch: Arc<Watch>,
     /// At most one merge.
     merging: JoinSet<Result<Merged>>,
@@ -86,6 +89,7 @@ impl Sandbox {
             record,
             state,
             slot,
+            reservation: None,
             watch,
             merging: JoinSet::new(),
             retry_at: Timestamp::MIN,
@@ -321,6 +325,7 @@ impl Sandbox {
     /// Follows the catalog. The layers that only the old record named can now be freed.
     fn replace_record(&mut self, record: Record) {
         let old = std::mem::replace(&mut self.record, Arc::new(record));
+        self.reservation = None;
         self.services.store.review(&old.layers());
     }
 

@@ -200,6 +200,8 @@ impl Client {
                 expected.doubtful.extend(&model.snapshots.get(snapshot)?.1);
                 hasten(&mut expected.times_out_at, RESUMED_SECONDS);
             }
+            // A write that is under way may land after the flush, and so miss the disk.
+            Action::Pause { .. } if !self.is_alone => expected.doubtful.extend(&before.contents),
             Action::Kill => hasten(&mut expected.may_end_at, 0),
             Action::SetTimeout(seconds) if !expected.is_paused => {
                 hasten(&mut expected.times_out_at, *seconds)

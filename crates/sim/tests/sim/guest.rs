@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use coppice_layers::LayerId;
 use coppice_machine::{Duplex, Ports};
-use coppice_protocol::control::SYNC_ROUTE;
+use coppice_protocol::control::{REST_ROUTE, SYNC_ROUTE};
 use http_body_util::Empty;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -64,7 +64,7 @@ impl Guest {
         }
         let mut state = self.state.lock();
         let GuestState { server, memory, dirty, disk, unsealed, .. } = &mut *state;
-        if path == SYNC_ROUTE {
+        if matches!(path, SYNC_ROUTE | REST_ROUTE) {
             (0..4).for_each(|slot| unsealed[slot] |= disk[slot] != memory[slot]);
             *disk = *memory;
         } else if let Some(slot) = path.strip_prefix(WRITE_ROUTE).filter(|_| !server.is_dead()) {

@@ -279,7 +279,10 @@ impl History {
             Some(Trouble::Heal) => self.is_repository_down = false,
             _ => {}
         }
-        if !is_harmless {
+        // A failed step has been undone by the time that its request is answered.
+        let is_brief =
+            matches!(trouble, Some(Trouble::AtStep(Fault::Fail, _))) && !self.is_troubled();
+        if !is_harmless && !is_brief {
             self.troubled_at = Some(Instant::now());
         }
         world.check();

@@ -45,6 +45,12 @@ fn read_layers(dir: &LayerDir, layers: &[LayerId]) -> Content {
     })
 }
 
+/// A little, and now and then much more.
+async fn take_time() {
+    let longest = if fastrand::u8(..16) == 0 { 2000 } else { 20 };
+    sleep(Duration::from_millis(fastrand::u64(..longest))).await;
+}
+
 #[derive(Clone)]
 pub struct FakeHypervisor {
     pub host: Arc<Host>,
@@ -53,10 +59,9 @@ pub struct FakeHypervisor {
 }
 
 impl FakeHypervisor {
-    /// Takes a little time, now and then much more, and fails if a fault is due or the server died.
+    /// Takes time, and fails if a fault is due or the server died.
     async fn step(&self, operation: &'static str, step: &'static str) -> Result<()> {
-        let longest = if fastrand::u8(..16) == 0 { 2000 } else { 20 };
-        sleep(Duration::from_millis(fastrand::u64(..longest))).await;
+        take_time().await;
         self.store.tasks.steps(operation).fails_at(step)?;
         if self.process.is_dead() { Err("its server has died").step("use a VM") } else { Ok(()) }
     }
@@ -244,7 +249,8 @@ impl FakeInstance {
             return Ok(store.snapshot(Manifest { memory: None, ..manifest }, Arc::default()));
         };
         saved.chain.layers.extend(write_layer(&store.local, memory, dirty)?);
-        self.step("capture", "unpinned").await?;
+        // Nothing can fail between writing a layer and pinning it, but time passes.
+        take_time().await;
         let state = [u8::try_from(manifest.drives.len()).unwrap()];
         Ok(store.snapshot(manifest, state.into()))
     }
