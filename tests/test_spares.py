@@ -107,6 +107,14 @@ def test_spares_give_way_to_the_governor(node):
     until("the spares to come back", lambda: memory(node)["spares"])
 
 
+def test_a_start_whose_guest_fails_is_not_run_again_without_its_spare(node):
+    stock(node)
+    with node.fault("fail start.envd") as hits:
+        node.error(500, "POST", "/v2/sandboxes", {"templateID": "base"})
+        assert hits() == 1
+    take(node)
+
+
 def test_a_spare_outlasts_the_block_worker(node, host):
     stock(node)
     _, worker = block_daemon(host)
