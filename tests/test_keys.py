@@ -68,6 +68,7 @@ def test_the_quota_counts_running_sandboxes(node, other):
     first.pause()
     other.api("POST", "/v2/sandboxes", BASE, status=201)
     other.error(429, "POST", f"{path}/connect", {})
+    assert "another size" in other.error(400, "POST", f"{path}/connect", {"memoryMB": 640})
 
 
 @pytest.mark.usefixtures("building")

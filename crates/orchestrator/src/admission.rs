@@ -19,8 +19,8 @@ use crate::keys::Keys;
 pub(crate) enum Purpose {
     /// A create, or a child of a fork, that was asked for then.
     New(Instant),
-    /// A client has asked for a paused sandbox to run.
-    Resume,
+    /// A client asked then for a paused sandbox to run.
+    Resume(Instant),
     /// A proxied request resumes a paused sandbox.
     AutoResume,
     /// A hibernated sandbox is needed again.
@@ -82,10 +82,10 @@ impl Admission {
                 capacity.ensure_disk_room()?;
                 Some(capacity.wait_for_memory(owner, asked + self.queue_time).await?)
             }
-            Purpose::Resume => {
+            Purpose::Resume(asked) => {
                 // It has its place on the disk already, so a nearly full one does not stop it.
                 capacity.ensure_above_last_reserve("a resume")?;
-                Some(capacity.wait_for_memory(owner, Instant::now() + self.queue_time).await?)
+                Some(capacity.wait_for_memory(owner, asked + self.queue_time).await?)
             }
             // It is in the middle of its episode, so it goes first and is never refused.
             Purpose::AutoResume | Purpose::Wake => {

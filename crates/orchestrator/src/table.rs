@@ -138,6 +138,11 @@ impl Inner {
         self.holds.remove(&record.id);
         self.by_age.remove(&record.position());
     }
+
+    fn note_moved(&mut self, id: &str) {
+        self.moved.truncate(LOST_KEPT - 1);
+        self.moved.push_front(id.to_owned());
+    }
 }
 
 impl Table {
@@ -203,10 +208,19 @@ impl Table {
         self.0.write().remove(record);
     }
 
-    /// False if it has changed since `record`.
+    /// For a parked sandbox that has gone to another node. False if it has changed since `record`.
     pub(crate) fn remove_parked(&self, record: &Arc<Record>) -> bool {
         let mut inner = self.0.write();
-        inner.take_parked(record).then(|| inner.remove(record)).is_some()
+        let is_current = inner.take_parked(record);
+        if is_current {
+            inner.remove(record);
+            inner.note_moved(&record.id);
+        }
+        is_current
+    }
+
+    pub(crate) fn is_parked(&self, id: &str) -> bool {
+        self.0.read().parked.contains_key(id)
     }
 
     /// Forgets every sandbox. The tasks end when they find their queues closed.
@@ -236,9 +250,7 @@ impl Table {
     }
 
     pub(crate) fn note_moved(&self, id: &str) {
-        let moved = &mut self.0.write().moved;
-        moved.truncate(LOST_KEPT - 1);
-        moved.push_front(id.to_owned());
+        self.0.write().note_moved(id);
     }
 
     pub fn owned(&self, owner: &str, id: &str) -> Result<Status> {

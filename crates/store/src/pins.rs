@@ -17,7 +17,7 @@ pub(crate) struct PinTable {
 
 #[derive(Default)]
 pub(crate) struct Uses {
-    /// The sandboxes that the last run left have pinned their layers.
+    /// The VMs that the last run left have pinned their layers.
     pub(crate) is_complete: bool,
     pub(crate) pins: HashMap<LayerId, usize>,
     /// Not pinned, and not yet looked up in the catalog.

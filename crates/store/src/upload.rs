@@ -10,6 +10,7 @@ use coppice_layers::{LayerId, is_damage};
 use coppice_model::{Context, Error, Manifest, Result};
 use coppice_protocol::error_chain;
 use coppice_repository::{Object, Repository};
+use coppice_supervise::catch;
 use coppice_tasks::blocking;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -225,7 +226,7 @@ impl Store {
             return;
         }
         let store = Arc::downgrade(self);
-        tokio::spawn(async move {
+        tokio::spawn(catch("a copy from a registry", async move {
             let mut pause = COPY_PAUSE.start;
             while let Some(store) = store.upgrade() {
                 let Err(error) = store.copy_from_registries(&layers).await else { break };
@@ -236,7 +237,7 @@ impl Store {
                 tokio::time::sleep(pause).await;
                 pause = (2 * pause).min(COPY_PAUSE.end);
             }
-        });
+        }));
     }
 
     /// Takes up the copies that an earlier run of the node did not finish.

@@ -61,7 +61,7 @@ pub(super) async fn take(
 }
 
 /// What a survey finds to do, whatever the pressure.
-pub(super) async fn tend(
+pub(super) async fn maintain(
     sandboxes: Arc<Sandboxes>,
     status: Status,
     uncache: bool,

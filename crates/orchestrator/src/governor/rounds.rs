@@ -123,13 +123,13 @@ impl Run {
             let must_uncache = tracked.measure(self.governor.launcher.host.engine().overhead_mib());
             let is_hog = Some(tracked.is_hog).filter(|&is_hog| is_hog != was_hog);
             if must_uncache || is_hog.is_some() {
-                let tend = super::relief::tend(
+                let upkeep = super::relief::maintain(
                     self.governor.sandboxes.clone(),
                     tracked.status.clone(),
                     must_uncache,
                     is_hog,
                 );
-                self.steps.spawn(async { tend.await.ok().and(None) });
+                self.steps.spawn(async { upkeep.await.ok().and(None) });
             }
             self.tracked.insert(id, tracked);
         }

@@ -39,8 +39,8 @@ impl Sandbox {
             }
             return Ok(Some((self.record.clone(), false)));
         };
-        let Some(grant) = grant else { return Ok(None) };
         let snapshot = &self.services.store.resize(snapshot.clone(), machine, resume.reboot)?;
+        let Some(grant) = grant else { return Ok(None) };
         let mode = if resume.reboot { Mode::Boot } else { Mode::Copies(1) };
         let mut steps = self.services.tasks.steps("resume");
         self.verify_own(snapshot, mode).await?;

@@ -36,7 +36,10 @@ impl Sandboxes {
             )));
         }
         let (source, asked) = (self.info(owner, id)?, Instant::now());
-        self.services.capacity.ensure_disk_room()?;
+        // In a cluster, other nodes may have room for the children.
+        if !self.services.ownership.is_shared() {
+            self.services.capacity.ensure_disk_room()?;
+        }
         self.services
             .tasks
             .detached(self, |this| async move {

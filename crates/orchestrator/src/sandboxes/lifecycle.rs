@@ -9,6 +9,7 @@ use coppice_model::{Error, Record, Reference, Result};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event};
 use coppice_store::Snapshot;
+use tokio::time::Instant;
 
 use super::Sandboxes;
 use crate::admission::{Grant, Purpose};
@@ -69,7 +70,7 @@ impl Sandboxes {
         self.info(owner, id)?;
         let (_, to) = self.library.booter.runnable(owner, snapshot).await?;
         let request = |grant, reply| Request::RollBack { to: to.clone(), reboot, grant, reply };
-        Ok(self.ask_to_run((owner, id), Purpose::Resume, &request).await?.0)
+        Ok(self.ask_to_run((owner, id), Purpose::Resume(Instant::now()), &request).await?.0)
     }
 
     /// Resumes a sandbox, or lengthens its life. Says whether it was resumed.
@@ -80,7 +81,7 @@ impl Sandboxes {
         resume: Resume,
     ) -> Result<(Arc<Record>, bool)> {
         let request = |grant, reply| Request::Connect(resume, grant, reply);
-        self.ask_to_run((owner, id), Purpose::Resume, &request).await
+        self.ask_to_run((owner, id), Purpose::Resume(Instant::now()), &request).await
     }
 
     /// Sends a request that resumes a sandbox if that is paused. Its admission is waited for here,
@@ -101,8 +102,14 @@ impl Sandboxes {
                 if !self.info(owner, id)?.is_paused() {
                     continue;
                 }
-                let granted = admission.admit((owner, id), purpose, None).await?;
-                grant.insert(granted).locks.push(Box::new(alone));
+                match admission.admit((owner, id), purpose, None).await {
+                    // Clients wait for a place in the quota, so one whose request is wrong in any
+                    // case is told that instead.
+                    Err(refusal @ Error::Limited(_)) => {
+                        return self.ask(&record, |it| request(None, it)).await?.ok_or(refusal);
+                    }
+                    granted => grant.insert(granted?).locks.push(Box::new(alone)),
+                }
                 steps.lap("queue");
             }
             if let Some(started) = self.ask(&record, |reply| request(grant, reply)).await? {
@@ -123,7 +130,9 @@ impl Sandboxes {
 
     async fn wake(&self, record: &Record) -> Result<Option<Visit>> {
         let (owner, id) = (&*record.owner, &*record.id);
-        let visit = self.ask(record, Request::Visit).await?;
+        // Anyone can send to a public port, and that must not cost a read of the catalog.
+        let is_parked = self.services.table.is_parked(id);
+        let visit = if is_parked { None } else { self.ask(record, Request::Visit).await? };
         if visit.is_some() || !self.info(owner, id)?.resumes_by_itself() {
             return Ok(visit);
         }

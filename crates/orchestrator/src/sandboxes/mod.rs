@@ -121,7 +121,6 @@ impl Sandboxes {
     fn disown(&self, record: &Arc<Record>) {
         let Services { table, store, .. } = &*self.services;
         if table.remove_parked(record) {
-            table.note_moved(&record.id);
             store.review(&record.layers());
         }
     }

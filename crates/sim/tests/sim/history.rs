@@ -253,14 +253,14 @@ impl History {
                         !is_calm || calls.len() > 1 || quota_used == QUOTA as usize,
                         "{call:?} met the quota early"
                     );
-                    let is_start = matches!(
-                        call,
-                        Call::Create { .. }
-                            | Call::On(
-                                _,
-                                Action::Resume { .. } | Action::RollBack(_) | Action::Write(_)
-                            )
-                    );
+                    let is_running = |id| world.records().get(id).is_some_and(|it| !it.is_paused());
+                    let is_start = match call {
+                        Call::On(
+                            id,
+                            Action::Resume { .. } | Action::RollBack(_) | Action::Write(_),
+                        ) => !(is_calm && is_alone && is_running(id)),
+                        _ => matches!(call, Call::Create { .. }),
+                    };
                     assert!(is_start, "{call:?} met the quota");
                 }
                 Err(error) => assert!(
