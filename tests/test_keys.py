@@ -57,6 +57,11 @@ def test_a_key_sees_only_its_own(node, host, other, sandbox):
     other.api("DELETE", f"/volumes/{volume}", status=204)
 
 
+def test_a_server_refuses_a_teams_key_as_its_own(node, other):
+    with node.stopped(), pytest.raises(RuntimeError, match="holds the key `team`"):
+        node.start(env=f"COPPICE_API_KEY={other.key}")
+
+
 def test_the_quota_counts_running_sandboxes(node, other):
     first = create(api_key=other.key)
     path = f"/sandboxes/{first.sandbox_id}"

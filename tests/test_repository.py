@@ -34,13 +34,13 @@ def objects(host):
 @pytest.fixture(scope="module")
 def link(node, host):
     """The way to a repository that has `base`, and the snapshot `parts` with its files."""
-    source = create()
-    for number, content in enumerate(PART):
-        source.files.write(f"part{number}", content)
-    sh(source, "sync; echo 3 >/proc/sys/vm/drop_caches", user="root")
-    source.create_snapshot(name="parts")
-    source.kill()
     with s3(host.scratch / "s3") as relay:
+        source = create()
+        for number, content in enumerate(PART):
+            source.files.write(f"part{number}", content)
+        sh(source, "sync; echo 3 >/proc/sys/vm/drop_caches", user="root")
+        source.create_snapshot(name="parts")
+        source.kill()
         store = f"--store 's3://lab/nodes?endpoint=http://{relay.address}'"
         with empty_node(node, "first", next(PORTS), f"{store} {shared(host)}") as first:
             with node.stopped():

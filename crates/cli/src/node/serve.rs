@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_api::{Api, Cluster};
 use coppice_cluster::KEY_SETTING;
 use coppice_cluster::{ClusterNode, Front};
@@ -59,7 +59,16 @@ impl Serve {
 
         let stop = stop_on_signal()?;
         let (node, cluster) = super::open(data_dir, config, joining.as_ref()).await?;
-        let cluster = match join(cluster, &folder, &mut key).await {
+        let joined = async {
+            // The CLI reads the same variable, so a shell may have a team's key in it.
+            if let Some(team) = node.sandboxes.services.keys.owner_of(key.as_bytes()).await {
+                bail!(
+                    "{KEY_VARIABLE} holds the key `{team}`, which would become the operator's: unset it"
+                );
+            }
+            join(cluster, &folder, &mut key).await
+        };
+        let cluster = match joined.await {
             Ok(cluster) => cluster,
             // Dropping the node would end the VMs that it has adopted.
             Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),

@@ -49,6 +49,8 @@ enum Trouble {
 pub fn run(seed: u64, is_quiet: bool) {
     let runtime = determinism::runtime(seed);
     let root = std::path::Path::new("/dev/shm").join(format!("coppice-sim-{}", std::process::id()));
+    // An earlier history with this process ID may have been ended by a signal.
+    let _ = std::fs::remove_dir_all(&root);
     std::fs::create_dir(&root).unwrap();
     let folder = root.clone();
     std::panic::set_hook(Box::new(move |panic| {
@@ -76,6 +78,7 @@ pub fn run(seed: u64, is_quiet: bool) {
             root: root.clone(),
         }));
         History { world, troubled_at: None, is_repository_down: false }.play().await;
+        tracing::info!("PASSED");
         std::fs::remove_dir_all(&root).unwrap();
         // Dead servers' tasks are still about, and need not be dropped.
         std::process::exit(0);
@@ -97,8 +100,9 @@ impl History {
     async fn play(mut self) {
         self.set_up().await;
         for _ in 0..STEPS {
-            let calls =
+            let mut calls: Vec<_> =
                 (0..[1, 1, 2, 3][fastrand::usize(..4)]).map(|_| self.choose_call()).collect();
+            calls.extend(one_in(4).then_some(Call::Collect));
             self.step(calls, self.choose_trouble()).await;
         }
         self.finish().await;
@@ -194,7 +198,6 @@ impl History {
             (24, _) => Action::Spill,
             (25..27, _) if is_cluster => Action::Move,
             (27, Some(snapshot)) => return Call::RemoveSnapshot(snapshot),
-            (27..29, _) => return Call::Collect,
             (29, _) if expected.is_paused => Action::Resume { reboot: true },
             _ => Action::Write(fastrand::usize(..4)),
         };
@@ -240,7 +243,9 @@ impl History {
         let call = async |call: &Call| {
             let is_alone =
                 calls.iter().filter(|other| sandbox(other) == sandbox(call)).count() == 1;
-            sleep(Duration::from_millis(fastrand::u64(..40))).await;
+            // A collection matters most when it meets the end of a capture.
+            let latest = if matches!(call, Call::Collect) { 120 } else { 40 };
+            sleep(Duration::from_millis(fastrand::u64(..latest))).await;
             let result = Client { world, is_alone, is_calm }.call(call.clone()).await;
             tracing::info!(
                 "ANSWER to {call:?}: {:?}",

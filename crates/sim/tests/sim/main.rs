@@ -21,20 +21,20 @@ use std::process::{Command, ExitCode, Output};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use clap::Parser;
+use clap::{Parser, value_parser};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 #[derive(Parser)]
 struct Options {
     /// Replay the history with this seed, and show its log
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["count", "from"])]
     seed: Option<u64>,
     /// How many histories to run
-    #[arg(long, default_value_t = 200)]
-    count: u64,
+    #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(1..))]
+    count: u32,
     /// The seed of the first
     #[arg(long, default_value_t = 0)]
-    from: u64,
+    from: u32,
     /// With --seed, show nothing but a failure
     #[arg(long)]
     quiet: bool,
@@ -46,6 +46,7 @@ fn main() -> ExitCode {
         history::run(seed, quiet);
         return ExitCode::SUCCESS;
     }
+    let (from, count) = (u64::from(from), u64::from(count));
     let (began, next, failures) = (Instant::now(), AtomicU64::new(from), AtomicU64::new(0));
     let work = |core| {
         // A history's threads take turns, which costs the least on one core. It inherits this.
