@@ -116,11 +116,11 @@ impl Booter {
             if let Some(disk_mib) = disk_mib.filter(|&asked| asked != free_mib && !image.is_built) {
                 manifest.disk.layers.pop();
                 let size = Size { disk_mib, ..image.size };
-                let disk = self
+                let defaults = Defaults::clone(&manifest.defaults);
+                return self
                     .images
-                    .grow(manifest.disk.layers, size, Defaults::clone(&manifest.defaults))
-                    .await?;
-                return Ok(self.images.with_digest(&disk, manifest.image_digest));
+                    .grow(manifest.disk.layers, size, defaults, manifest.image_digest)
+                    .await;
             }
         }
         if let Some(asked) = disk_mib.filter(|&asked| asked > free_mib) {
@@ -224,8 +224,8 @@ impl Booter {
         let mut manifest = captured.manifest.clone();
         manifest.disk.base = manifest.disk.layers.len();
         if let Some(memory) = &mut manifest.memory {
-            (memory.chain.base, memory.mapped) =
-                (memory.chain.layers.len(), memory.chain.layers.len());
+            memory.chain.base = memory.chain.layers.len();
+            memory.mapped = memory.chain.layers.len();
         }
         Ok(self.store.snapshot(manifest, captured.state.clone()))
     }
@@ -253,10 +253,8 @@ async fn start_up(
             let unlisted = command(start).with_unlisted_env().step("pass the variables")?;
             let end = shell.run(unlisted, show).await.step("run the start command")?;
             if end.exit_code != 0 {
-                return Err(Error::Invalid(format!(
-                    "the start command failed: {:.100}",
-                    end.status
-                )));
+                let status = end.status;
+                return Err(Error::Invalid(format!("the start command failed: {status:.100}")));
             }
         }
         if ready.is_empty() { Ok(()) } else { std::future::pending().await }

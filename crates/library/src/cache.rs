@@ -13,6 +13,7 @@ use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 type Making = Shared<BoxFuture<'static, std::result::Result<Arc<Snapshot>, Arc<Error>>>>;
 
@@ -52,26 +53,16 @@ impl Cache {
             runtime.cpu.features.clear();
             runtime.cpu.model.truncate(runtime.cpu.model.find(' ').unwrap_or(0));
         }
-        key(if self.store.ownership.is_shared() {
-            serde_json::json!([parts, runtime])
-        } else {
-            parts
-        })
+        key(if self.store.ownership.is_shared() { json!([parts, runtime]) } else { parts })
     }
 
     pub(crate) async fn recall(&self, owner: &str, key: &str) -> Result<Option<Arc<Snapshot>>> {
         let _reading = self.store.reading.read().await;
         let found = self.store.catalog.cached::<Cached>(owner, key).await?;
-        let fits = |(cached, _): &(Cached, _)| {
-            cached
-                .manifest
-                .memory
-                .iter()
-                .all(|memory| self.hypervisor.host().is_current(&memory.runtime))
-        };
-        Ok(found
-            .filter(fits)
-            .map(|(cached, state)| self.store.snapshot(cached.manifest, state.into())))
+        let Some((Cached { manifest, .. }, state)) = found else { return Ok(None) };
+        let host = self.hypervisor.host();
+        let fits = manifest.memory.iter().all(|memory| host.is_current(&memory.runtime));
+        Ok(fits.then(|| self.store.snapshot(manifest, state.into())))
     }
 
     pub(crate) async fn remember(&self, owner: &str, key: &str, snapshot: &Snapshot) -> Result<()> {
@@ -80,9 +71,8 @@ impl Cache {
         let earlier = catalog.cached::<Cached>(owner, key).await?;
         let _freed = earlier.map(|(cached, _)| self.store.pin(&cached.manifest.layers()));
         let record = Cached { version: Version, manifest: snapshot.manifest.clone() };
-        Ok(catalog
-            .put_cached((owner, key), &record.manifest.layers(), &record, &snapshot.state)
-            .await?)
+        let layers = record.manifest.layers();
+        Ok(catalog.put_cached((owner, key), &layers, &record, &snapshot.state).await?)
     }
 
     /// Callers with one key share one `make`, which goes on if they all give up.

@@ -15,10 +15,9 @@ mod push;
 mod templates;
 mod volumes;
 
-pub use builds::Builds;
 pub use config::Config;
 pub use coppice_catalog::Filter;
-pub use images::{Progress, Source};
+pub use images::Source;
 pub use library::Library;
 pub use origin::{Origin, StartFrom};
 pub use push::Pushed;

@@ -25,7 +25,6 @@ pub struct Library {
     pub volumes: Arc<Volumes>,
     pub builds: Arc<Builds>,
     pub(crate) cache: Arc<Cache>,
-    pub(crate) capacity: Arc<Capacity>,
     pub(crate) scratch: PathBuf,
     pub(crate) store: Arc<Store>,
     pub(crate) tasks: Arc<Tasks>,
@@ -42,7 +41,7 @@ impl Library {
         let cache = Cache::new(&store, hypervisor);
         let images = Images::new(&cache, config.size);
         let templates = Templates::new(&cache);
-        let booter = Booter::new(&images, &templates, capacity.clone());
+        let booter = Booter::new(&images, &templates, capacity);
         let volumes = Volumes::new(&booter, config.size);
         let builds = Builds::new(&booter, config, folder.path().join("uploads"))?;
         let scratch = folder.scratch();
@@ -54,7 +53,6 @@ impl Library {
             volumes,
             builds,
             cache,
-            capacity,
             scratch,
             store,
             tasks,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use coppice_image::Credentials;
 use coppice_model::{Error, Manifest, Result, Wanted, ids};
+use coppice_recipe::Startup;
 use coppice_store::Snapshot;
 use coppice_vmm::{MAX_DRIVES, Machine};
 use serde_json::json;
@@ -48,23 +49,18 @@ impl Library {
             StartFrom::Image(label, credentials) => {
                 let size = size.or(self.config.size);
                 size.check()?;
-                let disk = self
-                    .images
-                    .cached_disk(owner, label, credentials.clone(), size.disk_mib)
-                    .await?;
+                let login = credentials.clone();
+                let disk = self.images.cached_disk(owner, label, login, size.disk_mib).await?;
                 let machine = Machine {
                     cpus: size.cpus,
                     memory_mib: size.memory_mib,
                     ..machine(&disk.manifest)?
                 };
-                let (this, key) = (
-                    self.clone(),
-                    self.cache.boot_key(json!(["boot", disk.manifest.disk.layers, machine])),
-                );
+                let key = self.cache.boot_key(json!(["boot", disk.manifest.disk.layers, machine]));
+                let this = self.clone();
                 let boot = async move {
-                    this.booter
-                        .boot(&this.store.to_boot(&disk, machine), &Default::default(), &|_| {})
-                        .await
+                    let sized = this.store.to_boot(&disk, machine);
+                    this.booter.boot(&sized, &Startup::default(), &|_| {}).await
                 };
                 Ok(Origin {
                     template_id: format!("image{:.16}", ids::digest(label)),
@@ -118,10 +114,8 @@ impl Library {
         if machine == snapshot.manifest.machine && disk_mib.is_none() {
             return Ok(snapshot);
         }
-        let (this, key) = (
-            self.clone(),
-            self.cache.boot_key(json!(["size", template.record.id, machine, disk_mib])),
-        );
+        let key = self.cache.boot_key(json!(["size", template.record.id, machine, disk_mib]));
+        let this = self.clone();
         let boot = async move {
             let (disk, _pins) = (this.booter.unbooted(&template, disk_mib).await?, snapshot);
             this.booter.boot(&this.store.to_boot(&disk, machine), &image.startup, &|_| {}).await

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use coppice_image::{Converted, Credentials};
 use coppice_model::{Error, Reference, Result, Size, ids};
+use coppice_recipe::Startup;
 use futures_util::future::BoxFuture;
 
 use crate::images::{self, Fallback, Progress, Resolved, Source};
@@ -23,7 +24,7 @@ impl Library {
     ) -> Result<BoxFuture<'static, Result<Template>>> {
         size.check()?;
         let name = Reference::for_new(owner, name)?;
-        self.capacity.ensure_disk_room()?;
+        self.booter.capacity.ensure_disk_room()?;
         self.templates.claim(owner, &name.name, true).await?;
         let (this, owner) = (self.clone(), owner.to_owned());
         let work = async move {
@@ -48,9 +49,8 @@ impl Library {
             };
             this.make_template(&owner, name, label, size, image, progress).await
         };
-        Ok(self
-            .tasks
-            .detached(self, |this| async move { this.tasks.until_closing(Box::pin(work)).await }))
+        let pull = |this: Arc<Self>| async move { this.tasks.until_closing(Box::pin(work)).await };
+        Ok(self.tasks.detached(self, pull))
     }
 
     async fn pull_if_changed(
@@ -96,8 +96,15 @@ impl Library {
     ) -> Result<Template> {
         let directives = images::inherited(converted.config.clone()).directives;
         let disk = self.images.disk_of(converted, size).await?;
-        let mut image = Image::new(label, size, &disk);
-        image.startup.directives = directives;
+        let image = Image {
+            label,
+            size,
+            layers: disk.manifest.disk.layers.len(),
+            is_built: false,
+            startup: Startup { directives, ..Startup::default() },
+            most_cpus: None,
+            most_memory_mib: None,
+        };
         progress("boot", 0, 0);
         let booted = self.booter.boot(&disk, &image.startup, &|_| {}).await?;
         let made = Made::FromImage { image: image.into(), id: ids::uuid(), is_again: false };

@@ -42,8 +42,8 @@ impl Library {
                 let found =
                     self.images.resolve(owner, &label, login, Fallback::Never, None).await?;
                 // Other runtimes cannot grow it, so it gets its free space here.
-                let disk =
-                    self.images.grow(found.image.layers, self.config.size, Defaults::default());
+                let size = self.config.size;
+                let disk = self.images.grow(found.image.layers, size, Defaults::default(), None);
                 (disk.await?, found.image.config)
             }
             Pushed::Template(reference) => {
@@ -85,7 +85,8 @@ impl Library {
         let (bytes, _pins) = blocking(add).await?;
         image.push(top);
         let disk_mib = disk.manifest.disk_bytes.saturating_sub(bytes) >> 20;
-        self.images.grow(image, Size { disk_mib, ..self.config.size }, Defaults::default()).await
+        let size = Size { disk_mib, ..self.config.size };
+        self.images.grow(image, size, Defaults::default(), None).await
     }
 
     /// What [`EXPORT`] writes for a disk, whose bottom layers are `image`.

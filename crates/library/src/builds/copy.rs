@@ -68,13 +68,12 @@ impl Build<'_> {
                 }
                 Source::Path(_) if copy.stage.is_some() => {}
                 Source::Path(pattern) => {
-                    let (archive, owned) =
-                        (self.archive(copy.upload.as_ref()).await?, pattern.clone());
-                    let select = if copy.upload.is_some() {
-                        Archive::select_uploaded
-                    } else {
-                        Archive::select
+                    let archive = self.archive(copy.upload.as_ref()).await?;
+                    let select = match copy.upload {
+                        Some(_) => Archive::select_uploaded,
+                        None => Archive::select,
                     };
+                    let owned = pattern.clone();
                     let found = move || select(&archive, &owned).step(format!("match {owned}"));
                     let found = blocking(found).await?;
                     if found.is_empty() {

@@ -60,10 +60,8 @@ impl Progress {
         if self.output < MAX_OUTPUT {
             self.output += line.len() + size_of::<BuildLog>();
             let is_last = self.output >= MAX_OUTPUT;
-            self.log(
-                "info",
-                if is_last { "[further output is not kept]".into() } else { line.clone() },
-            );
+            let kept = if is_last { "[further output is not kept]" } else { &line };
+            self.log("info", kept.to_owned());
         }
         self.tail.truncate(LINES_IN_AN_ERROR - 1);
         self.tail.push_front(line);

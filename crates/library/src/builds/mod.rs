@@ -71,20 +71,12 @@ impl Order {
                     ));
                 }
             };
-            let image = if let Base::Image(image) = &recipe.stages[0].base {
-                Some(image.clone())
-            } else {
-                None
+            let logins = match (&recipe.stages[0].base, credentials) {
+                (Base::Image(image), Some(credentials)) => [(image.clone(), credentials)].into(),
+                _ => BTreeMap::new(),
             };
-            let logins = image.zip(credentials).into_iter().collect();
-            return Ok(Self {
-                recipe,
-                force,
-                adds_no_user: false,
-                context: None,
-                secrets: BTreeMap::new(),
-                logins,
-            });
+            let (context, secrets) = (None, BTreeMap::new());
+            return Ok(Self { recipe, force, adds_no_user: false, context, secrets, logins });
         };
         let others =
             [&request.from_image, &request.from_template, &request.start_cmd, &request.ready_cmd];
@@ -170,10 +162,8 @@ impl Builds {
     pub async fn reserve(&self, owner: &str, request: NewBuild) -> Result<Reserved> {
         self.booter.capacity.ensure_disk_room()?;
         let name = request.name.as_ref().or(request.alias.as_ref());
-        let name = Reference::for_new(
-            owner,
-            name.ok_or_else(|| Error::Invalid("name is missing".into()))?,
-        )?;
+        let name = name.ok_or_else(|| Error::Invalid("name is missing".into()))?;
+        let name = Reference::for_new(owner, name)?;
         let mut tags: Vec<_> = name.tag.iter().cloned().collect();
         tags.extend(name.tags(owner, request.tags.as_deref().unwrap_or_default())?);
         if tags.is_empty() {
@@ -202,9 +192,8 @@ impl Builds {
         self.store.ownership.claim_home(&job.template_id).await?;
         self.store.ownership.claim_home(&job.id).await?;
         let mut jobs = self.jobs.lock();
-        if jobs.values().filter(|other| other.owner == owner && !other.has_ended()).count()
-            >= MAX_OPEN
-        {
+        let open = jobs.values().filter(|other| other.owner == owner && !other.has_ended()).count();
+        if open >= MAX_OPEN {
             let full =
                 format!("this key has reached its maximum number of concurrent builds, {MAX_OPEN}");
             return Err(Error::Limited(full));
@@ -227,9 +216,8 @@ impl Builds {
         self.tasks.spawn(Box::pin(async move {
             let work = this.tasks.until_closing(run::build(&this, &job, &order));
             let result = job.cancel.run_until_cancelled(work).await;
-            job.end(
-                result.unwrap_or_else(|| Err(Error::Conflict("the build was cancelled".into()))),
-            );
+            let cancelled = || Err(Error::Conflict("the build was cancelled".into()));
+            job.end(result.unwrap_or_else(cancelled));
         }));
         Ok(())
     }
@@ -258,16 +246,15 @@ impl Builds {
         };
         let (template, _) =
             self.templates.get(owner, &format!("{template}:{id}")).await.map_err(|_| unknown)?;
-        let (logs, log_entries, reason) = Default::default();
         let defaults = &template.record.manifest.defaults;
         let config = template.record.image.map(|image| describe(defaults, &image.startup));
         Ok(BuildStatus {
             template_id: template.key.id,
             build_id: id.to_owned(),
             status: BuildState::Ready,
-            logs,
-            log_entries,
-            reason,
+            logs: Vec::new(),
+            log_entries: Vec::new(),
+            reason: None,
             config,
         })
     }

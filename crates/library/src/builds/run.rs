@@ -30,6 +30,8 @@ const LACKS_TOOLS: &str = include_str!("scripts/lacks.sh");
 const ACCOUNT: &str = include_str!("scripts/account.sh");
 const MOUNT: &str = include_str!("scripts/mount.sh");
 const TIDY: &str = include_str!("scripts/tidy.sh");
+/// Stores its input at a path, with a mode, a uid and a gid.
+const WRITE_SECRET: &str = r#"cat >"$1"; chown "$3:$4" "$1"; chmod "$2" "$1""#;
 
 pub(super) struct Build<'a> {
     pub(super) builds: &'a Arc<Builds>,
@@ -135,20 +137,7 @@ impl Build<'_> {
         let label = match base {
             Base::Image(name) | Base::Template(name) | Base::Named(name) => name.clone(),
             Base::Scratch => "scratch".into(),
-            Base::Stage(index) => {
-                let Stage { disk, state, label, disk_mib, is_forced, .. } = &self.stages[index];
-                let (disk, state, label) = (disk.clone(), state.for_next_stage(), label.clone());
-                return Ok(Stage {
-                    disk,
-                    state,
-                    label,
-                    disk_mib: *disk_mib,
-                    is_forced: *is_forced,
-                    image_digest: self.stages[index].image_digest.clone(),
-                    vm: None,
-                    has_run: false,
-                });
-            }
+            Base::Stage(index) => return Ok(self.stages[index].successor()),
         };
         self.job.enter("base", format!("FROM {label}"));
 
@@ -172,15 +161,11 @@ impl Build<'_> {
                 (cache::key(json!(["template", template.record.id, asked])), builds.clone());
             let make = async move {
                 let (disk, _pins) = (this.booter.unbooted(&template, asked).await?, pins);
-                Ok(this.store.snapshot(
-                    Manifest { drives: Vec::new(), ..disk.manifest.clone() },
-                    Arc::default(),
-                ))
+                let manifest = Manifest { drives: Vec::new(), ..disk.manifest.clone() };
+                Ok(this.store.snapshot(manifest, Arc::default()))
             };
-            (
-                builds.cache.get_or_make(owner, key, Box::pin(make)).await?,
-                Config { env, user, workdir, directives: startup.directives.clone() },
-            )
+            let disk = builds.cache.get_or_make(owner, key, Box::pin(make)).await?;
+            (disk, Config { env, user, workdir, directives: startup.directives.clone() })
         } else {
             let job = self.job.clone();
             let progress: Progress = Arc::new(move |step, done, total| {
@@ -207,12 +192,10 @@ impl Build<'_> {
             image_digest = image.digest;
             let (key, this) = (cache::key(json!(["grow", image.layers, disk_mib])), builds.clone());
             let make = async move {
-                (this.images.grow(image.layers, size, Defaults::default()).await, pins).0
+                (this.images.grow(image.layers, size, Defaults::default(), None).await, pins).0
             };
-            (
-                builds.cache.get_or_make(owner, key, Box::pin(make)).await?,
-                images::inherited(image.config),
-            )
+            let disk = builds.cache.get_or_make(owner, key, Box::pin(make)).await?;
+            (disk, images::inherited(image.config))
         };
         let disk = builds.store.to_boot(&disk, Machine::new(size.cpus, size.memory_mib));
         let state = State::new(recipe, config, startup);
@@ -313,29 +296,20 @@ impl Build<'_> {
                     // That is in memory, and only the disk is kept.
                     source = format!("/dev/.coppice/memory-{index}");
                     let input = Some(in_memory(secret).step("pass a secret")?);
-                    let write = Command {
-                        input,
-                        ..Command::script(
-                            r#"cat >"$1"; chown "$3:$4" "$1"; chmod "$2" "$1""#,
-                            &[&source, mode, uid, gid],
-                        )
-                    };
-                    shell.output(write).await.step("pass a secret")?;
+                    let write = Command::script(WRITE_SECRET, &[&source, mode, uid, gid]);
+                    shell.output(Command { input, ..write }).await.step("pass a secret")?;
                 }
             }
             if !target.is_empty() {
-                shell
-                    .output(Command::script(MOUNT, &[&source, target]))
-                    .await
-                    .step(format!("mount {target}"))?;
+                let mount = Command::script(MOUNT, &[&source, target]);
+                shell.output(mount).await.step(format!("mount {target}"))?;
             }
         }
 
-        let text = argv
-            .last()
-            .filter(|_| argv.iter().any(|arg| arg == "-c"))
-            .cloned()
-            .unwrap_or_else(|| argv.join(" "));
+        let text = match argv.last() {
+            Some(script) if argv.iter().any(|arg| arg == "-c") => script.clone(),
+            _ => argv.join(" "),
+        };
         let show = |(Output::Stdout(bytes) | Output::Stderr(bytes) | Output::Pty(bytes))| {
             self.job.output(&bytes);
             Ok(())
@@ -393,22 +367,19 @@ impl Build<'_> {
             None => builds.booter.boot(&disk, &startup, &|bytes| job.output(bytes)).await?,
         };
         job.describe(describe(&disk.manifest.defaults, &startup));
-        let image =
-            Image::new(stage.label, Size { disk_mib: stage.disk_mib, ..self.size() }, &disk);
         let image = Image {
-            startup,
+            label: stage.label,
+            size: Size { disk_mib: stage.disk_mib, ..self.size() },
+            layers: disk.manifest.disk.layers.len(),
             is_built: true,
+            startup,
             most_cpus: job.most.0,
             most_memory_mib: job.most.1,
-            ..image
         };
         for tag in &job.tags {
             let name = Reference { name: job.name.clone(), tag: Some(tag.clone()) };
-            let made = Made::FromImage {
-                image: image.clone().into(),
-                id: job.id.clone(),
-                is_again: false,
-            };
+            let image = Box::new(image.clone());
+            let made = Made::FromImage { image, id: job.id.clone(), is_again: false };
             builds.templates.keep(&job.owner, Some(name), made, &booted).await?;
         }
         job.say(format!("{} is ready", job.name));

@@ -38,6 +38,19 @@ pub(super) struct Stage {
 }
 
 impl Stage {
+    /// A stage that begins where this one has ended.
+    pub(super) fn successor(&self) -> Self {
+        Self {
+            disk: self.disk.clone(),
+            state: self.state.for_next_stage(),
+            label: self.label.clone(),
+            image_digest: self.image_digest.clone(),
+            vm: None,
+            has_run: false,
+            ..*self
+        }
+    }
+
     /// A step's key holds the layers that it starts from, so redoing one outdates all later ones.
     pub(super) fn key(&self, work: serde_json::Value) -> String {
         cache::key(json!(["step", STEP_FORMAT, self.disk.manifest.disk.layers, work]))
@@ -59,24 +72,21 @@ impl Stage {
             return Ok(shell.clone());
         }
         let (token, _room) = (ids::token(), builds.booter.room_to_build().await?);
-        let identity = Init {
-            sandbox_id: "build".into(),
-            access_token: token.clone(),
-            building: true,
-            adds_no_user: !self.state.is_sdk,
-            ..Init::default()
-        };
         let mut drive = self.disk.manifest.as_drive(UNBOOTED.into(), true);
         // It is thrown away, so none of its layers is worth merging.
         drive.chain.base = drive.chain.layers.len();
         let manifest = Manifest { drives: vec![drive], ..self.disk.manifest.clone() };
-        let identity = Init { mounts: manifest.identity("", "").mounts, ..identity };
+        let identity = Init {
+            sandbox_id: "build".into(),
+            access_token: token.clone(),
+            mounts: manifest.identity("", "").mounts,
+            building: true,
+            adds_no_user: !self.state.is_sdk,
+            ..Init::default()
+        };
         let disk = builds.store.snapshot(manifest, Arc::default());
-        let instance = builds
-            .booter
-            .hypervisor
-            .start(Start::new(&disk, Mode::Boot, identity, Some(Policy::default())))
-            .await?;
+        let start = Start::new(&disk, Mode::Boot, identity, Some(Policy::default()));
+        let instance = builds.booter.hypervisor.start(start).await?;
         let shell = Shell { link: instance.link().clone(), token };
         (self.vm, self.has_run) = (Some((instance, shell.clone())), false);
         let prepare = shell.output(Command::script(PREPARE, &[ROOT, UNBOOTED]));

@@ -91,14 +91,11 @@ impl Builds {
     }
 
     pub(super) async fn expire_uploads(&self) -> Result<()> {
-        let (folder, kept) = (self.uploads.clone(), self.config.cache_seconds.max(KEPT_AT_LEAST));
+        let folder = self.uploads.clone();
+        let kept = Duration::from_secs(self.config.cache_seconds.max(KEPT_AT_LEAST).into());
         let remove_if_old = move |entry: fs::DirEntry| {
             let age = entry.metadata()?.modified()?.elapsed().unwrap_or_default();
-            if age > Duration::from_secs(kept.into()) {
-                fs::remove_file(entry.path())
-            } else {
-                Ok(())
-            }
+            if age > kept { fs::remove_file(entry.path()) } else { Ok(()) }
         };
         let expire = move || {
             fs::read_dir(folder)?.try_for_each(|entry| match remove_if_old(entry?) {

@@ -79,8 +79,7 @@ enum Verify {
 type Lookup = Shared<BoxFuture<'static, std::result::Result<Option<String>, Arc<Error>>>>;
 
 /// The lookups that this node began within [`TAG_TTL`], by owner, image and credentials.
-#[derive(Default)]
-pub(crate) struct Lookups(Mutex<HashMap<String, (Instant, Lookup)>>);
+pub(super) type Lookups = Mutex<HashMap<String, (Instant, Lookup)>>;
 
 fn key(label: &str) -> Result<String> {
     Ok(cache::key(json!(["converted", coppice_image::full_name(label)?, architecture()])))
@@ -122,7 +121,7 @@ impl Images {
                 let ask = this.ask_registry(&owner, &label, login, how, progress);
                 let found = this.tasks.until_closing(Box::pin(ask)).await;
                 if found.is_err() {
-                    this.lookups.0.lock().remove(&entry);
+                    this.lookups.lock().remove(&entry);
                 }
                 found.map(|found| found.image.digest)
             });
@@ -131,7 +130,7 @@ impl Images {
         let mut superseded: Option<Lookup> = None;
         for _ in 0..4 {
             let lookup = {
-                let mut lookups = self.lookups.0.lock();
+                let mut lookups = self.lookups.lock();
                 let serves = |(began, lookup): &&(Instant, Lookup)| {
                     began.elapsed() < TAG_TTL && superseded.iter().all(|it| !it.ptr_eq(lookup))
                 };

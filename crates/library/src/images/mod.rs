@@ -67,9 +67,8 @@ impl Observer for Conversion {
         let name = format!("convert {} {layer}", self.owner);
         Box::pin(async move {
             // Without the lock, the worst is that two nodes convert it.
-            let (store, alone) =
-                (self.images.store.clone(), self.images.store.exclusive(name).await.ok());
-            Box::new(Turn { store, layer, alone }) as _
+            let alone = self.images.store.exclusive(name).await.ok();
+            Box::new(Turn { store: self.images.store.clone(), layer, alone }) as _
         })
     }
 
@@ -90,8 +89,8 @@ pub struct Images {
     /// Of a disk whose request names none.
     size: Size,
     pub(crate) cache: Arc<Cache>,
-    pub(crate) store: Arc<Store>,
-    pub(crate) tasks: Arc<Tasks>,
+    store: Arc<Store>,
+    tasks: Arc<Tasks>,
     lookups: Lookups,
     /// The layers whose content each owner has supplied since the node started. An owner who
     /// only names a layer's digest must not get another's copy of it.
@@ -134,31 +133,19 @@ impl Images {
         self.cache.get_or_make(owner, key, Box::pin(grow)).await
     }
 
-    /// An image as a disk of the right size.
-    pub(crate) async fn image_disk(
+    /// A disk with no files, whose root anyone may write.
+    pub(crate) async fn empty_disk(
         self: &Arc<Self>,
         owner: &str,
-        label: &str,
-        source: Source,
         size: Size,
-        progress: Option<Progress>,
     ) -> Result<Arc<Snapshot>> {
-        let (image, _pins) = self.convert(owner, label, source, progress).await?;
+        let (image, _pins) = self.convert(owner, "", Source::Empty(0o777), None).await?;
         self.disk_of(image, size).await
     }
 
     /// The caller keeps the image pinned.
     pub(crate) async fn disk_of(&self, image: Converted, size: Size) -> Result<Arc<Snapshot>> {
-        let disk = self.grow(image.layers, size, image.config.into()).await?;
-        Ok(self.with_digest(&disk, image.digest))
-    }
-
-    pub(crate) fn with_digest(
-        &self,
-        disk: &Snapshot,
-        image_digest: Option<String>,
-    ) -> Arc<Snapshot> {
-        self.store.snapshot(Manifest { image_digest, ..disk.manifest.clone() }, Arc::default())
+        self.grow(image.layers, size, image.config.into(), image.digest).await
     }
 
     pub(crate) async fn convert(
@@ -203,6 +190,7 @@ impl Images {
         image: Vec<LayerId>,
         size: Size,
         defaults: Defaults,
+        image_digest: Option<String>,
     ) -> Result<Arc<Snapshot>> {
         self.store.summon(&image).await?;
         let (dir, below, top) = (self.store.dir.clone(), image.clone(), LayerId::random());
@@ -218,7 +206,7 @@ impl Images {
             drives: Vec::new(),
             memory: None,
             defaults: defaults.into(),
-            image_digest: None,
+            image_digest,
         };
         Ok(self.store.snapshot(manifest, Arc::default()))
     }

@@ -48,21 +48,6 @@ pub struct Image {
     pub(crate) most_memory_mib: Option<u32>,
 }
 
-impl Image {
-    pub(crate) fn new(label: String, size: Size, disk: &Snapshot) -> Self {
-        let (is_built, startup, most_cpus, most_memory_mib) = Default::default();
-        Self {
-            label,
-            size,
-            layers: disk.manifest.disk.layers.len(),
-            is_built,
-            startup,
-            most_cpus,
-            most_memory_mib,
-        }
-    }
-}
-
 /// The cache key of a build that has lost its tag. Harbor goes on creating from it by its ID.
 fn replaced(template: &str, build: &str) -> String {
     cache::key(serde_json::json!(["replaced", template, build]))
@@ -82,9 +67,9 @@ fn missing(reference: &str) -> Error {
 }
 
 pub struct Templates {
-    pub(crate) cache: Arc<Cache>,
-    pub(crate) store: Arc<Store>,
-    pub(crate) tasks: Arc<Tasks>,
+    cache: Arc<Cache>,
+    store: Arc<Store>,
+    tasks: Arc<Tasks>,
 }
 
 impl Templates {
@@ -115,7 +100,7 @@ impl Templates {
         Ok((row, snapshot))
     }
 
-    /// Like [`Self::template`], but sooner, and its usage may be old.
+    /// Like [`Self::get`], but sooner, and its usage may be old.
     pub(crate) async fn get_to_start(&self, owner: &str, reference: &str) -> Result<Pinned> {
         if let Some(Reference { name, tag }) = Reference::parse(owner, reference) {
             let tag = tag.as_deref().unwrap_or(Reference::DEFAULT_TAG);
@@ -127,7 +112,7 @@ impl Templates {
         self.get(owner, reference).await
     }
 
-    /// Like [`Self::template`], but a reference with no tag is content with any.
+    /// Like [`Self::get`], but a reference with no tag is content with any.
     pub async fn look_up(&self, owner: &str, reference: &str) -> Result<Template> {
         let (mut rows, tag) = self.visible(owner, reference).await?;
         if tag.is_some() || rows.iter().any(|(row, _)| row.key.tag == Reference::DEFAULT_TAG) {
@@ -161,17 +146,16 @@ impl Templates {
             return Err(missing);
         };
         let owner = owner.to_owned();
-        self.tasks
-            .detached(self, |this| async move {
-                let _naming = this.naming(&owner).await?;
-                // Their layers are looked at for freeing when these pins go.
-                let rows = this.load(&owner, &name, tag.as_deref()).await?;
-                let (template, _) = rows.first().ok_or(missing)?;
-                this.store.catalog.remove_template(&template.key.id, tag.as_deref()).await?;
-                rows.iter().for_each(|(_, snapshot)| this.cache.hypervisor.forget_warm(snapshot));
-                Ok(this.store.catalog.sync().await?)
-            })
-            .await
+        let remove = |this: Arc<Self>| async move {
+            let _naming = this.naming(&owner).await?;
+            // Their layers are looked at for freeing when these pins go.
+            let rows = this.load(&owner, &name, tag.as_deref()).await?;
+            let (template, _) = rows.first().ok_or(missing)?;
+            this.store.catalog.remove_template(&template.key.id, tag.as_deref()).await?;
+            rows.iter().for_each(|(_, snapshot)| this.cache.hypervisor.forget_warm(snapshot));
+            Ok(this.store.catalog.sync().await?)
+        };
+        self.tasks.detached(self, remove).await
     }
 
     /// Held while an owner's templates are read in order to be changed.
@@ -184,7 +168,7 @@ impl Templates {
         owner: &str,
         name: &str,
         tag: Option<&str>,
-    ) -> Result<Vec<(Template, Arc<Snapshot>)>> {
+    ) -> Result<Vec<Pinned>> {
         let _reading = self.store.reading.read().await;
         let rows = self.store.catalog.template::<Build>(owner, name, tag).await?;
         Ok(rows.into_iter().map(|row| self.pinned(row)).collect())
@@ -269,12 +253,7 @@ impl Templates {
 
     /// The builds that have a name, if one of this kind may take it. A snapshot must not replace
     /// a template such as `base` by accident, nor an image someone's saved work.
-    pub(crate) async fn claim(
-        &self,
-        owner: &str,
-        name: &str,
-        image: bool,
-    ) -> Result<Vec<(Template, Arc<Snapshot>)>> {
+    pub(crate) async fn claim(&self, owner: &str, name: &str, image: bool) -> Result<Vec<Pinned>> {
         let rows = self.load(owner, name, None).await?;
         match rows.first().map(|(row, _)| row) {
             Some(row) if row.key.name.as_deref() != Some(name) => {

@@ -23,33 +23,30 @@ impl Templates {
     ) -> Result<(String, Vec<String>)> {
         let tags = Reference::for_new(owner, target)?.tags(owner, tags)?;
         let (owner, target) = (owner.to_owned(), target.to_owned());
-        self.tasks
-            .detached(self, |this| async move {
-                let _naming = this.naming(&owner).await?;
-                let (template, snapshot) = this.get(&owner, &target).await?;
-                if template.record.image.is_none() && template.source.is_none() {
-                    return Err(Error::Invalid(format!(
-                        "`{target}` has been replaced: build it again"
-                    )));
-                }
-                if template.key.owner != owner {
-                    return Err(Error::Invalid(format!("`{target}` is the operator's")));
-                }
-                // The layers of the builds that lose their tags are looked at when these pins go.
-                let earlier = this.load(&owner, &template.key.id, None).await?;
-                for tag in &tags {
-                    this.keep_replaced(&earlier, tag, &template.record.id).await?;
-                    let key = TemplateKey { tag: tag.clone(), ..template.key.clone() };
-                    let row = Template { key, ..template.clone() };
-                    this.store
-                        .catalog
-                        .put_template(&row, &snapshot.manifest.layers(), &snapshot.state)
-                        .await?;
-                }
-                this.store.catalog.sync().await?;
-                Ok((template.record.id, tags))
-            })
-            .await
+        let assign = |this: Arc<Self>| async move {
+            let _naming = this.naming(&owner).await?;
+            let (template, snapshot) = this.get(&owner, &target).await?;
+            if template.record.image.is_none() && template.source.is_none() {
+                return Err(Error::Invalid(format!(
+                    "`{target}` has been replaced: build it again"
+                )));
+            }
+            if template.key.owner != owner {
+                return Err(Error::Invalid(format!("`{target}` is the operator's")));
+            }
+            // The layers of the builds that lose their tags are looked at when these pins go.
+            let earlier = this.load(&owner, &template.key.id, None).await?;
+            for tag in &tags {
+                this.keep_replaced(&earlier, tag, &template.record.id).await?;
+                let key = TemplateKey { tag: tag.clone(), ..template.key.clone() };
+                let row = Template { key, ..template.clone() };
+                let layers = snapshot.manifest.layers();
+                this.store.catalog.put_template(&row, &layers, &snapshot.state).await?;
+            }
+            this.store.catalog.sync().await?;
+            Ok((template.record.id, tags))
+        };
+        self.tasks.detached(self, assign).await
     }
 
     pub async fn remove_tags(

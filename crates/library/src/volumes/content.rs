@@ -32,23 +32,21 @@ impl Volumes {
         request: Request<Body>,
         alone: Option<Exclusive>,
     ) -> Result<Response<Body>> {
-        let writes = alone.is_some();
-        let turn = self
-            .tasks
-            .locks
-            .turn(format!("helpers of {}", volume.owner), self.tasks.cores * 4)
-            .await;
+        let line = format!("helpers of {}", volume.owner);
+        let turn = self.tasks.locks.turn(line, self.tasks.cores * 4).await;
         let request =
             if request.method() == Method::PUT { request.map(until_stalled) } else { request };
         let disk = self.volume_disk(&volume.id).await?;
-        let drives = vec![disk.manifest.as_drive("/mnt".into(), !writes)];
+        let drives = vec![disk.manifest.as_drive("/mnt".into(), alone.is_none())];
         let (mut helper, _) = self.booter.start_helper("volume", drives).await?;
         let response = tokio::select! {
             response = helper.link().control(request) => response.step("reach the volume")?,
             reason = helper.lost() => return Err(reason).step("reach the volume"),
         };
         // A write that failed half way is dropped with the VM.
-        if writes && response.status().is_success() {
+        if let Some(alone) = &alone
+            && response.status().is_success()
+        {
             guest::flush(helper.link(), Flush::Must).await?;
             helper.seal().await?;
             let mut manifest = helper.manifest().clone();
@@ -57,7 +55,7 @@ impl Volumes {
                 None => None,
             };
             merged.iter().for_each(|merged| merged.apply(&mut manifest));
-            self.replace_disk(&volume.id, &manifest.drives[0], alone.as_ref()).await?;
+            self.replace_disk(&volume.id, &manifest.drives[0], alone).await?;
         }
         // The VM lives until the answer has been read or dropped, however slow its reader is.
         let held = (helper, turn);

@@ -18,7 +18,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::boot::Booter;
-use crate::images::{Images, Source};
 
 const LOCK_LIMIT: Duration = Duration::from_secs(120);
 
@@ -49,7 +48,6 @@ pub struct Volumes {
     /// Of a volume whose request names none.
     size: Size,
     writers: Writers,
-    images: Arc<Images>,
     booter: Arc<Booter>,
     store: Arc<Store>,
     tasks: Arc<Tasks>,
@@ -57,16 +55,8 @@ pub struct Volumes {
 
 impl Volumes {
     pub(crate) fn new(booter: &Arc<Booter>, size: Size) -> Arc<Self> {
-        let Booter { images, store, tasks, .. } = &**booter;
-        let (images, store, tasks) = (images.clone(), store.clone(), tasks.clone());
-        Arc::new(Self {
-            size,
-            writers: Writers::default(),
-            images,
-            booter: booter.clone(),
-            store,
-            tasks,
-        })
+        let (store, tasks) = (booter.store.clone(), booter.tasks.clone());
+        Arc::new(Self { size, writers: Writers::default(), booter: booter.clone(), store, tasks })
     }
 
     pub fn hold(&self, volume: &str, sandbox: &str) -> Hold {
@@ -89,19 +79,17 @@ impl Volumes {
         let size = Size { disk_mib: size_mib.unwrap_or(self.size.disk_mib), ..self.size };
         size.check()?;
         let owner = owner.to_owned();
-        self.tasks
-            .detached(self, |this| async move {
-                let _alone = this.store.exclusive(format!("volumes of {owner}")).await?;
-                if !this.store.catalog.volumes::<Volume>(&owner, Some(&name)).await?.is_empty() {
-                    return Err(Error::Conflict(format!("there is a volume `{name}` already")));
-                }
-                let disk =
-                    this.images.image_disk(&owner, "", Source::Empty(0o777), size, None).await?;
-                let (id, token, manifest) = (ids::id(), ids::token(), disk.manifest.clone());
-                let volume = Volume { version: Version, id, owner, name, token, manifest };
-                this.put_volume(&volume).await.map(|()| volume)
-            })
-            .await
+        let create = |this: Arc<Self>| async move {
+            let _alone = this.store.exclusive(format!("volumes of {owner}")).await?;
+            if !this.store.catalog.volumes::<Volume>(&owner, Some(&name)).await?.is_empty() {
+                return Err(Error::Conflict(format!("there is a volume `{name}` already")));
+            }
+            let disk = this.booter.images.empty_disk(&owner, size).await?;
+            let (id, token, manifest) = (ids::id(), ids::token(), disk.manifest.clone());
+            let volume = Volume { version: Version, id, owner, name, token, manifest };
+            this.put_volume(&volume).await.map(|()| volume)
+        };
+        self.tasks.detached(self, create).await
     }
 
     pub async fn list(&self, owner: &str) -> Result<Vec<Volume>> {
@@ -118,14 +106,13 @@ impl Volumes {
     /// Those who read it keep what they have mounted.
     pub async fn remove(self: &Arc<Self>, owner: &str, id: &str) -> Result<()> {
         let volume = self.get(Some(owner), id).await?;
-        self.tasks
-            .detached(self, |this| async move {
-                let _alone = this.lock_unwritten(&volume).await?;
-                let _freed = this.volume_disk(&volume.id).await?;
-                this.store.catalog.remove_volume(&volume.id).await?;
-                Ok(this.store.catalog.sync().await?)
-            })
-            .await
+        let remove = |this: Arc<Self>| async move {
+            let _alone = this.lock_unwritten(&volume).await?;
+            let _freed = this.volume_disk(&volume.id).await?;
+            this.store.catalog.remove_volume(&volume.id).await?;
+            Ok(this.store.catalog.sync().await?)
+        };
+        self.tasks.detached(self, remove).await
     }
 
     /// Notes a volume as the record's next drive, and returns its disk. A writer also gets its hold
@@ -152,19 +139,17 @@ impl Volumes {
         // Whoever takes the place of a writer that was given up for lost needs this lock.
         let alone = self.lock(id).await?;
         self.store.ownership.check_held(writer).await?;
-        self.replace_disk(id, drive, Some(&alone)).await
+        self.replace_disk(id, drive, &alone).await
     }
 
-    async fn replace_disk(&self, id: &str, drive: &Drive, alone: Option<&Exclusive>) -> Result<()> {
+    async fn replace_disk(&self, id: &str, drive: &Drive, alone: &Exclusive) -> Result<()> {
         let mut volume = self.get(None, id).await?;
         let old = volume.manifest.layers();
         volume.manifest.disk = drive.chain.clone();
         let (new, catalog) = (volume.manifest.layers(), &self.store.catalog);
         let _pins = self.store.pin(&[&old[..], &new].concat());
         self.store.publish(new.clone()).await?;
-        if let Some(alone) = alone {
-            alone.check().await?;
-        }
+        alone.check().await?;
         if !catalog.change_volume(id, [&old, &new], &volume).await? {
             return Err(Error::Conflict(format!("the volume `{}` changed meanwhile", volume.name)));
         }
