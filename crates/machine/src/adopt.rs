@@ -30,9 +30,8 @@ pub(crate) async fn adopt_all(
     for record in running {
         let name = record.vm().unwrap_or_default();
         let own = (0..=record.manifest.drives.len()).map(|n| disks.remove(&disk_name(name, n)));
-        adopted.push(
-            adopt(launcher, record, vms.remove(name), own.collect(), views.remove(name)).await,
-        );
+        let (vm, view) = (vms.remove(name), views.remove(name));
+        adopted.push(adopt(launcher, record, vm, own.collect(), view).await);
     }
     for vm in vms.into_values() {
         tracing::info!(vm = vm.id(), "ending a VM that no sandbox has");
@@ -65,8 +64,8 @@ async fn adopt(
         };
         match resumed {
             Ok(network) => {
-                let (disks, manifest) =
-                    (disks.into_iter().flatten().collect(), record.manifest.clone());
+                let disks = disks.into_iter().flatten().collect();
+                let manifest = record.manifest.clone();
                 return Ok(Box::new(MicroVm::new(launcher, vm, disks, view, network, manifest)));
             }
             Err(failure) => error = failure,

@@ -79,12 +79,12 @@ impl Capacity {
     }
 
     /// Whether there is room for what nobody has asked for yet.
-    pub fn is_at_ease(&self) -> bool {
+    pub(crate) fn is_at_ease(&self) -> bool {
         self.memory.borrow().pressure == Pressure::None && self.has_room()
     }
 
     /// Whether a copy of this much memory could bring the host near its end.
-    pub fn is_short_of(&self, mib: u32) -> bool {
+    pub(crate) fn is_short_of(&self, mib: u32) -> bool {
         let latest = self.memory.borrow();
         latest.pressure > Pressure::None
             || (1..mib.saturating_mul(4)).contains(&latest.available_mib)

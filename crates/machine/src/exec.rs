@@ -32,7 +32,7 @@ pub struct Command {
     pub user: String,
     pub cwd: Option<String>,
     /// Read from where it stands.
-    pub input: Option<std::fs::File>,
+    pub input: Option<File>,
 }
 
 impl Command {
@@ -121,9 +121,7 @@ impl Shell {
         let mut out = Vec::new();
         let keep = |bytes: &[u8]| {
             out.extend(bytes);
-            (out.len() <= MAX_CAPTURED)
-                .then_some(())
-                .ok_or_else(|| io::Error::other("too much output"))
+            if out.len() > MAX_CAPTURED { Err(io::Error::other("too much output")) } else { Ok(()) }
         };
         self.pipe(command, keep).await.map(|()| out)
     }
@@ -152,7 +150,7 @@ impl Shell {
     }
 
     /// Fails only if the input cannot be read: a command need not read all of it.
-    async fn feed(self, pid: u32, input: std::fs::File) -> io::Result<()> {
+    async fn feed(self, pid: u32, input: File) -> io::Result<()> {
         let mut input = tokio::fs::File::from_std(input);
         let call = async |method, body: serde_json::Value| {
             guest::read(self.post(method, connect::UNARY_TYPE, "", body.to_string().into()).await?)
@@ -181,12 +179,10 @@ impl Shell {
         user: &str,
         body: Bytes,
     ) -> io::Result<Response<Incoming>> {
+        let login = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:")));
         let request = Request::post(format!("{SERVICE}{method}"))
             .header(header::CONTENT_TYPE, kind)
-            .header(
-                header::AUTHORIZATION,
-                format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:"))),
-            )
+            .header(header::AUTHORIZATION, login)
             .header(TOKEN_HEADER, &self.token)
             .body(Full::new(body).map_err(Into::into).boxed_unsync());
         self.link.send(PORT, request.map_err(io::Error::other)?).await.map_err(io::Error::other)

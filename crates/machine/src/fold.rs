@@ -40,7 +40,7 @@ impl Batch {
 /// Engines report more than has changed: QEMU all that was written since the restore, Firecracker
 /// also pages written with what they held. A capture never waits for the repository: a page whose
 /// old content is not on this node counts as changed.
-pub fn fold(
+pub(crate) fn fold(
     dir: &LayerDir,
     below: &[LayerId],
     view: Option<ViewFile>,

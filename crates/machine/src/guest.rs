@@ -120,7 +120,7 @@ pub async fn metrics(link: &Link, token: &str) -> io::Result<envd::Metrics> {
     Ok(serde_json::from_slice(&ask(link, get("/metrics", token)?).await?)?)
 }
 
-pub fn get(path: &str, token: &str) -> io::Result<Request<Body>> {
+pub(crate) fn get(path: &str, token: &str) -> io::Result<Request<Body>> {
     Request::get(path)
         .header(envd::TOKEN_HEADER, token)
         .body(Body::default())

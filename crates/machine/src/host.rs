@@ -53,11 +53,8 @@ impl Host {
     /// See [`Start::Boot`].
     pub fn boot(&self, args: &'static str) -> Start {
         let Runtime { kernel, initramfs, .. } = &*self.runtime;
-        Start::Boot {
-            kernel: self.assets.path(kernel),
-            initramfs: self.assets.path(initramfs),
-            args,
-        }
+        let (kernel, initramfs) = (self.assets.path(kernel), self.assets.path(initramfs));
+        Start::Boot { kernel, initramfs, args }
     }
 
     /// The VMM for a runtime that fits. Firecracker refuses the snapshots of other versions, so

@@ -33,7 +33,7 @@ impl Mode {
     }
 
     /// What the stages of such a start are listed under.
-    pub fn operation(self, snapshot: &Snapshot) -> &'static str {
+    pub(crate) fn operation(self, snapshot: &Snapshot) -> &'static str {
         match self {
             Self::Warm => "warm",
             _ if self.memory_of(snapshot).is_some() => "start",

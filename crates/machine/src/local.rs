@@ -43,12 +43,8 @@ impl LocalHypervisor {
     pub fn new(launcher: Launcher, warm: Option<u16>, spares: Option<u16>) -> Arc<Self> {
         let warm = warm.map_or(launcher.tasks.cores * WARM_FOR_EACH_CORE, usize::from);
         let spares = Pool::new(spares.map_or(warm * SPARES_FOR_EACH_WARM, usize::from));
-        Arc::new(Self {
-            launcher: launcher.into(),
-            warm: Pool::new(warm),
-            spares,
-            busy: Arc::default(),
-        })
+        let (launcher, warm) = (Arc::new(launcher), Pool::new(warm));
+        Arc::new(Self { launcher, warm, spares, busy: Arc::default() })
     }
 
     /// Fills the pools from now on. The node's close waits until they have been emptied.
@@ -136,9 +132,8 @@ impl Hypervisor for LocalHypervisor {
         let Some((policy, network)) = start.policy.take().zip(self.launcher.network.clone()) else {
             let Start { snapshot, mode, identity, .. } = start;
             let slot = async { Ok(Attached::isolated().await?.into()) }.boxed();
-            return Ok(Box::new(
-                MicroVm::start(&self.launcher, snapshot, mode, identity, slot).await?,
-            ));
+            let vm = MicroVm::start(&self.launcher, snapshot, mode, identity, slot).await?;
+            return Ok(Box::new(vm));
         };
         let (busy, began) = (self.busy.clone(), Instant::now());
         let vm = self.start_connected(start, policy).await;

@@ -43,7 +43,7 @@ impl ViewFile {
 }
 
 /// Whether a range of whole pages can be read from the page cache alone.
-pub fn is_resident(file: &File, offset: u64, len: usize) -> bool {
+pub(crate) fn is_resident(file: &File, offset: u64, len: usize) -> bool {
     let mut pages = vec![0; len.div_ceil(rustix::param::page_size())];
     // SAFETY: the kernel picks the mapping's address, and nothing reads it. `pages` has a byte for
     // each of its pages.

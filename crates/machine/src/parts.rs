@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coppice_blockd::{Disk, View};
-use coppice_layers::{LayerDir, LayerId, Stack};
+use coppice_layers::{LayerDir, Stack};
 use coppice_model::{Chain, Manifest, Memory, Result, ids};
 use coppice_net::Attached;
 use coppice_store::Snapshot;
@@ -84,11 +84,8 @@ impl Parts {
             }
             None => {
                 let runtime = launcher.host.runtime.clone();
-                (
-                    Memory { chain: Chain::default(), mapped: 0, runtime },
-                    None,
-                    launcher.host.boot(QUIET_ARGS),
-                )
+                let memory = Memory { chain: Chain::default(), mapped: 0, runtime };
+                (memory, None, launcher.host.boot(QUIET_ARGS))
             }
         };
         steps.done("memory")?;
@@ -122,8 +119,7 @@ async fn private_delta(
 ) -> Result<Option<Arc<Stack>>> {
     let all = memory.chain.layers.len();
     if let (Mode::Copies(copies), true) = (mode, (1..all).contains(&memory.mapped)) {
-        let (dir, above): (_, Vec<LayerId>) =
-            (dir.clone(), memory.chain.layers[memory.mapped..].into());
+        let (dir, above) = (dir.clone(), memory.chain.layers[memory.mapped..].to_vec());
         let delta = blocking(move || dir.stack(&above)).await?;
         let bytes: u64 = delta.extents().map(|extent| extent.len).sum();
         let most = if copies == 1 { MAX_PRIVATE_DELTA } else { MAX_REPEATED_DELTA };

@@ -57,7 +57,7 @@ impl MemoryQueue {
         Ticket { state: self.state.clone(), mib: state.cost_mib }
     }
 
-    pub fn is_clear(&self) -> bool {
+    pub(crate) fn is_clear(&self) -> bool {
         let state = self.state.lock();
         state.starts > 0 && state.lines.is_empty()
     }

@@ -51,7 +51,7 @@ impl Connection {
         mut self: Box<Self>,
         request: Request<Body>,
         idle: &Arc<Idle>,
-    ) -> std::result::Result<Response<Incoming>, TrySendError<Request<Body>>> {
+    ) -> Result<Response<Incoming>, TrySendError<Request<Body>>> {
         let mut answer = pin!(self.sender.try_send_request(request));
         let response = poll_fn(|cx| {
             self.drive(cx);

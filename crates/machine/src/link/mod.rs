@@ -23,11 +23,9 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Request, Response, Uri};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use self::connections::{Connection, Idle};
-use self::stream::Connector;
 use self::usage::Usage;
 
 pub type Body = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
@@ -43,7 +41,8 @@ pub enum LinkError {
 }
 
 pub struct Link {
-    connector: Connector,
+    ports: Arc<dyn Ports>,
+    ended: CancellationToken,
     ingress: OnceLock<Ingress>,
     idle: Arc<Idle>,
     usage: parking_lot::Mutex<Usage>,
@@ -53,13 +52,12 @@ pub struct Link {
 
 impl Link {
     pub fn new(ports: Arc<dyn Ports>) -> Self {
-        let connector = Connector { ports, ended: CancellationToken::new() };
-        let (ingress, idle, usage, urged) = Default::default();
-        Self { connector, ingress, idle, usage, urged }
+        let (ended, ingress, idle, usage, urged) = Default::default();
+        Self { ports, ended, ingress, idle, usage, urged }
     }
 
     pub fn ports(&self) -> &Arc<dyn Ports> {
-        &self.connector.ports
+        &self.ports
     }
 
     pub fn configure(&self, ingress: &Ingress) {
@@ -67,18 +65,14 @@ impl Link {
     }
 
     /// A byte stream to a port, on any of the guest's addresses.
-    pub async fn open(
-        &self,
-        port: u16,
-    ) -> std::result::Result<impl AsyncRead + AsyncWrite + Unpin + use<>, LinkError> {
-        self.connector.connect(port, &Ingress::default()).await.map_err(|_| LinkError::PortClosed)
+    pub async fn open(&self, port: u16) -> Result<impl Duplex + use<>, LinkError> {
+        self.stream(port, &Ingress::default()).await.map_err(|_| LinkError::PortClosed)
     }
 
     /// Sends a request to envd's control port, on a connection of its own.
     pub async fn control(&self, request: Request<Body>) -> io::Result<Response<Incoming>> {
-        let Connector { ports, ended } = &self.connector;
-        let stream = ended.run_until_cancelled(ports.connect(control::PORT)).await;
-        let stream = self.connector.watch(stream.ok_or(io::ErrorKind::ConnectionAborted)??);
+        let stream = self.ended.run_until_cancelled(self.ports.connect(control::PORT)).await;
+        let stream = self.watch(stream.ok_or(io::ErrorKind::ConnectionAborted)??);
         call(Box::new(stream), request).await
     }
 
@@ -87,7 +81,7 @@ impl Link {
         &self,
         port: u16,
         mut request: Request<Body>,
-    ) -> std::result::Result<Response<Incoming>, LinkError> {
+    ) -> Result<Response<Incoming>, LinkError> {
         if request.uri().authority().is_some() {
             *request.uri_mut() =
                 request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
@@ -111,10 +105,10 @@ impl Link {
         }
     }
 
-    async fn connect(&self, port: u16) -> std::result::Result<Box<Connection>, LinkError> {
+    async fn connect(&self, port: u16) -> Result<Box<Connection>, LinkError> {
         let usual = Ingress::default();
-        let connect = self.connector.connect(port, self.ingress.get().unwrap_or(&usual));
-        match self.connector.ended.run_until_cancelled(connect).await {
+        let connect = self.stream(port, self.ingress.get().unwrap_or(&usual));
+        match self.ended.run_until_cancelled(connect).await {
             Some(Ok(stream)) => Connection::new(port, stream).await.map_err(|it| self.failed(it)),
             Some(Err(_)) if !self.has_ended() => Err(LinkError::PortClosed),
             _ => Err(LinkError::Ended),
@@ -127,11 +121,11 @@ impl Link {
 
     /// Breaks every connection, so that streams end with an error rather than hang or look whole.
     pub fn end(&self) {
-        self.connector.ended.cancel();
+        self.ended.cancel();
         self.idle.close();
     }
 
     pub fn has_ended(&self) -> bool {
-        self.connector.ended.is_cancelled()
+        self.ended.is_cancelled()
     }
 }

@@ -9,17 +9,13 @@ use std::task::{Context, Poll};
 use coppice_model::Ingress;
 use coppice_protocol::control;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 
-use super::ports::{Duplex, Ports};
+use super::Link;
+use super::ports::Duplex;
 
-pub(super) struct Connector {
-    pub(super) ports: Arc<dyn Ports>,
-    pub(super) ended: CancellationToken,
-}
-
-impl Connector {
-    pub(super) async fn connect(&self, port: u16, ingress: &Ingress) -> io::Result<Stream> {
+impl Link {
+    pub(super) async fn stream(&self, port: u16, ingress: &Ingress) -> io::Result<Stream> {
         if port == control::PORT {
             return Err(io::ErrorKind::PermissionDenied.into());
         }

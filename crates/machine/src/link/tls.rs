@@ -37,7 +37,7 @@ impl ServerCertVerifier for Anyone {
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
-    ) -> std::result::Result<ServerCertVerified, Error> {
+    ) -> Result<ServerCertVerified, Error> {
         Ok(ServerCertVerified::assertion())
     }
 
@@ -46,7 +46,7 @@ impl ServerCertVerifier for Anyone {
         _: &[u8],
         _: &CertificateDer,
         _: &DigitallySignedStruct,
-    ) -> std::result::Result<HandshakeSignatureValid, Error> {
+    ) -> Result<HandshakeSignatureValid, Error> {
         Ok(HandshakeSignatureValid::assertion())
     }
 
@@ -55,7 +55,7 @@ impl ServerCertVerifier for Anyone {
         _: &[u8],
         _: &CertificateDer,
         _: &DigitallySignedStruct,
-    ) -> std::result::Result<HandshakeSignatureValid, Error> {
+    ) -> Result<HandshakeSignatureValid, Error> {
         Ok(HandshakeSignatureValid::assertion())
     }
 

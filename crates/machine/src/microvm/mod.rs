@@ -78,14 +78,13 @@ impl MicroVm {
         }
     }
 
-    pub fn view_file(&self) -> Option<ViewFile> {
-        self.view
-            .as_ref()
-            .map(|(view, _)| ViewFile { path: view.path().into(), layers: view.layers() })
+    fn view_file(&self) -> Option<ViewFile> {
+        let (view, _) = self.view.as_ref()?;
+        Some(ViewFile { path: view.path().into(), layers: view.layers() })
     }
 
     /// The first write or flush that failed since this was last asked.
-    pub async fn write_errors(&self) -> Result<Option<String>> {
+    async fn write_errors(&self) -> Result<Option<String>> {
         let mut first = None;
         for disk in &self.disks {
             first = first.or(disk.write_errors().await?);
@@ -117,11 +116,8 @@ impl Instance for MicroVm {
     }
 
     fn observe(&mut self, observer: Arc<dyn Observer>) {
-        self.observer.spawn(events::follow(
-            observer.clone(),
-            self.link.clone(),
-            self.events.take(),
-        ));
+        let follow = events::follow(observer.clone(), self.link.clone(), self.events.take());
+        self.observer.spawn(follow);
         self.network.on_refusal(move |target| observer.refused(target));
     }
 

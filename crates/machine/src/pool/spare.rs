@@ -46,7 +46,7 @@ pub struct Spare {
 
 impl Spare {
     /// Whether its VMM and its disk have lasted.
-    pub fn is_whole(&self) -> bool {
+    pub(crate) fn is_whole(&self) -> bool {
         let exited = self.vmm.as_ref().and_then(|vmm| vmm.exited().now_or_never());
         exited.is_none() && self.disk.lost().now_or_never().is_none()
     }
@@ -59,7 +59,7 @@ impl Spare {
     }
 
     /// Ends all the rest.
-    pub async fn into_network(self) -> Attached {
+    pub(crate) async fn into_network(self) -> Attached {
         if let Some(vmm) = self.vmm {
             vmm.kill().await;
         }

@@ -58,11 +58,11 @@ impl<T: Item> Pool<T> {
     }
 
     /// Notes a start, and gives it an item if there is one.
-    pub fn take(&self, spec: &T::Spec) -> Option<T> {
+    pub(crate) fn take(&self, spec: &T::Spec) -> Option<T> {
         self.note(spec, 1, |bucket| bucket.ready.pop())?
     }
 
-    pub fn take_any(&self) -> Option<T> {
+    pub(crate) fn take_any(&self) -> Option<T> {
         self.buckets.lock().values_mut().find_map(|bucket| bucket.ready.pop())
     }
 
@@ -91,12 +91,12 @@ impl<T: Item> Pool<T> {
     }
 
     /// Its items end in the next round, and so let go of what they hold.
-    pub fn forget(&self, kind: &T::Kind) {
+    pub(crate) fn forget(&self, kind: &T::Kind) {
         self.buckets.lock().get_mut(kind).map(Bucket::close);
     }
 
     /// The same, and no more are made for a while.
-    pub fn bar(&self, kind: &T::Kind) {
+    pub(crate) fn bar(&self, kind: &T::Kind) {
         self.buckets.lock().get_mut(kind).map(Bucket::bar);
     }
 

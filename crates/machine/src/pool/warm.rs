@@ -39,9 +39,8 @@ impl Item for Warm {
         let network = Box::pin(async {
             let mut network = launcher.network()?.take().await?;
             // It runs before its policy is known.
-            network
-                .enforce(Egress { internet: Some(false), ..Egress::default() }.policy()?)
-                .await?;
+            let offline = Egress { internet: Some(false), ..Egress::default() };
+            network.enforce(offline.policy()?).await?;
             Ok(network.into())
         });
         let pass = launcher.capacity.pass()?;
