@@ -89,12 +89,8 @@ impl Step {
     /// Says which layer an error is about.
     pub fn add_context(&self, error: Error) -> Error {
         let name = self.blob.digest.unwrap_or(self.diff_id).to_string();
-        Error::Layer {
-            number: self.parents.len() + 1,
-            count: self.count,
-            name,
-            source: error.into(),
-        }
+        let number = self.parents.len() + 1;
+        Error::Layer { number, count: self.count, name, source: error.into() }
     }
 }
 

@@ -20,13 +20,6 @@ const MAX_REDIRECTS: usize = 10;
 const PRIVATE: &str =
     "it is a private address, and the operator has not allowed it (--allow-registry)";
 
-/// An HTTP client for one origin, and for the places that it sends us to. The client follows no
-/// redirect itself: see [`Bounds::send`].
-pub(crate) struct Fetcher {
-    pub(crate) client: Client,
-    pub(crate) bounds: Bounds,
-}
-
 #[derive(Clone)]
 pub(crate) struct Bounds {
     origin: Url,
@@ -84,31 +77,32 @@ fn redirect_of(response: &Response) -> Option<Url> {
     target.filter(|_| matches!(response.status().as_u16(), 301..=303 | 307 | 308))
 }
 
-impl Fetcher {
-    /// It blocks, to read the system's CA certificates. A server is silent while it takes an
-    /// upload, so a client for those has no limit on silence.
-    pub(crate) fn new(origin: &Url, access: &Access, uploads: bool) -> Result<Self> {
-        let bounds = Bounds { origin: origin.clone(), is_trusted: access.trusts(origin) };
-        let host = origin.authority();
-        bounds.check(origin).map_err(|why| Error::invalid(format!("cannot use {host}: {why}")))?;
-        let builder = || {
-            let mut builder = Client::builder()
-                .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
-                .connect_timeout(CONNECT_TIMEOUT)
-                .http1_only()
-                .referer(false)
-                .redirect(redirect::Policy::none());
-            if !uploads {
-                builder = builder.read_timeout(READ_TIMEOUT);
-            }
-            if !bounds.is_trusted {
-                builder = builder.dns_resolver(Arc::new(PublicOnly));
-            }
-            if is_loopback(origin) { builder.no_proxy() } else { builder }
-        };
-        let client = coppice_http::client(builder, &access.authorities);
-        Ok(Self { client: client.map_err(|error| unreachable(host, error))?, bounds })
-    }
+/// An HTTP client for one origin, and for the places that it sends us to. The client follows no
+/// redirect itself: see [`Bounds::send`].
+///
+/// It blocks, to read the system's CA certificates. A server is silent while it takes an upload, so
+/// a client for those has no limit on silence.
+pub(crate) fn client_for(origin: &Url, access: &Access, uploads: bool) -> Result<(Client, Bounds)> {
+    let bounds = Bounds { origin: origin.clone(), is_trusted: access.trusts(origin) };
+    let host = origin.authority();
+    bounds.check(origin).map_err(|why| Error::invalid(format!("cannot use {host}: {why}")))?;
+    let builder = || {
+        let mut builder = Client::builder()
+            .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http1_only()
+            .referer(false)
+            .redirect(redirect::Policy::none());
+        if !uploads {
+            builder = builder.read_timeout(READ_TIMEOUT);
+        }
+        if !bounds.is_trusted {
+            builder = builder.dns_resolver(Arc::new(PublicOnly));
+        }
+        if is_loopback(origin) { builder.no_proxy() } else { builder }
+    };
+    let client = coppice_http::client(builder, &access.authorities);
+    Ok((client.map_err(|error| unreachable(host, error))?, bounds))
 }
 
 struct PublicOnly;
@@ -148,9 +142,9 @@ pub(crate) fn unreachable(host: &str, error: reqwest::Error) -> Error {
 pub async fn download(url: &str, access: Access) -> Result<Response> {
     let parsed = Url::parse(url).map_err(|error| Error::invalid(format!("{url}: {error}")))?;
     let (origin, host) = (parsed.clone(), parsed.host_str().unwrap_or_default().to_owned());
-    let fetcher =
-        tokio::task::spawn_blocking(move || Fetcher::new(&origin, &access, false)).await??;
-    let response = fetcher.bounds.send(fetcher.client.get(parsed)).await;
+    let (client, bounds) =
+        tokio::task::spawn_blocking(move || client_for(&origin, &access, false)).await??;
+    let response = bounds.send(client.get(parsed)).await;
     let response = response.and_then(|response| Ok(response.error_for_status()?));
     response.map_err(|source| Error::Download { host, source })
 }

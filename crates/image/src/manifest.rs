@@ -89,13 +89,7 @@ pub struct Manifest {
     pub layers: Vec<Descriptor>,
 }
 
-impl Manifest {
-    pub fn check_length(&self) -> Result<()> {
-        check_length(self.layers.len())
-    }
-}
-
-fn check_length(layers: usize) -> Result<()> {
+pub fn check_length(layers: usize) -> Result<()> {
     let refusal = || format!("the image has {layers} layers, and must have 1 to {MAX_LAYERS}");
     (1..=MAX_LAYERS).contains(&layers).then_some(()).ok_or_else(|| Error::Invalid(refusal()))
 }

@@ -103,9 +103,8 @@ pub async fn locate(
 
 /// For each layer, whether its ranges can be had and checked.
 async fn probe(registry: &Arc<Registry>, layers: &[&Descriptor]) -> Result<Vec<bool>> {
-    let probes = layers.iter().map(|layer| {
-        let (blob, size) =
-            (RemoteBlob::new(registry.clone(), layer.digest, layer.size), layer.size);
+    let probes = layers.iter().map(|&&Descriptor { digest, size, .. }| {
+        let blob = RemoteBlob::new(registry.clone(), digest, size);
         async move { Ok(blob.probe(0..HEAD.min(size)).await?.is_some_and(has_block_checksums)) }
     });
     try_join_all(probes.collect::<Vec<_>>()).await

@@ -12,7 +12,7 @@ use crate::convert::{self, Step};
 use crate::digest::Digest;
 use crate::download::Download;
 use crate::error::{Error, ErrorKind, Result};
-use crate::manifest::{Image, Manifest};
+use crate::manifest::{Image, Manifest, check_length};
 use crate::reference::Reference;
 use crate::registry::Registry;
 use crate::{Converted, Observer, overlaybd};
@@ -73,7 +73,12 @@ async fn pull_from(
     let (manifest, digest) = registry.manifest().await?;
     let digest = Some(digest.to_string());
     if manifest.is_overlaybd() {
-        return Ok(Converted { digest, ..in_place(&registry, &manifest, dir, observer).await? });
+        check_length(manifest.layers.len())?;
+        let located = overlaybd::locate(&registry, &manifest, dir, observer);
+        let (image, located) = tokio::try_join!(image(&registry, &manifest), located)?;
+        let layers = located.iter().map(|(id, _)| *id).collect();
+        let remote = located.into_iter().filter_map(|(id, remote)| Some((id, remote?))).collect();
+        return Ok(Converted { layers, config: image.config, remote, digest });
     }
     let image = image(&registry, &manifest).await?;
     let blobs = manifest.layers.iter().map(|it| Blob { size: it.size, digest: Some(it.digest) });
@@ -92,20 +97,6 @@ async fn pull_from(
 
 async fn image(registry: &Registry, manifest: &Manifest) -> Result<Image> {
     Image::parse(&registry.config(manifest.config.digest).await?, manifest.layers.len())
-}
-
-async fn in_place(
-    registry: &Arc<Registry>,
-    manifest: &Manifest,
-    dir: &LayerDir,
-    observer: &Arc<dyn Observer>,
-) -> Result<Converted> {
-    manifest.check_length()?;
-    let located = overlaybd::locate(registry, manifest, dir, observer);
-    let (image, located) = tokio::try_join!(image(registry, manifest), located)?;
-    let layers = located.iter().map(|(id, _)| *id).collect();
-    let remote = located.into_iter().filter_map(|(id, remote)| Some((id, remote?))).collect();
-    Ok(Converted { layers, config: image.config, remote, digest: None })
 }
 
 pub(crate) async fn is_stored(dir: &LayerDir, layer: LayerId) -> Result<bool> {

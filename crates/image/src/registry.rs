@@ -14,7 +14,7 @@ use crate::auth::Authorization;
 use crate::digest::Digest;
 use crate::download::Download;
 use crate::error::{Error, Result};
-use crate::fetcher::{Bounds, Fetcher, unreachable};
+use crate::fetcher::{Bounds, client_for, unreachable};
 use crate::manifest::{self, Document, MAX_DOCUMENT, MAX_NESTING, Manifest};
 use crate::reference::Reference;
 use crate::retry::{Backoff, LONGEST_WAIT};
@@ -46,7 +46,7 @@ impl Registry {
         is_pushing: bool,
     ) -> Result<Self> {
         let open = move || {
-            let Fetcher { client, bounds } = Fetcher::new(&reference.origin, &access, is_pushing)?;
+            let (client, bounds) = client_for(&reference.origin, &access, is_pushing)?;
             let (is_dispensable, authorization) = Default::default();
             let quiet_until = Mutex::new(Instant::now());
             Ok(Self {

@@ -74,12 +74,8 @@ struct Headers<'a>(&'a File, &'a Cell<usize>);
 impl Read for Headers<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
-        self.1.set(
-            self.1
-                .get()
-                .checked_sub(count)
-                .ok_or_else(|| io::Error::other("a header is too long"))?,
-        );
+        let left = self.1.get().checked_sub(count);
+        self.1.set(left.ok_or_else(|| io::Error::other("a header is too long"))?);
         Ok(count)
     }
 }
@@ -177,12 +173,10 @@ impl Archive {
                     owner: (header.uid().unwrap_or(0), header.gid().unwrap_or(0)),
                     time: header.mtime().unwrap_or(0),
                     size: if kind.is_file() { size } else { 0 },
-                    device: header
-                        .device_major()
-                        .ok()
-                        .flatten()
-                        .zip(header.device_minor().ok().flatten())
-                        .unwrap_or_default(),
+                    device: match (header.device_major(), header.device_minor()) {
+                        (Ok(Some(major)), Ok(Some(minor))) => (major, minor),
+                        _ => (0, 0),
+                    },
                     xattrs: xattrs(extensions)?,
                     link,
                     offset,
@@ -191,11 +185,9 @@ impl Archive {
                 _ => continue,
             };
             names += path.as_os_str().len() + found.link.as_os_str().len();
-            names += found
-                .xattrs
-                .iter()
-                .map(|(name, value)| 128 + name.len() + value.len())
-                .sum::<usize>();
+            for (name, value) in &found.xattrs {
+                names += 128 + name.len() + value.len();
+            }
             if names > MAX_NAMES {
                 return Err(bad("takes the archive's names past 256 MiB"));
             }

@@ -24,7 +24,7 @@ pub use work::{Copy, Mount, Mounted, Run, Source, Work};
 
 use coppice_protocol::api::StringMap;
 
-pub const MAX_STEPS: usize = 1000;
+const MAX_STEPS: usize = 1000;
 const MAX_STAGES: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
@@ -126,7 +126,7 @@ enum Instruction {
 
 impl Step {
     /// The stages that it takes files from.
-    pub fn sources(&self) -> Vec<usize> {
+    fn sources(&self) -> Vec<usize> {
         match &self.instruction {
             Instruction::Copy(copy) => copy.stage.into_iter().collect(),
             Instruction::Run { mounts, .. } => {

@@ -167,10 +167,8 @@ impl Pick {
                 let mut header = header_of(entry, copy, placement)?;
                 written.parents.extend(path.parent().map(Path::to_owned));
                 for (name, value) in &entry.xattrs {
-                    serde_json::to_writer(
-                        &mut xattrs,
-                        &(path.as_os_str().as_bytes(), name.as_bytes(), value),
-                    )?;
+                    let record = (path.as_os_str().as_bytes(), name.as_bytes(), value);
+                    serde_json::to_writer(&mut xattrs, &record)?;
                 }
                 if entry.kind == b'2' {
                     written.links_bin |= in_guest == Path::new("/bin");

@@ -79,10 +79,9 @@ impl<'a> Scope<'a> {
 
     pub(crate) fn mount(&self, Mount { target, what }: &Mount) -> Result<Mount> {
         let target = if target.is_empty() { String::new() } else { self.path(target)? };
-        let what = if let Mounted::Files(copy) = what {
-            Mounted::Files(self.copy(copy)?)
-        } else {
-            what.clone()
+        let what = match what {
+            Mounted::Files(copy) => Mounted::Files(self.copy(copy)?),
+            other => other.clone(),
         };
         Ok(Mount { target, what })
     }

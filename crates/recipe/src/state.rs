@@ -112,18 +112,12 @@ impl State {
                 }
             }
             Instruction::Env(pairs) => {
-                let pair = |(name, value): &(String, String)| match (
-                    scope.word(name)?,
-                    scope.word(value)?,
-                ) {
-                    (name, value)
-                        if name.is_empty()
-                            || name.contains(['=', '\0'])
-                            || value.contains('\0') =>
-                    {
-                        refuse(format!("`{name:.60}` cannot be a variable"))
+                let pair = |(name, value): &(String, String)| {
+                    let (name, value) = (scope.word(name)?, scope.word(value)?);
+                    if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+                        return refuse(format!("`{name:.60}` cannot be a variable"));
                     }
-                    pair => Ok(pair),
+                    Ok((name, value))
                 };
                 let pairs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
                 for (name, value) in pairs {

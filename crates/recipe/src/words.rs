@@ -138,11 +138,8 @@ fn replace(value: &str, pattern: &str, with: &str, all: bool) -> Result<String> 
         };
     }
     let regex = Regex::new(&regex).map_err(|error| Error(error.to_string()))?;
-    Ok(regex
-        .splitn(value, if all { usize::MAX } else { 2 })
-        .map(|span| &value[span])
-        .collect::<Vec<_>>()
-        .join(with))
+    let between = regex.splitn(value, if all { usize::MAX } else { 2 });
+    Ok(between.map(|span| &value[span]).collect::<Vec<_>>().join(with))
 }
 
 #[cfg(test)]
