@@ -17,10 +17,8 @@ impl Run<'_> {
         let half = (self.options.rounds * SAMPLES_FOR_A_ROUND).div_ceil(2);
         self.several(0..few, async |_| self.coppice.used().await).await?;
         let mut among_few = self.crowd_rows(few, half, &mut Stages::default()).await?;
-        let (more, mut stages) = (
-            self.several(0..9 * few, async |_| self.coppice.used().await).await?,
-            Stages::default(),
-        );
+        let more = self.several(0..9 * few, async |_| self.coppice.used().await).await?;
+        let mut stages = Stages::default();
         let among_many = self.crowd_rows(few, 2 * half, &mut stages).await?;
         self.several(&more, |sandbox| self.coppice.kill(sandbox)).await?;
         among_few.extend(self.crowd_rows(few, half, &mut Stages::default()).await?);

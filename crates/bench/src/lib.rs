@@ -31,6 +31,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use coppice_model::OPERATOR;
 use coppice_orchestrator::Node;
 use coppice_protocol::templates::BASE;
 use futures_util::future::LocalBoxFuture;
@@ -45,7 +46,6 @@ use crate::subject::Subject;
 /// A node, and where its API listens.
 pub struct Target<'a> {
     pub node: &'a Arc<Node>,
-    pub owner: &'a str,
     pub url: &'a str,
     pub key: &'a str,
     /// Stands in for a model's server. The node has opened it to its guests.
@@ -57,7 +57,6 @@ pub struct Target<'a> {
 
 struct Run<'a> {
     node: &'a Node,
-    owner: &'a str,
     model: &'a TcpListener,
     assets: &'a Path,
     rootfs: &'a Path,
@@ -87,17 +86,16 @@ async fn measure(
     scratch: &Path,
     progress: &dyn Fn(&str),
 ) -> Result<Report> {
-    let &Target { node, owner, model, url, key, assets, rootfs } = target;
+    let &Target { node, model, url, key, assets, rootfs } = target;
     if let Some(program) = options.only.iter().find_map(|group| group.lacks()) {
         anyhow::bail!("one of these measures needs {program} on PATH");
     }
     progress("flatten the template for the bare engine");
-    let (_, snapshot) = node.library.booter.runnable(owner, BASE).await?;
+    let (_, snapshot) = node.library.booter.runnable(OPERATOR, BASE).await?;
     let report = Report::new(node, &snapshot.manifest, options.rounds);
     let bare = Bare::new(node, snapshot, scratch)?;
     let coppice = Subject::new(url, key)?;
-    let mut run =
-        Run { node, owner, model, assets, rootfs, scratch, coppice, bare, options, report };
+    let mut run = Run { node, model, assets, rootfs, scratch, coppice, bare, options, report };
     // Both start from a warm page cache.
     run.create_round(&mut Stages::default()).await?;
     run.bare_round().await?;

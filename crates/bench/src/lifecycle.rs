@@ -1,6 +1,7 @@
 //! Pause, resume, snapshot and fork. Every guest has run one command, and is then idle.
 
 use anyhow::Result;
+use coppice_model::OPERATOR;
 use coppice_protocol::api::{NewSnapshot, Sandbox};
 use futures_util::future::try_join_all;
 
@@ -167,7 +168,7 @@ impl Run<'_> {
         let take = async || {
             let info =
                 self.coppice.client.snapshot(&sandbox.sandbox_id, &NewSnapshot::default()).await?;
-            anyhow::Ok(self.node.library.templates.get(self.owner, &info.snapshot_id).await?.1)
+            anyhow::Ok(self.node.library.templates.get(OPERATOR, &info.snapshot_id).await?.1)
         };
         let first = take().await?.manifest.layers();
         self.coppice.run(&sandbox, "head -c 1M /dev/urandom > changed && sync").await?;

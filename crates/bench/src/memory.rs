@@ -38,11 +38,8 @@ impl Run<'_> {
         };
         self.several(&sandboxes, cycle).await?;
         sleep(IDLE).await;
-        let resumed = self.report.add(
-            "the same after a pause and resume",
-            "MiB",
-            &[gauge.growth_mib()? / count],
-        );
+        let each = gauge.growth_mib()? / count;
+        let resumed = self.report.add("the same after a pause and resume", "MiB", &[each]);
         resumed.against("before", &[idle]).within(1.25);
         self.coppice.tidy().await
     }

@@ -91,7 +91,7 @@ impl Run<'_> {
         {
             let (mut coppice, mut nginx) = (Vec::new(), Vec::new());
             for _ in 0..self.options.rounds {
-                let url = format!("{}/{path}", self.coppice.client.url().trim_end_matches('/'));
+                let url = format!("{}/{path}", self.coppice.client.url());
                 let (requests, mib) = load(None, &url, &headers, connections).await?;
                 coppice.push(if path == "small" { requests } else { mib });
                 let url = format!("http://{front}/{path}");

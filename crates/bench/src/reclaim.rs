@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use coppice_model::OPERATOR;
 use coppice_orchestrator::Rules;
 use coppice_protocol::api::{NewSnapshot, Sandbox};
 use coppice_protocol::control::GATEWAY;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
+use crate::subject::from_template;
 use crate::{Run, host};
 
 /// Direct writes keep the files out of the template's memory.
@@ -37,7 +39,7 @@ impl Run<'_> {
         self.coppice.run(&source, MAKE_FILES).await?;
         let made =
             self.coppice.client.snapshot(&source.sandbox_id, &NewSnapshot::default()).await?;
-        self.coppice.run(&self.coppice.create_from(&made.snapshot_id).await?, "true").await?;
+        self.coppice.start(from_template(&made.snapshot_id), "true").await?;
         Ok(made.snapshot_id)
     }
 
@@ -45,14 +47,11 @@ impl Run<'_> {
     async fn growth_after(&self, template: &str, command: &str, idle_seconds: u64) -> Result<f64> {
         sleep(SETTLE).await;
         let manifest =
-            &self.node.library.templates.get(self.owner, template).await?.1.manifest.clone();
+            &self.node.library.templates.get(OPERATOR, template).await?.1.manifest.clone();
         let own = &manifest.disk.layers[manifest.disk.base..];
         own.iter().for_each(|&layer| self.node.store.dir.uncache(layer));
         let gauge = host::Gauge::start(150.0 * f64::from(self.options.working))?;
-        let work = async |_| {
-            let sandbox = self.coppice.create_from(template).await?;
-            self.coppice.run(&sandbox, command).await.map(|()| sandbox)
-        };
+        let work = |_| self.coppice.start(from_template(template), command);
         let sandboxes: Vec<Sandbox> = self.several(0..self.options.working, work).await?;
         sleep(Duration::from_secs(idle_seconds)).await;
         let growth = gauge.growth_mib();
@@ -71,22 +70,13 @@ impl Run<'_> {
 
     pub(crate) async fn overcommit(&mut self) -> Result<()> {
         let (template, config) = (self.with_files().await?, &self.node.config);
-        let size = self
-            .node
-            .library
-            .templates
-            .get(self.owner, &template)
-            .await?
-            .1
-            .manifest
-            .machine
-            .memory_mib;
+        let templates = &self.node.library.templates;
+        let size = templates.get(OPERATOR, &template).await?.1.manifest.machine.memory_mib;
         let allocated = f64::from(size) * f64::from(self.options.working);
         for (reclaim, name) in [(true, "allocated over used"), (false, "the same with reclaim off")]
         {
-            self.node
-                .governor
-                .configure(Rules { reclaim, ..config.rules }, config.memory_limit_mib)?;
+            let rules = Rules { reclaim, ..config.rules };
+            self.node.governor.configure(rules, config.memory_limit_mib)?;
             let used = self.growth_after(&template, ALLOCATE_AND_READ, 30).await?;
             let measure = self.report.add(name, "x", &[allocated / used]);
             if reclaim && config.engine.reports_free_pages() {

@@ -23,6 +23,10 @@ fn label() -> (String, String) {
     ("coppice-bench".to_owned(), "true".to_owned())
 }
 
+pub fn from_template(template: &str) -> NewSandbox {
+    NewSandbox { template_id: template.to_owned(), ..NewSandbox::default() }
+}
+
 pub struct Subject {
     pub client: Client,
     key: String,
@@ -39,12 +43,7 @@ impl Subject {
     }
 
     pub async fn create(&self) -> Result<Sandbox> {
-        self.create_from(BASE).await
-    }
-
-    pub async fn create_from(&self, template: &str) -> Result<Sandbox> {
-        self.create_as(NewSandbox { template_id: template.to_owned(), ..NewSandbox::default() })
-            .await
+        self.create_as(from_template(BASE)).await
     }
 
     async fn create_as(&self, new: NewSandbox) -> Result<Sandbox> {
@@ -69,9 +68,7 @@ impl Subject {
 
     /// A new sandbox that has run one command.
     pub async fn used(&self) -> Result<Sandbox> {
-        let sandbox = self.create().await?;
-        self.run(&sandbox, "true").await?;
-        Ok(sandbox)
+        self.start(from_template(BASE), "true").await
     }
 
     pub async fn run(&self, sandbox: &Sandbox, text: &str) -> Result<()> {
@@ -107,8 +104,7 @@ impl Subject {
         sandbox: &Sandbox,
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>> {
-        *request.uri_mut() =
-            format!("{}{}", self.client.url().trim_end_matches('/'), request.uri()).parse()?;
+        *request.uri_mut() = format!("{}{}", self.client.url(), request.uri()).parse()?;
         request.headers_mut().insert(SANDBOX_ID_HEADER, sandbox.sandbox_id.parse()?);
         request.headers_mut().insert(SANDBOX_PORT_HEADER, envd::PORT.into());
         Ok(self.http.request(request).await?)
@@ -141,10 +137,8 @@ impl Subject {
     pub async fn tidy(&self) -> Result<()> {
         let filter = SandboxFilter { metadata: [label()].into(), ..SandboxFilter::default() };
         for sandbox in self.client.sandboxes(&filter).await? {
-            let filter = SnapshotFilter {
-                sandbox_id: Some(sandbox.sandbox_id.clone()),
-                ..SnapshotFilter::default()
-            };
+            let filter =
+                SnapshotFilter { sandbox_id: Some(sandbox.sandbox_id.clone()), name: None };
             for snapshot in self.client.snapshots(&filter).await? {
                 self.client.remove_template(&snapshot.snapshot_id).await?;
             }

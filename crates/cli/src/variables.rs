@@ -21,11 +21,8 @@ impl Variables {
 }
 
 fn read(path: &str) -> Result<StringMap, String> {
-    parse(
-        &std::fs::read(path)
-            .and_then(|bytes| coppice_recipe::decode(&bytes))
-            .map_err(|error| error.to_string())?,
-    )
+    let text = std::fs::read(path).and_then(|bytes| coppice_recipe::decode(&bytes));
+    parse(&text.map_err(|error| error.to_string())?)
 }
 
 /// Nothing is expanded. A name without `=` passes on our own variable, as `-e` does.

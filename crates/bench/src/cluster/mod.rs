@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use coppice_catalog::Catalog;
 use coppice_cluster::Report;
+use coppice_model::OPERATOR;
 use coppice_protocol::api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::BodyExt;
@@ -58,7 +59,7 @@ impl Run<'_> {
     pub(crate) async fn cluster(&mut self) -> Result<()> {
         let sandbox = self.coppice.create().await?;
         let record =
-            serde_json::to_string(&self.node.sandboxes.info(self.owner, &sandbox.sandbox_id)?)?;
+            serde_json::to_string(&self.node.sandboxes.info(OPERATOR, &sandbox.sandbox_id)?)?;
         let model = (serde_json::from_str(&record)?, Report::of(&self.node.sandboxes));
         self.coppice.client.kill(&sandbox.sandbox_id).await?;
 

@@ -36,8 +36,8 @@ async fn fio(path: &Path, pattern: &str, size: &str, direct: bool) -> Result<f64
          --time_based --runtime={SECONDS} --invalidate=0 --fallocate=none --thread --output-format=json",
         u8::from(direct)
     );
-    let words: Vec<_> = line.split(' ').map(str::to_owned).collect();
-    let words = [words, vec![format!("--filename={}", path.display())]].concat();
+    let file = format!("--filename={}", path.display());
+    let words: Vec<_> = line.split(' ').chain([file.as_str()]).collect();
     let said = output("fio", &words.iter().map(|word| word as _).collect::<Vec<_>>()).await?;
     let report: serde_json::Value = serde_json::from_str(&said)?;
     let kib = report["jobs"][0][pattern.trim_start_matches("rand")]["bw"].as_f64();

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use coppice_model::OPERATOR;
 use coppice_protocol::templates::BASE;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection};
@@ -23,7 +24,7 @@ async fn populate(folder: &Path, record: &str, count: u32) -> Result<()> {
          SELECT lower(hex(randomblob(10))), 'default', $3, 't' || n, n, json_array( \
          printf('%032d', 0), lower(hex(randomblob(16))), lower(hex(randomblob(16)))), $2, x'' \
          FROM numbers";
-    let query = sqlx::query(rows).bind(count).bind(record).bind(coppice_model::OPERATOR);
+    let query = sqlx::query(rows).bind(count).bind(record).bind(OPERATOR);
     query.execute(&mut db).await?;
     Ok(db.close().await?)
 }
@@ -31,7 +32,7 @@ async fn populate(folder: &Path, record: &str, count: u32) -> Result<()> {
 impl Run<'_> {
     pub(crate) async fn large_catalog(&mut self) -> Result<()> {
         let record = serde_json::to_string(
-            &self.node.library.templates.get(self.owner, BASE).await?.0.record,
+            &self.node.library.templates.get(OPERATOR, BASE).await?.0.record,
         )?;
         let mut results = Vec::new();
         for count in [FEW, self.options.templates] {

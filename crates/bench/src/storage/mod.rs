@@ -18,6 +18,7 @@ use tokio::time::sleep;
 use self::images::Images;
 use self::nodes::Child;
 use self::servers::S3;
+use crate::subject::from_template;
 use crate::{Run, sample};
 
 const IMPORT: &str = "python3 -c 'import json'";
@@ -84,7 +85,7 @@ impl Run<'_> {
         let first = Child::empty(self, &flags).await?;
         let source = first.api.start(from_image(&images.publish("base", 0).await?), "true").await?;
         let made = first.api.client.snapshot(&source.sandbox_id, &NewSnapshot::default()).await?;
-        let new = || NewSandbox { template_id: made.snapshot_id.clone(), ..NewSandbox::default() };
+        let new = || from_template(&made.snapshot_id);
         first.api.kill(&source).await?;
         first.api.kill(&first.api.start(new(), "true").await?).await?;
         sleep(RECORDING).await;

@@ -30,8 +30,7 @@ impl Child {
 
     /// Returns when it answers.
     pub async fn start(run: &Run<'_>, folder: Arc<TempDir>, flags: &[&str]) -> Result<Self> {
-        let (config, url_file) =
-            (&run.node.config, folder.path().join(coppice_store::DataDir::URL_FILE));
+        let (config, url_file) = (&run.node.config, folder.path().join(DataDir::URL_FILE));
         let _ = std::fs::remove_file(&url_file);
         let mut command = Command::new(&config.program);
         // The operator's own settings must not send it to their repository.
@@ -42,12 +41,8 @@ impl Child {
         let key = coppice_model::ids::secret();
         command.env("COPPICE_API_KEY", &key).args(["serve", "--listen", "127.0.0.1:0"]).args(flags);
         command.arg("--data-dir").arg(folder.path()).arg("--cgroup").arg(&config.cgroup);
-        command.args([
-            "--engine",
-            &config.engine.to_string(),
-            "--block",
-            &config.block.to_string(),
-        ]);
+        command.args(["--engine", &config.engine.to_string()]);
+        command.args(["--block", &config.block.to_string()]);
         command.args(["--cpus", &config.library.size.cpus.to_string()]);
         command.args(config.network.iter().map(|network| format!("--subnet={}", network.subnet)));
         let mut process =

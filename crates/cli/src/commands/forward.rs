@@ -28,11 +28,10 @@ pub struct Forward {
 
 fn ports(text: &str) -> Result<(u16, u16), &'static str> {
     let (local, remote) = text.split_once(':').unwrap_or((text, text));
-    local
-        .parse()
-        .ok()
-        .zip(remote.parse().ok().filter(|&port| port != 0))
-        .ok_or("expected PORT or LOCAL:PORT")
+    match (local.parse(), remote.parse()) {
+        (Ok(local), Ok(remote @ 1..)) => Ok((local, remote)),
+        _ => Err("expected PORT or LOCAL:PORT"),
+    }
 }
 
 impl Action for Forward {

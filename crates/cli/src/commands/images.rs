@@ -127,18 +127,6 @@ fn derived_name(image: &str, local: Option<&LocalImage>) -> String {
 }
 
 #[derive(Args)]
-pub struct List {
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Action for List {
-    async fn run(self, client: &Client) -> Result<()> {
-        self.format.many(&client.templates().await?).await
-    }
-}
-
-#[derive(Args)]
 pub struct Remove {
     /// Names or IDs
     #[arg(required = true, value_name = "NAME")]

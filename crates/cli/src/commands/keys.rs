@@ -23,22 +23,9 @@ struct Secret<'a>(&'a Key);
 
 impl Action for Create {
     async fn run(self, client: &Client) -> Result<()> {
-        let key = client
-            .create_key(&NewKey { name: self.name, max_sandboxes: self.max_sandboxes })
-            .await?;
+        let new = NewKey { name: self.name, max_sandboxes: self.max_sandboxes };
+        let key = client.create_key(&new).await?;
         self.format.show(&key, &[Secret(&key)]).await
-    }
-}
-
-#[derive(Args)]
-pub struct List {
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Action for List {
-    async fn run(self, client: &Client) -> Result<()> {
-        self.format.many(&client.keys().await?).await
     }
 }
 

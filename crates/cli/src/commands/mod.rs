@@ -23,7 +23,9 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Subcommand};
 use coppice_client::{Client, Envd};
 use coppice_protocol::api::{Connect, State};
+use serde::Serialize;
 
+use crate::output::{Format, Row};
 use crate::signals::Signals;
 use crate::target::Target;
 use crate::{exit, output};
@@ -86,7 +88,7 @@ pub enum Command {
     #[command(subcommand)]
     Key(Key),
     /// List a cluster's nodes
-    Nodes(On<nodes::List>),
+    Nodes(On<Format>),
     /// Pause every sandbox, or move them to other nodes, and stop the node
     Drain(On<nodes::Drain>),
     /// Check and store a node's URL and API key
@@ -110,7 +112,7 @@ pub enum Snapshot {
 #[derive(Subcommand)]
 pub enum Template {
     /// List templates
-    Ls(On<images::List>),
+    Ls(On<Format>),
     /// Remove templates
     Rm(On<images::Remove>),
 }
@@ -128,7 +130,7 @@ pub enum Volume {
     /// Make an empty volume
     Create(On<volumes::Create>),
     /// List volumes
-    Ls(On<volumes::List>),
+    Ls(On<Format>),
     /// Remove a volume
     Rm(On<volumes::Remove>),
 }
@@ -138,7 +140,7 @@ pub enum Key {
     /// Make a key with sandboxes, templates and volumes of its own
     Create(On<keys::Create>),
     /// List keys
-    Ls(On<keys::List>),
+    Ls(On<Format>),
     /// Stop a key from working. What it made stays, for a new key of its name
     Revoke(On<keys::Revoke>),
     /// Print the key for Prometheus, which can only read /metrics
@@ -195,10 +197,10 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Logs(on) => act(on, signals).await,
         Command::Inspect(on) => act(on, signals).await,
         Command::Volume(Volume::Create(on)) => act(on, signals).await,
-        Command::Volume(Volume::Ls(on)) => act(on, signals).await,
+        Command::Volume(Volume::Ls(on)) => list(on, signals, Client::volumes).await,
         Command::Volume(Volume::Rm(on)) => act(on, signals).await,
         Command::Key(Key::Create(on)) => act(on, signals).await,
-        Command::Key(Key::Ls(on)) => act(on, signals).await,
+        Command::Key(Key::Ls(on)) => list(on, signals, Client::keys).await,
         Command::Key(Key::Revoke(on)) => act(on, signals).await,
         Command::Key(Key::Metrics(on)) => act(on, signals).await,
         Command::Start(on) => act(on, signals).await,
@@ -211,11 +213,11 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Resume(on) => act(on, signals).await,
         Command::Fork(on) => act(on, signals).await,
         Command::Rollback(on) => act(on, signals).await,
-        Command::Nodes(on) => act(on, signals).await,
+        Command::Nodes(on) => list(on, signals, Client::nodes).await,
         Command::Drain(on) => act(on, signals).await,
         Command::Snapshot(Snapshot::Create(on)) => act(on, signals).await,
         Command::Snapshot(Snapshot::Ls(on)) => act(on, signals).await,
-        Command::Template(Template::Ls(on)) => act(on, signals).await,
+        Command::Template(Template::Ls(on)) => list(on, signals, Client::templates).await,
         Command::Snapshot(Snapshot::Rm(on)) | Command::Template(Template::Rm(on)) => {
             act(on, signals).await
         }
@@ -227,6 +229,16 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
             signals.guard(output::print(script)).await.map(|()| 0)
         }
     }
+}
+
+/// Runs a listing that takes no filter.
+async fn list<R: Row + Serialize>(
+    on: On<Format>,
+    signals: &mut Signals,
+    fetch: impl AsyncFnOnce(&Client) -> coppice_client::Result<Vec<R>>,
+) -> Result<u8> {
+    let client = on.target.client()?;
+    signals.guard(async { on.args.many(&fetch(&client).await?).await }).await.map(|()| 0)
 }
 
 /// The envd of a sandbox, which is resumed if it is paused. A running one keeps its end time.

@@ -9,18 +9,6 @@ use super::{Action, fail_if_any};
 use crate::output::{Format, Row};
 use crate::values;
 
-#[derive(Args)]
-pub struct List {
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Action for List {
-    async fn run(self, client: &Client) -> Result<()> {
-        self.format.many(&client.nodes().await?).await
-    }
-}
-
 impl Row for Member {
     const HEADINGS: &[&str] =
         &["NODE", "STATE", "RUNNING", "PAUSED", "MIB USED", "ENGINE", "VERSION", "URL"];

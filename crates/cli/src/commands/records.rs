@@ -25,13 +25,10 @@ impl Action for Logs {
     async fn run(self, client: &Client) -> Result<()> {
         let ids = match self.id {
             Some(id) => vec![id],
-            None => client
-                .records(self.metadata.into_iter().collect())
-                .await?
-                .into_iter()
-                .rev()
-                .map(|it| it.sandbox_id)
-                .collect(),
+            None => {
+                let records = client.records(self.metadata.into_iter().collect()).await?;
+                records.into_iter().rev().map(|it| it.sandbox_id).collect()
+            }
         };
         let mut all = Vec::new();
         for id in ids {
@@ -59,10 +56,8 @@ pub struct Inspect {
 impl Action for Inspect {
     async fn run(self, client: &Client) -> Result<()> {
         let Some(id) = self.id else {
-            return self
-                .format
-                .many(&client.records(self.metadata.into_iter().collect()).await?)
-                .await;
+            let records = client.records(self.metadata.into_iter().collect()).await?;
+            return self.format.many(&records).await;
         };
         let report = client.report(&id).await?;
         self.format.show(&report, std::slice::from_ref(&report.summary)).await?;

@@ -20,21 +20,8 @@ pub struct Create {
 
 impl Action for Create {
     async fn run(self, client: &Client) -> Result<()> {
-        self.format
-            .one(&client.create_volume(&NewVolume { name: self.name, size_mb: self.size }).await?)
-            .await
-    }
-}
-
-#[derive(Args)]
-pub struct List {
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Action for List {
-    async fn run(self, client: &Client) -> Result<()> {
-        self.format.many(&client.volumes().await?).await
+        let new = NewVolume { name: self.name, size_mb: self.size };
+        self.format.one(&client.create_volume(&new).await?).await
     }
 }
 

@@ -8,9 +8,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use coppice_api::Api;
 use coppice_assets::Progress;
-use coppice_model::OPERATOR;
 use coppice_model::ids::secret;
-use coppice_orchestrator::{Config, Node};
+use coppice_orchestrator::Node;
 use coppice_store::DataDir;
 use tokio_util::sync::CancellationToken;
 
@@ -42,7 +41,7 @@ impl Bench {
             std::fs::create_dir_all(out)
                 .with_context(|| format!("cannot make {}", out.display()))?;
         }
-        let home = DataDir::create(settings.data_dir())?;
+        let home = DataDir::create(&settings.data_dir)?;
         let scratch = tempfile::Builder::new().prefix("bench-").tempdir_in(&home)?;
         // A data folder of its own leaves the user's sandboxes and templates, and their node, alone.
         let data_dir = DataDir::lock(&scratch.path().join("node")).await?;
@@ -54,17 +53,10 @@ impl Bench {
         let model = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let opening = model.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?;
         config.network.iter_mut().for_each(|network| network.open = vec![Clone::clone(&opening)]);
-        let node = Node::open(
-            data_dir,
-            Config {
-                webhooks: Default::default(),
-                storage: Default::default(),
-                pool: Some(0),
-                spares: Some(0),
-                ..config
-            },
-        )
-        .await?;
+        config.webhooks = Default::default();
+        config.storage = Default::default();
+        (config.pool, config.spares) = (Some(0), Some(0));
+        let node = Node::open(data_dir, config).await?;
         let api = Api {
             node: node.clone(),
             key: key.as_str().into(),
@@ -77,7 +69,6 @@ impl Bench {
 
         let target = coppice_bench::Target {
             node: &node,
-            owner: OPERATOR,
             url: &url,
             key: &key,
             model: &model,

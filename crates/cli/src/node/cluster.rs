@@ -2,8 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use coppice_catalog::Catalog;
-use coppice_cluster::Front;
-use coppice_cluster::Migrated;
+use coppice_cluster::{Front, Migrated};
 use coppice_store::DataDir;
 
 use super::front::{listen, local_url, read_tls};
@@ -54,7 +53,7 @@ impl Migrate {
         let settings = self.settings;
         let (joining, store) =
             (settings.joining()?.context(NO_CLUSTER)?, settings.storage()?.repository);
-        let data_dir = DataDir::lock(settings.data_dir()).await?;
+        let data_dir = DataDir::lock(&settings.data_dir).await?;
         let key = super::files::own_key(data_dir.path())?;
         let Migrated { node, layers, sandboxes } =
             coppice_cluster::migrate(data_dir, &joining, store, &key).await?;

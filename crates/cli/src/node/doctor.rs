@@ -75,7 +75,7 @@ impl Doctor {
 }
 
 fn examine(settings: &Settings) -> Report {
-    let folder = DataDir::assets(settings.data_dir());
+    let folder = DataDir::assets(&settings.data_dir);
     let assets = folder.is_dir().then(|| Assets::open(&folder).ok()).flatten();
     let installed = assets.as_ref().is_some_and(|assets| assets.base_rootfs().is_ok());
     let firecracker =
@@ -87,7 +87,7 @@ fn examine(settings: &Settings) -> Report {
         |has: bool, yes: &str, no: &str| if has { Ok(yes.to_owned()) } else { Err(no.to_owned()) };
     let version = |path: std::path::PathBuf| version_of(&path).map_err(|error| error.to_string());
     let program = |name| has(find_program(name).is_some(), "on PATH", "not on PATH");
-    let data_dir = settings.data_dir().display();
+    let data_dir = settings.data_dir.display();
     let checks = vec![
         check(
             "root",
@@ -129,7 +129,7 @@ fn examine(settings: &Settings) -> Report {
         check(
             "ublk",
             false,
-            works(choice::ublk_usable(settings.data_dir(), false)),
+            works(choice::ublk_usable(&settings.data_dir, false)),
             "for faster disks, use a recent kernel with ublk_drv (Ubuntu: linux-modules-extra)",
         ),
         check("FUSE", true, works(coppice_blockd::fuse_usable()), "run `modprobe fuse`"),
@@ -158,7 +158,7 @@ fn examine(settings: &Settings) -> Report {
         ),
     ];
     let (engine, engine_reason) = outcome(choice::engine(settings.engine, firecracker.map(drop)));
-    let (block, block_reason) = outcome(choice::block(settings.block, settings.data_dir(), false));
+    let (block, block_reason) = outcome(choice::block(settings.block, &settings.data_dir, false));
     let ready = engine.is_some()
         && block.is_some()
         && checks.iter().all(|check| check.ok || !check.required);
@@ -203,12 +203,10 @@ fn table_suits(entries: u64, memory_bytes: u64) -> Result<String, String> {
 fn render(report: &Report) -> String {
     let mut lines = Vec::new();
     for Check { name, ok, required, detail, advice } in &report.checks {
-        let mark = if *ok {
-            "ok"
-        } else if *required {
-            "FAIL"
-        } else {
-            "no"
+        let mark = match (ok, required) {
+            (true, _) => "ok",
+            (false, true) => "FAIL",
+            (false, false) => "no",
         };
         lines.push(format!("{mark:5}{name:13}{detail}"));
         lines.extend(advice.map(|advice| format!("{:18}-> {advice}", "")));

@@ -14,13 +14,13 @@ mod telemetry;
 pub use settings::with_file_defaults;
 
 use std::process::ExitCode;
-
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use coppice_cluster::{ClusterNode, Joining};
 use coppice_orchestrator::{Config, Node};
 use coppice_store::DataDir;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::filter::LevelFilter;
@@ -70,12 +70,8 @@ fn as_root(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result
 fn logging(level: LevelFilter, work: impl Future<Output = Result<()>>) -> Result<()> {
     let _telemetry = telemetry::Telemetry::start(level)?;
     // A sandbox takes about ten descriptors, and the usual soft limit is 1024.
-    let resource = rustix::process::Resource::Nofile;
-    let limit = rustix::process::getrlimit(resource);
-    rustix::process::setrlimit(
-        resource,
-        rustix::process::Rlimit { current: limit.maximum, ..limit },
-    )?;
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
 
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(work);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_api::{Api, Cluster};
-use coppice_cluster::KEY_SETTING;
-use coppice_cluster::{ClusterNode, Front};
+use coppice_cluster::{ClusterNode, Front, KEY_SETTING};
 use coppice_orchestrator::Config;
 use coppice_store::DataDir;
 
@@ -30,14 +29,14 @@ pub struct Serve {
 impl Serve {
     pub async fn run(self) -> Result<()> {
         let settings = self.settings;
-        let data_dir = DataDir::lock(settings.data_dir()).await?;
+        let data_dir = DataDir::lock(&settings.data_dir).await?;
         if let Some(binary) = &self.firecracker {
             settings.assets()?.set_firecracker(binary)?;
         }
         let mut joining = settings.joining()?;
         let config = Config { fault_file: self.fault_file, ..settings.node_config()? };
         let (folder, mut key) = (data_dir.path().to_owned(), own_key(data_dir.path())?);
-        let listener = listen(settings.listen())?;
+        let listener = listen(settings.front.listen)?;
         let (address, secure) = (listener.local_addr()?, listen_with_tls(&settings, &folder)?);
         if let Some(joining) = &mut joining {
             let url =

@@ -43,7 +43,7 @@ impl Setup {
                 "{why}: the kernel and tools are up to date, and `base` is left as it is\n"
             ))
         };
-        let data_dir = match DataDir::lock(settings.data_dir()).await {
+        let data_dir = match DataDir::lock(&settings.data_dir).await {
             Err(Error::Conflict(busy)) => return leave(busy).await,
             data_dir => data_dir?,
         };
@@ -91,12 +91,8 @@ pub async fn ensure_base(
             size = settings.size(image.size);
             if image.label == label && image.size == size {
                 bar.progress("base: bring up to date", 0, 0);
-                return node
-                    .library
-                    .booter
-                    .renew(OPERATOR, BASE)
-                    .await
-                    .context("cannot boot the template `base`");
+                let renewed = node.library.booter.renew(OPERATOR, BASE).await;
+                return renewed.context("cannot boot the template `base`");
             }
         }
         Err(Error::NotFound(_)) => {}

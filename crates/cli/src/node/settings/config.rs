@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coppice_assets::Assets;
 use coppice_cluster::Joining;
-use coppice_model::Size;
+use coppice_model::{Size, Wanted};
 use coppice_net::Range;
 use coppice_orchestrator::{Config, Rules, Webhooks};
 use coppice_store::{DataDir, Location, Storage};
@@ -21,28 +21,21 @@ const LEAST_MEMORY_LIMIT: u32 = 384;
 
 impl Settings {
     pub fn api_options(&self) -> coppice_api::Options {
+        let sizes = self.size_class.iter().map(|SizeClass(name, size)| (name.clone(), *size));
         coppice_api::Options {
             domain: self.domain(),
             image_key: Some(self.image_key.clone()).filter(|key| !key.is_empty()),
-            sizes: self
-                .size_class
-                .iter()
-                .map(|SizeClass(name, size)| (name.clone(), *size))
-                .collect(),
+            sizes: sizes.collect(),
         }
     }
 
     /// The size of new templates. What is not set comes from `default`.
     pub fn size(&self, default: Size) -> Size {
-        Size {
-            cpus: self.cpus.unwrap_or(default.cpus),
-            memory_mib: self.memory.unwrap_or(default.memory_mib),
-            disk_mib: self.disk.unwrap_or(default.disk_mib),
-        }
+        Wanted { cpus: self.cpus, memory_mib: self.memory, disk_mib: self.disk }.or(default)
     }
 
     pub fn assets(&self) -> Result<Assets> {
-        Ok(Assets::open(&DataDir::assets(&DataDir::create(self.data_dir())?))?)
+        Ok(Assets::open(&DataDir::assets(&DataDir::create(&self.data_dir)?))?)
     }
 
     /// For a node that takes no requests, if the catalog is a cluster's.
@@ -55,7 +48,7 @@ impl Settings {
             );
             return Ok(None);
         };
-        let lease_seconds = self.lease_time.map_or(LEASE_SECONDS, |time| time.0);
+        let lease_seconds = self.lease_time.unwrap_or(LEASE_SECONDS);
         ensure!((2..=600).contains(&lease_seconds), "the lease time must be from 2s to 10m");
         Ok(Some(Joining {
             catalog,
@@ -63,12 +56,12 @@ impl Settings {
             url: None,
             certificate: None,
             lease_seconds,
-            lost_seconds: self.lost_time.map_or(LOST_SECONDS, |time| time.0),
+            lost_seconds: self.lost_time.unwrap_or(LOST_SECONDS),
         }))
     }
 
     pub fn storage(&self) -> Result<Storage> {
-        ensure!(self.fetch_time.0 > 0, "the fetch time must be at least 1s");
+        ensure!(self.fetch_time > 0, "the fetch time must be at least 1s");
         Ok(Storage {
             repository: match self.store.clone() {
                 Some(Location::Folder(dir)) => Some(Location::Folder(resolve(&dir)?)),
@@ -79,7 +72,7 @@ impl Settings {
                 _ => None,
             },
             cache_bytes: self.cache_size.map(|size| size.0),
-            fetch_seconds: self.fetch_time.0,
+            fetch_seconds: self.fetch_time,
         })
     }
 
@@ -114,13 +107,10 @@ impl Settings {
         let bytes = |mib: Option<NonZeroU32>| NonZeroU64::new(u64::from(mib?.get()) << 20);
         let (engine, why) = self.choose_engine()?;
         tracing::info!("engine: {engine}, because {why}");
-        let (block, why) = choice::block(self.block, self.data_dir(), true)?;
+        let (block, why) = choice::block(self.block, &self.data_dir, true)?;
         tracing::info!("disks: {block}, because {why}");
-        let resolvers = if self.dns.is_empty() {
-            coppice_net::host_resolvers()
-        } else {
-            self.dns.iter().map(|it| it.0).collect()
-        };
+        let resolvers =
+            if self.dns.is_empty() { coppice_net::host_resolvers() } else { self.dns.clone() };
         let network = coppice_net::Config {
             subnet: self.subnet,
             resolvers,
@@ -141,7 +131,7 @@ impl Settings {
             library: coppice_library::Config {
                 size: self.size(Size::DEFAULT),
                 builds: self.builds,
-                cache_seconds: self.cache_time.0,
+                cache_seconds: self.cache_time,
             },
             registries: coppice_image::Access {
                 allowed: self.allow_registry.clone(),
@@ -151,7 +141,7 @@ impl Settings {
                 ..Default::default()
             },
             storage: self.storage()?,
-            record_seconds: self.record_time.0,
+            record_seconds: self.record_time,
             webhooks: Webhooks {
                 urls: self.webhook.clone(),
                 secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
@@ -159,12 +149,12 @@ impl Settings {
             rules: Rules {
                 reclaim: self.reclaim.0,
                 hibernate: self.hibernate,
-                hibernate_after_seconds: self.hibernate_after.0,
+                hibernate_after_seconds: self.hibernate_after,
             },
             memory_limit_mib: self.memory_limit,
             pool: self.pool,
             spares: self.spares,
-            queue_seconds: self.queue_time.0,
+            queue_seconds: self.queue_time,
             cgroup: self.cgroup.0.clone(),
             disk_rate: coppice_blockd::Rate {
                 bytes: bytes(self.disk_rate),

@@ -107,8 +107,8 @@ mod tests {
     fn reads_a_file_as_windows_saves_it() {
         let text = "\u{feff}data-dir = '/srv'\r\ncpus = 4\r\ndns = ['10.0.0.1', '10.0.0.2:54']\r\n";
         let (settings, _) = parse(text, &[]).unwrap();
-        assert_eq!((settings.data_dir(), settings.cpus), (Path::new("/srv"), Some(4)));
-        assert_eq!(settings.dns.iter().map(|it| it.0.port()).collect::<Vec<_>>(), [53, 54]);
+        assert_eq!((&*settings.data_dir, settings.cpus), (Path::new("/srv"), Some(4)));
+        assert_eq!(settings.dns.iter().map(|it| it.port()).collect::<Vec<_>>(), [53, 54]);
     }
 
     #[test]
@@ -116,7 +116,7 @@ mod tests {
         let text =
             "cache_time = 5\nrecord_time = '1m'\nreclaim = false\nimage_key = ''\nwebhook = 'a'";
         let (it, _) = parse(text, &["--cache-time", "7d", "--webhook", "b,c"]).unwrap();
-        assert_eq!([it.cache_time.0, it.record_time.0, it.queue_time.0], [604_800, 60, 50]);
+        assert_eq!([it.cache_time, it.record_time, it.queue_time], [604_800, 60, 50]);
         assert_eq!((it.reclaim.0, &*it.image_key, it.memory), (false, "", None));
         assert_eq!(it.webhook, ["b", "c"]);
     }

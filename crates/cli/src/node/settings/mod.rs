@@ -12,7 +12,7 @@ pub use values::CatalogPlace;
 
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::ValueHint::AnyPath;
 use coppice_image::Mirror;
@@ -22,9 +22,10 @@ use coppice_protocol::memory::Hibernate;
 use coppice_store::Location;
 use coppice_vmm::{Baseline, Cgroups};
 
-use self::values::{Advertised, Bytes, CgroupPath, Resolver, Seconds, SizeClass, Switch};
+use self::values::{Advertised, Bytes, CgroupPath, SizeClass, Switch};
 use super::choice::{Block, Engine};
 use crate::DEFAULT_DATA_DIR;
+use crate::values::seconds;
 
 const LEASE_SECONDS: u32 = 20;
 const LOST_SECONDS: u32 = 120;
@@ -59,7 +60,7 @@ pub struct Settings {
     /// Where the node keeps everything
     #[arg(long, env = "COPPICE_DATA_DIR", value_name = "DIR")]
     #[arg(default_value = DEFAULT_DATA_DIR)]
-    data_dir: PathBuf,
+    pub data_dir: PathBuf,
     #[command(flatten)]
     pub front: FrontSettings,
     /// What runs the VMs
@@ -82,7 +83,8 @@ pub struct Settings {
     disk: Option<u64>,
     /// Name servers for guests' queries [default: those of /etc/resolv.conf]
     #[arg(long, env = "COPPICE_DNS", value_name = "IP[:PORT]", value_delimiter = ',')]
-    dns: Vec<Resolver>,
+    #[arg(value_parser = coppice_net::parse_resolver)]
+    dns: Vec<SocketAddr>,
     /// A private range that this host does not use, for links to sandboxes
     #[arg(long, env = "COPPICE_SUBNET", value_name = "CIDR")]
     #[arg(default_value_t = Subnet::DEFAULT)]
@@ -131,16 +133,16 @@ pub struct Settings {
     #[arg(long, env = "COPPICE_NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
     // These two stay `None` unless they are given, since a node without a cluster refuses them.
-    #[arg(long, env = "COPPICE_LEASE_TIME", value_name = "DURATION")]
+    #[arg(long, env = "COPPICE_LEASE_TIME", value_name = "DURATION", value_parser = seconds)]
     #[arg(help = format!(
         "How long this node may be out of touch before others take over its sandboxes [default: {LEASE_SECONDS}s]"
     ))]
-    lease_time: Option<Seconds>,
-    #[arg(long, env = "COPPICE_LOST_TIME", value_name = "DURATION")]
+    lease_time: Option<u32>,
+    #[arg(long, env = "COPPICE_LOST_TIME", value_name = "DURATION", value_parser = seconds)]
     #[arg(help = format!(
         "How much longer until running sandboxes with no checkpoint count as lost [default: {LOST_SECONDS}s]"
     ))]
-    lost_time: Option<Seconds>,
+    lost_time: Option<u32>,
     /// The CPU features that guests see: x86-64-v2, x86-64-v3 or x86-64-v4 [default: the host's]
     #[arg(long, env = "COPPICE_CPU_BASELINE", value_name = "LEVEL")]
     cpu_baseline: Option<Baseline>,
@@ -149,7 +151,8 @@ pub struct Settings {
     cache_size: Option<Bytes>,
     /// How long a read waits for a repository or a registry before it fails
     #[arg(long, env = "COPPICE_FETCH_TIME", value_name = "DURATION", default_value = "5m")]
-    fetch_time: Seconds,
+    #[arg(value_parser = seconds)]
+    fetch_time: u32,
     /// The metadata key that names an image to start; empty for none
     #[arg(long, env = "COPPICE_IMAGE_KEY", value_name = "KEY", default_value = "image")]
     image_key: String,
@@ -166,10 +169,12 @@ pub struct Settings {
     builds: Option<std::num::NonZeroU16>,
     /// How long unused build steps, booted images and uploads are kept
     #[arg(long, env = "COPPICE_CACHE_TIME", value_name = "DURATION", default_value = "7d")]
-    cache_time: Seconds,
+    #[arg(value_parser = seconds)]
+    cache_time: u32,
     /// How long a sandbox's record is kept after its end
     #[arg(long, env = "COPPICE_RECORD_TIME", value_name = "DURATION", default_value = "3d")]
-    record_time: Seconds,
+    #[arg(value_parser = seconds)]
+    record_time: u32,
     /// URLs that are told of each step in a sandbox's life. COPPICE_WEBHOOK_SECRET signs the notices
     #[arg(long, env = "COPPICE_WEBHOOK", value_name = "URL", value_delimiter = ',')]
     webhook: Vec<String>,
@@ -184,13 +189,14 @@ pub struct Settings {
     #[arg(default_value = "pressure")]
     hibernate: Hibernate,
     /// How long a sandbox must have been idle before it hibernates
-    #[arg(long, env = "COPPICE_HIBERNATE_AFTER", value_name = "DURATION")]
+    #[arg(long, env = "COPPICE_HIBERNATE_AFTER", value_name = "DURATION", value_parser = seconds)]
     #[arg(default_value = "30s")]
-    hibernate_after: Seconds,
+    hibernate_after: u32,
     /// How long a create, fork or resume waits for memory before it is refused
     // The default is below the 60 seconds for which the SDKs wait for an answer.
     #[arg(long, env = "COPPICE_QUEUE_TIME", value_name = "DURATION", default_value = "50s")]
-    queue_time: Seconds,
+    #[arg(value_parser = seconds)]
+    queue_time: u32,
     /// The most VMs that are kept warm for templates in demand; 0 for none [default: 4 for each core]
     #[arg(long, env = "COPPICE_POOL", value_name = "N")]
     pool: Option<u16>,
@@ -212,14 +218,6 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn data_dir(&self) -> &Path {
-        &self.data_dir
-    }
-
-    pub fn listen(&self) -> SocketAddr {
-        self.front.listen
-    }
-
     /// What sandboxes' host names end in. The SDKs use it only with `https://`, so it gets the port
     /// of `--tls-listen` unless it names a port itself.
     pub fn domain(&self) -> Option<String> {

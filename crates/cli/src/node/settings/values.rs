@@ -1,32 +1,9 @@
 //! The types of settings that need a parser of their own.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use coppice_model::{Size, Wanted};
-
-#[derive(Clone, Copy)]
-pub struct Resolver(pub SocketAddr);
-
-impl FromStr for Resolver {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        coppice_net::parse_resolver(text).map(Self)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Seconds(pub u32);
-
-impl FromStr for Seconds {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        crate::values::seconds(text).map(Self)
-    }
-}
 
 /// Written in MiB, or with a unit. Every unit is a power of 1024.
 #[derive(Clone, Copy, Debug, PartialEq)]
