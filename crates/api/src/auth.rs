@@ -14,11 +14,14 @@ use coppice_protocol::watching::OWNER_HEADER;
 use crate::error::{ApiError, Result};
 use crate::{Api, Options, same_secret};
 
+pub(crate) fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get(header::AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ")
+}
+
 /// Prometheus can send it only as a bearer's token.
 pub(crate) fn key(headers: &HeaderMap) -> Result<&[u8]> {
-    let bearer = || headers.get(header::AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
     let missing = "the API key is missing: send it in the X-API-Key header";
-    let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes()).or_else(bearer);
+    let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes()).or_else(|| bearer(headers));
     key.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, missing))
 }
 

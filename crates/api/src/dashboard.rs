@@ -70,6 +70,7 @@ fn glance(record: &Record) -> Glance {
     let fits = |(key, value): &(&String, &String)| {
         room.checked_sub(key.len() + value.len() + 1).map(|left| room = left).is_some()
     };
+    let shown = record.metadata.iter().filter(fits);
     Glance {
         sandbox_id: record.id.clone(),
         owner: record.owner.clone(),
@@ -84,12 +85,7 @@ fn glance(record: &Record) -> Glance {
         },
         started_at: record.started_at,
         memory_mb: record.manifest.machine.memory_mib,
-        metadata: record
-            .metadata
-            .iter()
-            .filter(fits)
-            .map(|(k, v)| (k.clone(), v.clone()))
-            .collect(),
+        metadata: shown.map(|(key, value)| (key.clone(), value.clone())).collect(),
     }
 }
 

@@ -13,11 +13,9 @@ pub(crate) async fn convert(
     Caller { node, owner, .. }: Caller,
     Body(Convert { image, credentials: login, refresh }): Body<Convert>,
 ) -> Result<Json<Converted>> {
-    let (layers, was_known) = node
-        .library
-        .images
-        .convert_ahead(owner, image.clone(), credentials(login), refresh)
-        .await?;
+    let login = credentials(login);
+    let (layers, was_known) =
+        node.library.images.convert_ahead(owner, image.clone(), login, refresh).await?;
     Ok(Json(Converted { image, layers, was_known }))
 }
 

@@ -55,11 +55,8 @@ pub(crate) async fn sandboxes(
 ) -> Result<Response> {
     let (limit, after) = bounds(query.limit, query.next_token.as_deref())?;
     let (wanted, ascending) = (selection(&caller, &query).await?, query.order == Some(Order::Asc));
-    let records = caller
-        .node
-        .sandboxes
-        .select(&wanted, Page { ascending, after, limit: usize::from(limit) + 1 })
-        .await?;
+    let range = Page { ascending, after, limit: usize::from(limit) + 1 };
+    let records = caller.node.sandboxes.select(&wanted, range).await?;
     let paused = records.iter().filter(|record| record.is_paused());
     let safety = caller.node.store.safety(paused.map(|record| &record.manifest).collect()).await?;
     Ok(page(
@@ -79,11 +76,8 @@ pub(crate) async fn running_sandboxes(
         return Err(ApiError::invalid("limit, nextToken and state need GET /v2/sandboxes"));
     }
     let wanted = Selection { is_paused: Some(false), ..selection(&caller, &query).await? };
-    let records = caller
-        .node
-        .sandboxes
-        .select(&wanted, Page { ascending: query.order == Some(Order::Asc), ..Page::ALL })
-        .await?;
+    let range = Page { ascending: query.order == Some(Order::Asc), ..Page::ALL };
+    let records = caller.node.sandboxes.select(&wanted, range).await?;
     Ok(Json(records.iter().map(|record| views::listed(record, &caller.options, None)).collect()))
 }
 

@@ -46,12 +46,8 @@ fn check_size(field: &str, map: &StringMap, (most, most_bytes): (usize, usize)) 
 }
 
 fn check_length(what: &str, text: &str, most: usize) -> Result<()> {
-    match text.len() {
-        length if length > most => {
-            Err(ApiError::invalid(format!("{what} has {length} bytes, and the limit is {most}")))
-        }
-        _ => Ok(()),
-    }
+    let length = text.len();
+    ensure(length <= most, format!("{what} has {length} bytes, and the limit is {most}"))
 }
 
 pub(crate) fn check(

@@ -17,21 +17,15 @@ pub(crate) fn bounds<P: DeserializeOwned>(
     limit: Option<u16>,
     token: Option<&str>,
 ) -> Result<(u16, Option<P>)> {
-    Ok((page_size(limit)?, position(token)?))
-}
-
-fn page_size(limit: Option<u16>) -> Result<u16> {
-    let size = Some(limit.unwrap_or(MAX_PAGE)).filter(|size| (1..=MAX_PAGE).contains(size));
-    size.ok_or_else(|| ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")))
-}
-
-fn position<P: DeserializeOwned>(token: Option<&str>) -> Result<Option<P>> {
-    let decode = |token| serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok();
+    let size = limit.unwrap_or(MAX_PAGE);
+    if !(1..=MAX_PAGE).contains(&size) {
+        return Err(ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")));
+    }
+    let Some(token) = token.filter(|token| !token.is_empty()) else { return Ok((size, None)) };
+    let position =
+        URL_SAFE_NO_PAD.decode(token).ok().and_then(|it| serde_json::from_slice(&it).ok());
     let foreign = || ApiError::invalid("nextToken does not come from this listing");
-    token
-        .filter(|token| !token.is_empty())
-        .map(|token| decode(token).ok_or_else(foreign))
-        .transpose()
+    Ok((size, Some(position.ok_or_else(foreign)?)))
 }
 
 /// A page from up to `limit + 1` items. The extra one shows that another page follows.

@@ -116,10 +116,8 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
 /// Checks the traffic token, if the sandbox has one, and masks the host.
 fn admit(ingress: &Ingress, port: u16, headers: &mut HeaderMap) -> Result<()> {
     let given = headers.remove(TRAFFIC_TOKEN_HEADER);
-    if ingress
-        .traffic_token
-        .as_ref()
-        .is_some_and(|token| !given.is_some_and(|given| same_secret(given.as_bytes(), token)))
+    if let Some(token) = &ingress.traffic_token
+        && !given.is_some_and(|given| same_secret(given.as_bytes(), token))
     {
         let refusal = "this sandbox is not public: send its token in E2B-Traffic-Access-Token";
         return Err(ApiError::new(StatusCode::FORBIDDEN, refusal));

@@ -72,12 +72,8 @@ pub(crate) async fn list(
     let metadata =
         listing::metadata(query.metadata.as_deref().unwrap_or_default()).into_iter().collect();
     let found = node.history.summaries(&owner, &metadata, after, u32::from(limit) + 1).await?;
-    Ok(paging::page(
-        found,
-        limit,
-        |it: &Summary| (it.started_at, it.sandbox_id.clone()),
-        Clone::clone,
-    ))
+    let position = |it: &Summary| (it.started_at, it.sandbox_id.clone());
+    Ok(paging::page(found, limit, position, Clone::clone))
 }
 
 pub(crate) async fn report(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<Json<Report>> {

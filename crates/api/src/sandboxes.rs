@@ -28,10 +28,8 @@ pub(crate) async fn create<const TIMEOUT: u32>(
     headers: HeaderMap,
     Body(request): Body<NewSandbox>,
 ) -> Answer<Sandbox> {
-    let record = node
-        .sandboxes
-        .create(&owner, new_sandbox::check(request, &headers, &options, TIMEOUT)?)
-        .await?;
+    let create = new_sandbox::check(request, &headers, &options, TIMEOUT)?;
+    let record = node.sandboxes.create(&owner, create).await?;
     Ok((StatusCode::CREATED, Json(views::sandbox(&record, &options))))
 }
 
@@ -41,10 +39,8 @@ pub(crate) async fn info(
 ) -> Result<Json<SandboxInfo>> {
     let record = node.sandboxes.info(&owner, &id)?;
     let envd_access_token = Some(record.access_token.clone());
-    let safety = node
-        .store
-        .safety(record.is_paused().then_some(&record.manifest).into_iter().collect())
-        .await?;
+    let paused = record.is_paused().then_some(&record.manifest);
+    let safety = node.store.safety(paused.into_iter().collect()).await?;
     Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record, &options, Some(&safety)) }))
 }
 
@@ -65,10 +61,8 @@ pub(crate) async fn connect(
         auto_pause: request.auto_pause,
     };
     let (record, resumed) = node.sandboxes.connect(&owner, &id, resume).await?;
-    Ok((
-        if resumed { StatusCode::CREATED } else { StatusCode::OK },
-        Json(views::sandbox(&record, &options)),
-    ))
+    let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(views::sandbox(&record, &options))))
 }
 
 /// Like `connect`, but only for a paused sandbox.
@@ -93,9 +87,8 @@ pub(crate) async fn set_network(
     Id(id): Id,
     Body(network): Body<Network>,
 ) -> Result<StatusCode> {
-    node.sandboxes
-        .command(&owner, &id, Command::SetEgress(new_sandbox::check_egress(network)?))
-        .await?;
+    let egress = new_sandbox::check_egress(network)?;
+    node.sandboxes.command(&owner, &id, Command::SetEgress(egress)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

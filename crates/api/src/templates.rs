@@ -23,16 +23,13 @@ pub(crate) async fn info(
     Caller { node, owner, .. }: Caller,
     Id(name): Id,
 ) -> Result<Json<Template>> {
-    Ok(Json(
-        views::alone(&node, &node.library.templates.look_up(&owner, &name).await?, views::template)
-            .await?,
-    ))
+    let template = node.library.templates.look_up(&owner, &name).await?;
+    Ok(Json(views::alone(&node, &template, views::template).await?))
 }
 
 pub(crate) async fn alias(Caller { node, owner, .. }: Caller, Id(name): Id) -> Result<Json<Value>> {
-    Ok(Json(
-        json!({"templateID": node.library.templates.look_up(&owner, &name).await?.key.id, "public": false}),
-    ))
+    let template = node.library.templates.look_up(&owner, &name).await?;
+    Ok(Json(json!({"templateID": template.key.id, "public": false})))
 }
 
 /// E2B's `template publish` and `template unpublish`.

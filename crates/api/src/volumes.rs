@@ -8,7 +8,7 @@ use coppice_protocol::volumes::{NewVolume, Volume};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::auth::Caller;
+use crate::auth::{Caller, bearer};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id, boxed};
 use crate::{Api, same_secret};
@@ -41,10 +41,8 @@ pub(crate) async fn create(
     Caller { node, owner, .. }: Caller,
     Body(new): Body<NewVolume>,
 ) -> Result<(StatusCode, Json<Volume>)> {
-    Ok((
-        StatusCode::CREATED,
-        Json(view(node.library.volumes.create(&owner, new.name, new.size_mb).await?)),
-    ))
+    let volume = node.library.volumes.create(&owner, new.name, new.size_mb).await?;
+    Ok((StatusCode::CREATED, Json(view(volume))))
 }
 
 pub(crate) async fn list(Caller { node, owner, .. }: Caller) -> Result<Json<Vec<Volume>>> {
@@ -62,31 +60,18 @@ pub(crate) async fn remove(Caller { node, owner, .. }: Caller, Id(id): Id) -> Re
 }
 
 pub(crate) async fn content(State(api): State<Api>, id: Result<Id>, request: Request) -> Response {
-    async { forward(&api, &id?.0, request).await }.await.unwrap_or_else(
-        |ApiError { status, message, elsewhere, .. }| {
-            (
-                status,
-                elsewhere.map(Extension),
-                Json(ContentError { code: status.as_str().to_owned(), message }),
-            )
-                .into_response()
-        },
-    )
+    forward(&api, id, request).await.unwrap_or_else(|error| {
+        let body = ContentError { code: error.status.as_str().to_owned(), message: error.message };
+        (error.status, error.elsewhere.map(Extension), Json(body)).into_response()
+    })
 }
 
-async fn forward(api: &Api, id: &str, request: Request) -> Result<Response> {
-    let volume = api.node.library.volumes.get(None, id).await?;
-    let token = request
-        .headers()
-        .get(header::AUTHORIZATION)
-        .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-    if !token.is_some_and(|token| same_secret(token, &volume.token))
-        || !api.node.keys.exists(&volume.owner)
-    {
-        return Err(ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "the volume's token is missing or wrong",
-        ));
+async fn forward(api: &Api, id: Result<Id>, request: Request) -> Result<Response> {
+    let volume = api.node.library.volumes.get(None, &id?.0).await?;
+    let has_token = bearer(request.headers()).is_some_and(|it| same_secret(it, &volume.token));
+    if !has_token || !api.node.keys.exists(&volume.owner) {
+        let refusal = "the volume's token is missing or wrong";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, refusal));
     }
     let (head, body) = request.into_parts();
     let kind = head.uri.path().rsplit('/').next().unwrap_or_default();

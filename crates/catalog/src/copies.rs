@@ -62,10 +62,8 @@ impl Catalog {
     }
 
     pub async fn put_garbage(&self, digest: &str) -> Result<()> {
-        self.query("INSERT INTO garbage VALUES ($1) ON CONFLICT DO NOTHING")
-            .bind(digest)
-            .run()
-            .await
+        let query = self.query("INSERT INTO garbage VALUES ($1) ON CONFLICT DO NOTHING");
+        query.bind(digest).run().await
     }
 
     /// A page of digests, in order.

@@ -4,12 +4,8 @@ use crate::{Catalog, Result};
 
 impl Catalog {
     pub async fn setting(&self, name: &str) -> Result<Option<String>> {
-        Ok(self
-            .query("SELECT value FROM settings WHERE name = $1")
-            .bind(name)
-            .column()
-            .await?
-            .pop())
+        let query = self.query("SELECT value FROM settings WHERE name = $1");
+        Ok(query.bind(name).column().await?.pop())
     }
 
     pub async fn set(&self, name: &str, value: &str) -> Result<()> {

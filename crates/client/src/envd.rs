@@ -10,11 +10,10 @@ use coppice_protocol::envd::process::{
     Config, End, Event, EventResponse, Input, Output, Pty, SelectRequest, Selector,
     SendInputRequest, SendSignalRequest, Signal, Size, StartRequest, UpdateRequest,
 };
-use coppice_protocol::envd::{Empty, TOKEN_HEADER, files};
+use coppice_protocol::envd::{Empty, files};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Body, Method, RequestBuilder, Response};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use crate::Result;
 use crate::transport::Transport;
@@ -64,15 +63,6 @@ pub struct Finished {
 }
 
 impl Envd {
-    /// An envd that is reached with no node between. See also [`crate::Client::envd`].
-    pub fn new(url: &str, token: &str) -> Result<Self> {
-        Ok(Self::over(Transport::new(url)?.with_headers(&[(
-            TOKEN_HEADER,
-            token,
-            "access token",
-        )])?))
-    }
-
     pub(crate) fn over(transport: Transport) -> Self {
         Self { transport: transport.bounded(), user: None }
     }
@@ -107,7 +97,15 @@ impl Envd {
         if let Some(timeout) = timeout {
             request = request.header(connect::TIMEOUT_HEADER, timeout.as_millis().to_string());
         }
-        self.stream(request, &start).await
+        let request = request.header(CONTENT_TYPE, connect::STREAM_TYPE);
+        let response = self.transport.send(request.body(connect::encode(&start))).await?;
+        let transport = self.transport.clone();
+        let mut process =
+            Process { pid: 0, transport, response, frames: Decoder::default(), end: None };
+        match process.event().await? {
+            Event::Start { pid } => Ok(Process { pid, ..process }),
+            _ => Err(self.transport.malformed("the first event is not `start`")),
+        }
     }
 
     pub async fn send_input(&self, pid: u32, input: Input) -> Result<()> {
@@ -128,12 +126,12 @@ impl Envd {
     }
 
     pub async fn stat(&self, path: &str) -> Result<Entry> {
-        self.on_path::<EntryResponse>("Stat", path).await.map(|answer| answer.entry)
+        self.entry("Stat", path).await
     }
 
     /// Makes the parents too. A folder that exists is an error with status 409.
     pub async fn make_dir(&self, path: &str) -> Result<Entry> {
-        self.on_path::<EntryResponse>("MakeDir", path).await.map(|answer| answer.entry)
+        self.entry("MakeDir", path).await
     }
 
     /// Writes a file, and makes its parents. [`Body::wrap_stream`] streams the content.
@@ -172,21 +170,9 @@ impl Envd {
         self.transport.call::<Empty>(self.rpc(PROCESS, method).json(message)).await.map(drop)
     }
 
-    async fn on_path<T: DeserializeOwned>(&self, method: &str, path: &str) -> Result<T> {
-        let request = PathRequest { path: path.into() };
-        self.transport.call(self.rpc(FILESYSTEM, method).json(&request)).await
-    }
-
-    async fn stream(&self, request: RequestBuilder, message: &impl Serialize) -> Result<Process> {
-        let request = request.header(CONTENT_TYPE, connect::STREAM_TYPE);
-        let response = self.transport.send(request.body(connect::encode(message))).await?;
-        let transport = self.transport.clone();
-        let mut process =
-            Process { pid: 0, transport, response, frames: Decoder::default(), end: None };
-        match process.event().await? {
-            Event::Start { pid } => Ok(Process { pid, ..process }),
-            _ => Err(self.transport.malformed("the first event is not `start`")),
-        }
+    async fn entry(&self, method: &str, path: &str) -> Result<Entry> {
+        let request = self.rpc(FILESYSTEM, method).json(&PathRequest { path: path.into() });
+        Ok(self.transport.call::<EntryResponse>(request).await?.entry)
     }
 }
 

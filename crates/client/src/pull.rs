@@ -13,7 +13,7 @@ impl Client {
         pull: &Pull,
         progress: impl FnMut(&str, u64, u64),
     ) -> Result<Template> {
-        let request = self.node.request(Method::POST, &["templates", "pull"]).json(pull);
+        let request = self.post(&["templates", "pull"], pull);
         self.follow(self.node.send(request).await?, progress).await
     }
 

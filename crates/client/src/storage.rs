@@ -3,24 +3,23 @@
 use coppice_protocol::storage::{
     Collect, Collected, Convert, Converted, NodeStorage, Push, Pushed,
 };
-use reqwest::Method;
 
 use crate::{Client, Result};
 
 impl Client {
     pub async fn convert(&self, convert: &Convert) -> Result<Converted> {
-        self.node.call(self.node.request(Method::POST, &["images", "convert"]).json(convert)).await
+        self.node.call(self.post(&["images", "convert"], convert)).await
     }
 
     pub async fn push(&self, push: &Push) -> Result<Pushed> {
-        self.node.call(self.node.request(Method::POST, &["images", "push"]).json(push)).await
+        self.node.call(self.post(&["images", "push"], push)).await
     }
 
     pub async fn storage(&self) -> Result<NodeStorage> {
-        self.node.call(self.node.request(Method::GET, &["node", "storage"])).await
+        self.node.call(self.get(&["node", "storage"])).await
     }
 
     pub async fn collect(&self, collect: &Collect) -> Result<Collected> {
-        self.node.call(self.node.request(Method::POST, &["node", "gc"]).json(collect)).await
+        self.node.call(self.post(&["node", "gc"], collect)).await
     }
 }

@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
-use coppice_client::{Body, Client, Command, Envd, Error, SandboxFilter, SnapshotFilter};
+use coppice_client::{Body, Client, Command, Error, SandboxFilter, SnapshotFilter};
 use coppice_protocol::api::State;
 use coppice_protocol::envd::connect::{self, Code};
 use coppice_protocol::error_chain;
@@ -132,7 +132,7 @@ async fn a_stream_without_an_end_event_is_an_error() {
     let start = [json!({"start": {"pid": 7}})];
     let late = connect::encode_end(Some(connect::Error::new(Code::DeadlineExceeded, "late")));
     let (url, _) = server(vec![events(&start, &late), events(&start, b"")]);
-    let envd = Envd::new(&url, "tok").unwrap();
+    let envd = Client::new(&url, "key").unwrap().envd("box", "tok").unwrap();
     assert!(envd.run(&Command::shell("x")).await.unwrap_err().is_deadline());
     assert!(matches!(envd.run(&Command::shell("x")).await, Err(Error::Broken { .. })));
 }

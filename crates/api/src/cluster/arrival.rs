@@ -33,11 +33,8 @@ impl Local {
         let errand = match front.errand(request.headers_mut()) {
             Some(Some(errand)) => errand,
             Some(None) => {
-                return ApiError::new(
-                    StatusCode::UNAUTHORIZED,
-                    "that is not this cluster's secret",
-                )
-                .into_response();
+                let refusal = "that is not this cluster's secret";
+                return ApiError::new(StatusCode::UNAUTHORIZED, refusal).into_response();
             }
             None if is_about_this_node(&request) => return self.dispatch(request).await,
             None => {
@@ -55,11 +52,9 @@ impl Local {
             matches!(response.status(), StatusCode::CONFLICT | StatusCode::INSUFFICIENT_STORAGE);
         let is_final = is_misfit && !(errand.origin.is_some() && errand.is_choosy);
         let elsewhere = response.extensions_mut().remove::<Elsewhere>().filter(|_| !is_final);
-        errand
-            .origin
-            .filter(|_| response.status() == StatusCode::CREATED)
-            .into_iter()
-            .for_each(|it| cluster.note_start(it));
+        if let (Some(origin), StatusCode::CREATED) = (errand.origin, response.status()) {
+            cluster.note_start(origin);
+        }
         refer(response.headers_mut(), elsewhere.as_ref());
         if let Ok(name) = HeaderValue::from_str(name) {
             response.headers_mut().insert(NODE_HEADER, name);
