@@ -13,7 +13,6 @@ use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::instance::Flush;
 use crate::link::{Body, Link, Ports, call};
 
 const MAX_ANSWER: usize = 64 << 10;
@@ -84,6 +83,16 @@ pub async fn prepare_clone(link: &Link) {
     if let Err(error) = order(link, control::PREPARE_CLONE_ROUTE, Vec::new(), PREPARE_LIMIT).await {
         tracing::warn!(%error, "the guest did not prepare to be cloned");
     }
+}
+
+/// Whether the guest writes out its files before a capture. Its memory holds them otherwise, and
+/// they would be missing from a boot of that disk.
+#[derive(Clone, Copy)]
+pub enum Flush {
+    No,
+    /// If it can. Otherwise the sandbox's record says so.
+    Try,
+    Must,
 }
 
 /// Has the guest write out its files. A guest with much to write gets the time for that, and

@@ -55,16 +55,6 @@ impl Keep {
     }
 }
 
-/// Whether the guest writes out its files before a capture. Its memory holds them otherwise, and
-/// they would be missing from a boot of that disk.
-#[derive(Clone, Copy)]
-pub enum Flush {
-    No,
-    /// If it can. Otherwise the sandbox's record says so.
-    Try,
-    Must,
-}
-
 /// What becomes of the VM after a capture that succeeded. After one that failed it runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Then {

@@ -130,7 +130,7 @@ impl Local {
     ) -> Result<()> {
         let Caller { node, owner, .. } = Caller::of(headers, &self.api).await?;
         let record = node.sandboxes.info(&owner, id)?;
-        let refusal = match cluster.check_welcome(&record, is_choosy) {
+        let refusal = match cluster.check_placement(&record, is_choosy) {
             _ if !record.is_paused() => return Ok(()),
             Err(refusal) => refusal,
             Ok(()) if is_unwanted => Error::Elsewhere(Elsewhere::Sandbox(id.to_owned())),

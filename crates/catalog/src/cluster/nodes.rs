@@ -26,11 +26,11 @@ pub struct NodeRow<R> {
 }
 
 impl Catalog {
-    /// Starts or renews a lease. False if a process other than `heir_of` has one on that name.
+    /// Starts or renews a lease. False if a process other than `predecessor` has one on that name.
     pub async fn renew(
         &self,
         lease: &Lease,
-        heir_of: &str,
+        predecessor: &str,
         is_open: bool,
         report: &impl Serialize,
     ) -> Result<bool> {
@@ -40,7 +40,7 @@ impl Catalog {
              WHERE nodes.token IN ($2, $6) OR nodes.until < now()",
         );
         let query = query.bind(&lease.node).bind(&lease.token).bind(lease.seconds).bind(is_open);
-        query.json(report)?.bind(heir_of).pace(Pace::Lease).changes().await
+        query.json(report)?.bind(predecessor).pace(Pace::Lease).changes().await
     }
 
     /// Forgets a node that holds no sandbox.

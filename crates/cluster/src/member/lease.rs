@@ -56,8 +56,8 @@ impl Member {
     pub(crate) async fn announce(&self, report: Option<Report>) -> Result<()> {
         let mut last = self.report.lock().await;
         *last = report.or(last.take());
-        let (is_open, heir_of) = (self.is_open.load(Relaxed), &self.membership.token);
-        if !self.catalog.renew(&self.lease, heir_of, is_open, &*last).await? {
+        let (is_open, predecessor) = (self.is_open.load(Relaxed), &self.membership.token);
+        if !self.catalog.renew(&self.lease, predecessor, is_open, &*last).await? {
             let name = self.name();
             return Err(Error::Invalid(format!(
                 "another node is called `{name}`: give each its own --node-name"

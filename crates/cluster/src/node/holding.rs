@@ -40,7 +40,7 @@ impl ClusterNode {
             match held.node.as_deref() {
                 Some(holder) if holder == this.member.name() => {}
                 Some(holder) => return Err(this.held_elsewhere(holder, &held).await?),
-                None => this.check_welcome(&held.record, is_choosy)?,
+                None => this.check_placement(&held.record, is_choosy)?,
             }
             this.claim(&held).await
         };
@@ -48,7 +48,7 @@ impl ClusterNode {
     }
 
     /// Fails if another node would do better for a sandbox that has no VM.
-    pub fn check_welcome(&self, record: &Record, is_choosy: bool) -> Result<()> {
+    pub fn check_placement(&self, record: &Record, is_choosy: bool) -> Result<()> {
         let needs = record.manifest.memory.as_ref().map(|memory| &memory.runtime);
         let fits =
             needs.is_none_or(|needs| self.services.hypervisor.host().misfit(needs).is_none());
