@@ -64,10 +64,12 @@ impl Tasks {
         async { answer.await.map_err(|_| Error::panicked())? }.boxed()
     }
 
-    /// For long work that no sandbox depends on: it is dropped when the node closes.
+    /// For long work that no sandbox depends on: it is dropped when the node closes. A panic in it
+    /// becomes an error, so that the caller still ends its build or forgets its cache entry.
     pub async fn until_closing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let stopping = || Err(Error::Unavailable("the node is stopping".to_owned()));
-        self.closing.run_until_cancelled(work).await.unwrap_or_else(stopping)
+        let stopping = || Error::Unavailable("the node is stopping".to_owned());
+        let ended = self.closing.run_until_cancelled(catch("a task", work)).await;
+        ended.ok_or_else(stopping)?.ok_or_else(Error::panicked)?
     }
 
     /// Runs a background loop of `part` until the node has closed, and again after each panic.
@@ -100,5 +102,16 @@ impl Tasks {
     /// Begins to time an operation.
     pub fn steps(&self, operation: &'static str) -> Steps {
         Steps::new(operation, self.stages.clone(), self.faults.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_in_long_work_is_its_error() {
+        let ended: Result<()> = Tasks::new(1, None).until_closing(async { panic!("a bug") }).await;
+        assert_eq!(ended.unwrap_err().to_string(), Error::panicked().to_string());
     }
 }
