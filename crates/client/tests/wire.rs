@@ -44,7 +44,7 @@ fn events(events: &[serde_json::Value], last: &[u8]) -> Vec<u8> {
 
 #[tokio::test]
 async fn listings_follow_their_pages() {
-    let page = |id| json!([{"snapshotID": id, "names": []}]).to_string();
+    let page = |id| json!([{"snapshotID": id, "names": [], "inRepository": true}]).to_string();
     let (url, requests) =
         server(vec![answer("200 OK\r\nx-next-token: a+b", page("1")), answer("200 OK", page("2"))]);
     let filter = SnapshotFilter { name: Some("n".into()), sandbox_id: None };

@@ -106,7 +106,7 @@ fn requests_can_be_repeated_and_bad_ones_are_refused() {
         assert!(ask("nonsense").contains("cannot understand a request"));
         assert!(ask(r#"{"version":2,"request":"new"}"#).contains("speaks version 1, not 2"));
         let attach = serde_json::json!({"version": 1, "request": {"attach": {
-            "key": 7, "name": "once", "layers": [node.base], "backend": "fuse",
+            "key": 7, "name": "once", "layers": [node.base], "backend": "fuse", "rate": {},
         }}});
         assert_eq!(ask(&attach.to_string()), ask(&attach.to_string()));
         let [disk] = blockd.adopt().await?.0.try_into().unwrap();
