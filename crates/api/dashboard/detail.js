@@ -12,7 +12,7 @@ import { closeTerminal, openTerminal } from "./terminal.js";
 
 const MOST_COMMANDS = 200;
 
-/** @type {import("./sandboxes.js").Glance | undefined} */
+/** @type {import("./sandboxes.js").SandboxOverview | undefined} */
 let shown;
 
 /**

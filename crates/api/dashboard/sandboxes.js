@@ -6,7 +6,7 @@ import { age, byId, field, fill, make } from "./dom.js";
 /**
  * @typedef {{sandboxID: string, owner: string, template: string, parentSandboxID?: string,
  *   nodeID?: string, state: string, startedAt: string, memoryMB: number,
- *   metadata: Record<string, string>}} Glance
+ *   metadata: Record<string, string>}} SandboxOverview
  */
 
 /** As in style.css. */
@@ -14,21 +14,21 @@ const ROW_PX = 28;
 const SPARE_ROWS = 10;
 const MOST_INDENTS = 6;
 
-/** @type {Glance[]} */
+/** @type {SandboxOverview[]} */
 let all = [];
-/** @type {{sandbox: Glance, depth: number}[]} */
+/** @type {{sandbox: SandboxOverview, depth: number}[]} */
 let rows = [];
-/** @type {Glance | undefined} */
+/** @type {SandboxOverview | undefined} */
 export let chosen;
 
-/** @param {Glance} sandbox */
+/** @param {SandboxOverview} sandbox */
 export function labels({ metadata }) {
   return Object.entries(metadata).map((pair) => pair.join("=")).join(" ");
 }
 
 /**
  * Each fork follows its source. A source that has ended, or is filtered out, keeps its row.
- * @param {Glance[]} sandboxes
+ * @param {SandboxOverview[]} sandboxes
  */
 function tree(sandboxes) {
   const known = new Map(all.map((it) => [it.sandboxID, it]));

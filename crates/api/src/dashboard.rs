@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use coppice_model::{OPERATOR, Page, Record, Selection};
-use coppice_protocol::watching::{Activity, Glance, RecentBuild, Stage};
+use coppice_protocol::watching::{Activity, RecentBuild, SandboxOverview, Stage};
 
 use crate::auth::{Caller, Operator};
 use crate::error::{ApiError, Result};
@@ -58,20 +58,22 @@ pub(crate) async fn file(Id(name): Id) -> Result<Response> {
     Ok((headers, text).into_response())
 }
 
-pub(crate) async fn overview(Caller { node, owner, .. }: Caller) -> Result<Json<Vec<Glance>>> {
+pub(crate) async fn overview(
+    Caller { node, owner, .. }: Caller,
+) -> Result<Json<Vec<SandboxOverview>>> {
     let wanted = Selection { owner: (owner != OPERATOR).then_some(owner), ..Selection::default() };
     let mut records = node.sandboxes.select(&wanted, Page::ALL).await?;
     records.sort_by_key(|record| std::cmp::Reverse(record.started_at));
-    Ok(Json(records.iter().map(|record| glance(record)).collect()))
+    Ok(Json(records.iter().map(|record| overview_of(record)).collect()))
 }
 
-fn glance(record: &Record) -> Glance {
+fn overview_of(record: &Record) -> SandboxOverview {
     let mut room = METADATA_SHOWN;
     let fits = |(key, value): &(&String, &String)| {
         room.checked_sub(key.len() + value.len() + 1).map(|left| room = left).is_some()
     };
     let shown = record.metadata.iter().filter(fits);
-    Glance {
+    SandboxOverview {
         sandbox_id: record.id.clone(),
         owner: record.owner.clone(),
         template: record.template_name.as_ref().unwrap_or(&record.template_id).clone(),

@@ -23,6 +23,11 @@ pub(crate) struct ApiError {
 
 pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
+/// Refuses a request with a 400, unless something `holds` of it.
+pub(crate) fn ensure(holds: bool, message: impl Into<String>) -> Result<()> {
+    if holds { Ok(()) } else { Err(ApiError::invalid(message)) }
+}
+
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), code: None, is_final: false, elsewhere: None }

@@ -17,15 +17,15 @@ impl<T: DeserializeOwned, S: Sync, const MAX: usize> FromRequest<S> for Body<T, 
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes =
-            axum::body::to_bytes(request.into_body(), MAX).await.map_err(|_| too_large(MAX))?;
-        parse(&bytes).map(Self)
+        parse(&read_body(request.into_body(), MAX).await?).map(Self)
     }
 }
 
-pub(crate) fn too_large(most: usize) -> ApiError {
-    let message = format!("the request body is cut short, or larger than {most} bytes");
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+pub(crate) async fn read_body(body: axum::body::Body, most: usize) -> Result<bytes::Bytes> {
+    axum::body::to_bytes(body, most).await.map_err(|_| {
+        let message = format!("the request body is cut short, or larger than {most} bytes");
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    })
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -17,7 +17,7 @@ use crate::Api;
 use crate::auth::Caller;
 use crate::builds::MAX_START;
 use crate::error::{ApiError, Result};
-use crate::extract::too_large;
+use crate::extract::read_body;
 
 /// What it means to send a request again.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,7 +79,7 @@ pub(crate) async fn once(
     let key = format!("{} {key}", route.as_str());
     let (head, body) = request.into_parts();
     let Caller { node, owner, .. } = Caller::of(&head.headers, &api).await?;
-    let body = to_bytes(body, MAX_START).await.map_err(|_| too_large(MAX_START))?;
+    let body = read_body(body, MAX_START).await?;
     let asked = Idempotency { key, request: fingerprint(head.uri.path(), &body) };
     let work = async move {
         let response = next.run(Request::from_parts(head, body.into())).await;

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::Caller;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, ensure};
 use crate::extract::Query;
 use crate::paging::{bounds, page};
 use crate::views;
@@ -72,9 +72,8 @@ pub(crate) async fn running_sandboxes(
     caller: Caller,
     Query(query): Query<SandboxQuery>,
 ) -> Result<Json<Vec<SandboxInfo>>> {
-    if query.limit.is_some() || query.next_token.is_some() || query.state.is_some() {
-        return Err(ApiError::invalid("limit, nextToken and state need GET /v2/sandboxes"));
-    }
+    let needs_v2 = query.limit.is_some() || query.next_token.is_some() || query.state.is_some();
+    ensure(!needs_v2, "limit, nextToken and state need GET /v2/sandboxes")?;
     let wanted = Selection { is_paused: Some(false), ..selection(&caller, &query).await? };
     let range = Page { ascending: query.order == Some(Order::Asc), ..Page::ALL };
     let records = caller.node.sandboxes.select(&wanted, range).await?;

@@ -12,8 +12,8 @@ use coppice_protocol::envd;
 use coppice_protocol::templates::BASE;
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, Result};
-use crate::pull::credentials;
+use crate::error::{ApiError, Result, ensure};
+use crate::images::credentials;
 use crate::{Options, idempotency};
 
 /// For the SDKs, which cannot send `checkpointSeconds`.
@@ -29,10 +29,6 @@ const MAX_PORTS: usize = 1024;
 /// In bytes: a domain with a port, and an image's name with its tag and digest.
 const MAX_HOST: usize = 300;
 const MAX_IMAGE: usize = 1024;
-
-fn ensure(holds: bool, message: impl Into<String>) -> Result<()> {
-    if holds { Ok(()) } else { Err(ApiError::invalid(message)) }
-}
 
 fn check_size(field: &str, map: &StringMap, (most, most_bytes): (usize, usize)) -> Result<()> {
     let (pairs, bytes) = (map.len(), map.iter().map(|(a, b)| a.len() + b.len()).sum::<usize>());

@@ -1,4 +1,4 @@
-//! The routes for the node itself.
+//! The routes for the node itself, its cluster and its API keys.
 
 use axum::Json;
 use axum::extract::State;
@@ -6,11 +6,12 @@ use axum::http::StatusCode;
 use coppice_model::{Elsewhere, Error};
 use coppice_protocol::api::{Drained, NodeInfo};
 use coppice_protocol::cluster::{Drain, Member};
+use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::storage::{Collect, Collected, NodeStorage};
 use serde_json::{Value, json};
 
-use crate::auth::{Caller, Operator};
+use crate::auth::{Caller, Operator, metrics_key};
 use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
 use crate::{Api, Cluster};
@@ -96,4 +97,24 @@ async fn stop_after(
         Ok(Json(drained))
     });
     task.await.map_err(Error::from)?
+}
+
+pub(crate) async fn create_key(
+    Operator(api): Operator,
+    Body(new): Body<NewKey>,
+) -> Result<(StatusCode, Json<Key>)> {
+    Ok((StatusCode::CREATED, Json(api.node.keys.create(new).await?)))
+}
+
+pub(crate) async fn list_keys(Operator(api): Operator) -> Result<Json<Vec<Key>>> {
+    Ok(Json(api.node.keys.list().await?))
+}
+
+pub(crate) async fn revoke_key(Operator(api): Operator, Id(name): Id) -> Result<StatusCode> {
+    api.node.keys.revoke(name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn key_for_metrics(Operator(api): Operator) -> Json<MetricsKey> {
+    Json(MetricsKey { key: metrics_key(&api.key) })
 }

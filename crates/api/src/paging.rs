@@ -8,7 +8,7 @@ use coppice_protocol::api::NEXT_TOKEN_HEADER;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, ensure};
 
 const MAX_PAGE: u16 = 100;
 
@@ -18,9 +18,7 @@ pub(crate) fn bounds<P: DeserializeOwned>(
     token: Option<&str>,
 ) -> Result<(u16, Option<P>)> {
     let size = limit.unwrap_or(MAX_PAGE);
-    if !(1..=MAX_PAGE).contains(&size) {
-        return Err(ApiError::invalid(format!("limit must be from 1 to {MAX_PAGE}")));
-    }
+    ensure((1..=MAX_PAGE).contains(&size), format!("limit must be from 1 to {MAX_PAGE}"))?;
     let Some(token) = token.filter(|token| !token.is_empty()) else { return Ok((size, None)) };
     let position =
         URL_SAFE_NO_PAD.decode(token).ok().and_then(|it| serde_json::from_slice(&it).ok());

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::auth::Caller;
 use crate::cluster::Others;
-use crate::error::{ApiError, Result};
+use crate::error::{Result, ensure};
 use crate::extract::{Id, Query};
 use crate::{listing, paging};
 
@@ -143,9 +143,7 @@ pub(crate) async fn latest_metrics(
     Query(ids): Query<Ids>,
 ) -> Result<Json<Value>> {
     let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
-    if ids.len() > MAX_IDS {
-        return Err(ApiError::invalid(format!("sandbox_ids may have {MAX_IDS} entries")));
-    }
+    ensure(ids.len() <= MAX_IDS, format!("sandbox_ids may have {MAX_IDS} entries"))?;
     let samples = async |id: &str| match others.call(Method::GET, id, "/metrics").await {
         Some(answer) => serde_json::from_slice(&answer.ok()?).ok(),
         None => node.sandboxes.metrics(&owner, id).await.ok(),

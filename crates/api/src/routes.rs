@@ -21,17 +21,16 @@ use coppice_protocol::storage::{
 };
 use coppice_protocol::templates::{Pull, Template};
 use coppice_protocol::volumes::{NewVolume, Volume};
-use coppice_protocol::watching::{Glance, RecentBuild, Stage};
+use coppice_protocol::watching::{RecentBuild, SandboxOverview, Stage};
 use serde_json::{Value, json};
 
 use crate::auth::Caller;
 use crate::error::ApiError;
 use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
-use crate::sweep::{self, ByMetadata};
 use crate::{
-    Api, builds, dashboard, idempotency, images, keys, metrics, node, pull, records, sandboxes,
-    templates, traffic, volumes,
+    Api, builds, dashboard, idempotency, images, metrics, node, records, sandboxes, templates,
+    traffic, volumes,
 };
 
 pub(crate) fn router(api: Api) -> Router {
@@ -73,7 +72,7 @@ fn sandbox_routes(r: &mut Routes) {
     r.add("POST /sandboxes-cold", sandboxes::create::<300>, "Create from an image").body::<NewSandbox>().gives::<Sandbox>(201);
     r.add("GET /v2/sandboxes", listing::sandboxes, "List sandboxes").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
     r.add("GET /sandboxes", listing::running_sandboxes, "List those that run").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
-    r.add("DELETE /sandboxes", sweep::kill_matching, "Kill by metadata").query::<ByMetadata>().gives::<Killed>(200);
+    r.add("DELETE /sandboxes", sandboxes::kill_matching, "Kill by metadata").query::<sandboxes::ByMetadata>().gives::<Killed>(200);
     r.add("GET /sandboxes/{id}", sandboxes::info, "Describe a sandbox").gives::<SandboxInfo>(200);
     r.add("DELETE /sandboxes/{id}", sandboxes::kill, "Kill a sandbox").ends(204);
     for route in ["POST /v2/sandboxes/{id}/connect", "POST /sandboxes/{id}/connect"] {
@@ -113,8 +112,8 @@ fn template_routes(r: &mut Routes) {
     r.add("GET /templates/{id}/tags", templates::tags, "List its tags").gives::<Vec<Tag>>(200);
     r.add("POST /templates/tags", templates::assign_tags, "Tag a build").body::<AssignTags>().gives::<Tagged>(201);
     r.add("DELETE /templates/tags", templates::remove_tags, "Remove tags").body::<RemoveTags>().ends(204);
-    r.add("POST /templates/pull", pull::from_registry, "Make a template of a registry's image").body::<Pull>().ends(200);
-    r.add("POST /templates/import", pull::from_body, "Make a template of the image in the body").query::<Pull>().bytes().ends(200);
+    r.add("POST /templates/pull", images::from_registry, "Make a template of a registry's image").body::<Pull>().ends(200);
+    r.add("POST /templates/import", images::from_body, "Make a template of the image in the body").query::<Pull>().bytes().ends(200);
     r.add("POST /images/convert", images::convert, "Convert an image ahead of time").body::<Convert>().gives::<Converted>(200);
     r.add("POST /images/push", images::push, "Publish a disk as an overlaybd image").body::<Push>().gives::<Pushed>(200);
     r.add("POST /v3/templates", builds::reserve, "Reserve a build").body::<NewBuild>().gives::<Reserved>(202);
@@ -157,12 +156,12 @@ fn node_routes(r: &mut Routes) {
     r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);
     r.add("GET /node/memory", node::memory, "Memory, and the pressure on it").gives::<NodeMemory>(200);
     r.add("GET /node/storage", node::storage, "Where the space went").gives::<NodeStorage>(200);
-    r.add("GET /node/metrics-key", keys::for_metrics, "The key that can only read /metrics").gives::<MetricsKey>(200);
+    r.add("GET /node/metrics-key", node::key_for_metrics, "The key that can only read /metrics").gives::<MetricsKey>(200);
     r.add("POST /node/gc", node::collect, "Free what nothing uses").body::<Collect>().gives::<Collected>(200);
     r.add("POST /node/drain", node::drain, "Pause everything and stop").gives::<Drained>(200);
-    r.add("POST /keys", keys::create, "Create a key").body::<NewKey>().gives::<Key>(201);
-    r.add("GET /keys", keys::list, "List keys").gives::<Vec<Key>>(200);
-    r.add("DELETE /keys/{name}", keys::revoke, "Revoke a key").ends(204);
+    r.add("POST /keys", node::create_key, "Create a key").body::<NewKey>().gives::<Key>(201);
+    r.add("GET /keys", node::list_keys, "List keys").gives::<Vec<Key>>(200);
+    r.add("DELETE /keys/{name}", node::revoke_key, "Revoke a key").ends(204);
     for route in ["GET /secrets", "POST /secrets", "GET /secrets/{id}", "POST /secrets/{id}", "DELETE /secrets/{id}"] {
         let refuse = async |_: Caller| ApiError::invalid("secrets are not supported: they serve only header injection, which is refused too");
         r.add(route, refuse, "Refused");
@@ -173,7 +172,7 @@ fn node_routes(r: &mut Routes) {
 fn watching_routes(r: &mut Routes) {
     r.add("GET /dashboard", dashboard::page, "The dashboard").keyless(None).ends(200);
     r.add("GET /dashboard/{file}", dashboard::file, "One of its files").keyless(None).ends(200);
-    r.add("GET /overview", dashboard::overview, "Every sandbox, in brief").gives::<Vec<Glance>>(200);
+    r.add("GET /overview", dashboard::overview, "Every sandbox, in brief").gives::<Vec<SandboxOverview>>(200);
     r.add("GET /node/builds", dashboard::builds, "The builds of the last hour").gives::<Vec<RecentBuild>>(200);
     r.add("GET /node/stages", dashboard::stages, "Latency by stage").gives::<Vec<Stage>>(200);
     r.add("GET /metrics", metrics::scrape, "Metrics for Prometheus").ends(200);

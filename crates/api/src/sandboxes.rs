@@ -1,24 +1,29 @@
-//! The routes that act on one sandbox.
+//! The routes that act on sandboxes.
 
 use axum::Json;
 use axum::extract::Request;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::IntoResponse;
-use coppice_model::Wanted;
+use coppice_model::{Error, Page, Selection, Wanted};
 use coppice_orchestrator::{Command, Resume};
 use coppice_protocol::api::{
-    Connect, Fork, Forked, Network, NewSandbox, NewSnapshot, Pause, Refresh, Rollback, Sandbox,
-    SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
+    Connect, Fork, Forked, Killed, Network, NewSandbox, NewSnapshot, Pause, Refresh, Rollback,
+    Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
 };
+use futures_util::{StreamExt, stream};
 use hyper_util::rt::TokioIo;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use crate::auth::Caller;
-use crate::error::{ApiError, Result};
-use crate::extract::{Body, Id};
-use crate::{new_sandbox, views};
+use crate::cluster::Others;
+use crate::error::{ApiError, Result, ensure};
+use crate::extract::{Body, Id, Query};
+use crate::{listing, new_sandbox, views};
 
 /// The lifetime of a connected or forked sandbox whose request names none.
 const DEFAULT_TIMEOUT: u32 = 300;
+const PARALLEL_KILLS: usize = 64;
 
 type Answer<T> = Result<(StatusCode, Json<T>)>;
 
@@ -47,6 +52,43 @@ pub(crate) async fn info(
 pub(crate) async fn kill(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<StatusCode> {
     node.sandboxes.kill(&owner, &id).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ByMetadata {
+    metadata: String,
+}
+
+pub(crate) async fn kill_matching(
+    Caller { node, owner, .. }: Caller,
+    others: Others,
+    Query(query): Query<ByMetadata>,
+) -> Result<Json<Killed>> {
+    let pairs = listing::metadata(&query.metadata);
+    ensure(!pairs.is_empty(), "metadata must have at least one pair")?;
+    let wanted = Selection { metadata: pairs, ..Selection::all_of(&owner) };
+    let records = node.sandboxes.select(&wanted, Page { ascending: true, ..Page::ALL }).await?;
+    let ids: Vec<_> = records.iter().map(|record| record.id.clone()).collect();
+    // In a task, so that a client that hangs up does not leave half of them.
+    let task = tokio::spawn(async move {
+        let kill = async |id: &str| match others.call(Method::DELETE, id, "").await {
+            Some(answer) => answer.map(drop),
+            None => Ok(node.sandboxes.kill(&owner, id).await?),
+        };
+        let kills: Vec<_> = ids.iter().map(|id| kill(id)).collect();
+        let results: Vec<_> = stream::iter(kills).buffered(PARALLEL_KILLS).collect().await;
+        let mut outcome = Killed::default();
+        for (id, result) in ids.into_iter().zip(results) {
+            match result {
+                Ok(()) => outcome.killed.push(id),
+                Err(error) if error.status == StatusCode::NOT_FOUND => {}
+                Err(error) => drop(outcome.failed.insert(id, error.message)),
+            }
+        }
+        Json(outcome)
+    });
+    Ok(task.await.map_err(Error::from)?)
 }
 
 pub(crate) async fn connect(
@@ -97,9 +139,8 @@ pub(crate) async fn tunnel(
     Id((id, port)): Id<(String, u16)>,
     request: Request,
 ) -> Result<impl IntoResponse> {
-    if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != "tcp") {
-        return Err(ApiError::invalid("this route needs HTTP/1.1 and `Upgrade: tcp`"));
-    }
+    let is_tcp = request.headers().get(header::UPGRADE).is_some_and(|protocol| protocol == "tcp");
+    ensure(is_tcp, "this route needs HTTP/1.1 and `Upgrade: tcp`")?;
     let conflict = |why: &str| ApiError::new(StatusCode::CONFLICT, format!("sandbox {id}: {why}"));
     let status = node.sandboxes.services.table.owned(&owner, &id)?;
     let link = node.sandboxes.reach(&status).await?.ok_or_else(|| conflict("it is paused"))?;

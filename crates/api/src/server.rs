@@ -67,7 +67,7 @@ pub(crate) enum Part {
     /// It answers its client.
     Whole,
     /// It answers another member of the cluster.
-    Errand,
+    Routed,
     /// It is a node, and passes it on, perhaps to itself.
     Passing,
     Gateway,

@@ -134,7 +134,7 @@ fn take_route(response: &mut Response, part: Part) -> Option<String> {
     let told = response.headers_mut().remove(ROUTE);
     let told = told.filter(|_| matches!(part, Part::Gateway | Part::Passing));
     let route = response.extensions_mut().remove::<Route>().map(|route| route.0);
-    let to_tell = route.as_ref().filter(|_| part == Part::Errand).and_then(|it| it.parse().ok());
+    let to_tell = route.as_ref().filter(|_| part == Part::Routed).and_then(|it| it.parse().ok());
     response.headers_mut().extend(to_tell.map(|value: HeaderValue| (ROUTE, value)));
     route.or_else(|| Some(told?.to_str().ok()?.to_owned()))
 }

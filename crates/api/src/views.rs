@@ -34,10 +34,6 @@ pub(crate) fn sandbox(record: &Record, options: &Options) -> Sandbox {
     }
 }
 
-fn state(record: &Record) -> State {
-    if record.is_paused() { State::Paused } else { State::Running }
-}
-
 /// Without the token.
 pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>) -> SandboxInfo {
     let Record { manifest, policy, .. } = record;
@@ -51,7 +47,7 @@ pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>
         client_id: CLIENT_ID.to_owned(),
         envd_version: envd::VERSION.to_owned(),
         envd_access_token: None,
-        state: state(record),
+        state: if record.is_paused() { State::Paused } else { State::Running },
         started_at: record.started_at,
         end_at: record.end_at,
         cpu_count: manifest.machine.cpus,

@@ -5,24 +5,22 @@
 //! under the node's lease. A [`ClusterNode`] acts on the node's sandboxes to keep that true. A
 //! [`Front`] carries requests.
 
-mod errand;
 mod front;
 mod hops;
 mod member;
 mod membership;
 mod migrate;
 mod node;
-mod peers;
 mod report;
+mod routed;
 mod socket;
 
-pub use errand::{Errand, Task, refer};
 pub use front::{Front, Route, RoutingError, origin};
 pub use hops::{splice, strip_hop_headers};
-pub use member::{Member, put_record};
-pub use membership::{Joining, KEY_SETTING};
+pub use member::{Member, Peers, put_record};
+pub use membership::{Joining, KEY_SETTING, check_operator_key};
 pub use migrate::{Migrated, migrate};
 pub use node::ClusterNode;
-pub use peers::Peers;
 pub use report::Report;
+pub use routed::{Routed, Task, refer};
 pub use socket::Socket;

@@ -11,6 +11,19 @@ use serde::{Deserialize, Serialize};
 /// The setting in which a cluster's catalog has the operator's key.
 pub const KEY_SETTING: &str = "api-key";
 
+/// Refuses a team's key as the operator's. The CLI reads the same variable, so a shell may have one
+/// in it.
+pub async fn check_operator_key(catalog: &Catalog, key: &str) -> Result<()> {
+    let hash = ids::digest(key);
+    match catalog.keys().await?.into_iter().find(|team| team.hash == hash) {
+        Some(team) => Err(Error::Invalid(format!(
+            "COPPICE_API_KEY holds the key `{}`, which would become the operator's: unset it",
+            team.name
+        ))),
+        None => Ok(()),
+    }
+}
+
 #[derive(Clone)]
 pub struct Joining {
     /// A `postgres://` URL.

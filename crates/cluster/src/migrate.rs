@@ -13,7 +13,7 @@ use coppice_store::{DataDir, Storage, open_repository};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::member::put_record;
-use crate::membership::{self, Joining, KEY_SETTING, Membership};
+use crate::membership::{self, Joining, KEY_SETTING, Membership, check_operator_key};
 
 const COPIES_IN_FLIGHT: usize = 4;
 /// Every node makes its own, and the cluster's stays.
@@ -23,12 +23,6 @@ pub struct Migrated {
     pub node: String,
     pub layers: usize,
     pub sandboxes: usize,
-}
-
-struct Sides<'a> {
-    dir: LayerDir,
-    own: (&'a Catalog, Option<&'a Repository>),
-    shared: (&'a Catalog, &'a Repository),
 }
 
 /// `store` and the operator's `key` become the cluster's, if it has none yet.
@@ -47,6 +41,7 @@ pub async fn migrate(
     }
     membership::name(joining)?;
     let own = data_dir.open_catalog(None).await?;
+    check_operator_key(&own, key).await?;
     let mut sandboxes: Vec<(Record, Vec<u8>)> = Vec::new();
     while let after = sandboxes.last().map_or("", |(last, _)| &last.id)
         && let page = own.sandboxes(after).await?
@@ -59,6 +54,7 @@ pub async fn migrate(
         return Err(Error::Conflict(why.into()));
     }
     let shared = Catalog::connect(&joining.catalog).await?;
+    check_operator_key(&shared, key).await?;
     let mut clashes = shared.clashes(&own).await?;
     clashes.retain(|name| name != BASE);
     // An earlier move may have been cut short, and the sandbox used since, on either side.
@@ -88,9 +84,9 @@ pub async fn migrate(
     let membership = Membership::enrol(&data_dir, &shared, joining).await?;
 
     let dir = LayerDir::open(folder.join("layers"))?;
-    let (sides, layers) =
-        (Sides { dir, own: (&own, old.as_deref()), shared: (&shared, &new) }, own.used().await?);
-    let copies: Vec<_> = layers.iter().map(|&layer| sides.copy(layer)).collect();
+    let (from, to) = ((&own, old.as_deref()), (&shared, &*new));
+    let layers = own.used().await?;
+    let copies: Vec<_> = layers.iter().map(|&layer| copy_layer(&dir, from, to, layer)).collect();
     let copied: Vec<_> = stream::iter(copies).buffered(COPIES_IN_FLIGHT).try_collect().await?;
     // Listed only now, or a long move's first objects would be freed before their records came.
     for (&layer, object) in layers.iter().zip(copied) {
@@ -108,29 +104,31 @@ pub async fn migrate(
     Ok(Migrated { node: membership.node, layers: layers.len(), sandboxes: sandboxes.len() })
 }
 
-impl Sides<'_> {
-    /// Nothing for a layer that is read from a registry.
-    async fn copy(&self, layer: LayerId) -> Result<Option<Object>> {
-        let ((own, old), (shared, new)) = (self.own, self.shared);
-        let object = |(digest, size, stored_size)| Object { digest, size, stored_size };
-        if let Some(row) = shared.object(layer).await? {
-            shared.vouch(&[layer]).await?;
-            return Ok(Some(object(row)));
-        }
-        let step = format!("copy layer {layer}");
-        if let Some((old, object)) = old.zip(own.object(layer).await?.map(object)) {
-            if old.location.to_string() != new.location.to_string() {
-                shared.remove_garbage(&object.digest).await?;
-                new.copy(old, &object).await.step(step)?;
-            }
-            return Ok(Some(object));
-        }
-        if !self.dir.is_whole(layer) && own.without_copy(&[layer]).await?.is_empty() {
-            return Ok(None);
-        }
-        let digest = Repository::digest(&self.dir, layer).await.step(&step)?;
-        shared.remove_garbage(&digest).await?;
-        let file = File::open(self.dir.file(layer)).step(&step)?;
-        new.put(file, digest).await.map(Some).step(step)
+/// Nothing for a layer that is read from a registry.
+async fn copy_layer(
+    dir: &LayerDir,
+    (own, old): (&Catalog, Option<&Repository>),
+    (shared, new): (&Catalog, &Repository),
+    layer: LayerId,
+) -> Result<Option<Object>> {
+    let object = |(digest, size, stored_size)| Object { digest, size, stored_size };
+    if let Some(row) = shared.object(layer).await? {
+        shared.vouch(&[layer]).await?;
+        return Ok(Some(object(row)));
     }
+    let step = format!("copy layer {layer}");
+    if let Some((old, object)) = old.zip(own.object(layer).await?.map(object)) {
+        if old.location.to_string() != new.location.to_string() {
+            shared.remove_garbage(&object.digest).await?;
+            new.copy(old, &object).await.step(step)?;
+        }
+        return Ok(Some(object));
+    }
+    if !dir.is_whole(layer) && own.without_copy(&[layer]).await?.is_empty() {
+        return Ok(None);
+    }
+    let digest = Repository::digest(dir, layer).await.step(&step)?;
+    shared.remove_garbage(&digest).await?;
+    let file = File::open(dir.file(layer)).step(&step)?;
+    new.put(file, digest).await.map(Some).step(step)
 }

@@ -55,7 +55,8 @@ pub enum Activity {
 /// Each entry of `GET /overview`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Glance {
+#[schemars(rename = "Glance")]
+pub struct SandboxOverview {
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
     pub owner: String,

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use coppice_layers::{CachedFile, LayerDir, LayerId, chunks_of};
+use coppice_protocol::storage;
 use parking_lot::Mutex;
 
 use crate::ledger::Ledger;
@@ -21,12 +22,6 @@ pub struct Limits {
     pub bytes: u64,
     /// How long a read is tried again before it fails.
     pub patience: Duration,
-}
-
-pub struct Usage {
-    pub cached_bytes: u64,
-    /// Since the cache was opened, after any decompression.
-    pub fetched_bytes: u64,
 }
 
 pub struct Cache {
@@ -107,8 +102,10 @@ impl Cache {
         if goal < held { self.evict(goal).await } else { Ok(()) }
     }
 
-    pub fn usage(&self) -> Usage {
-        Usage { cached_bytes: self.ledger.lock().bytes, fetched_bytes: self.fetched.load(Relaxed) }
+    /// Fetched bytes count since the cache was opened, after any decompression.
+    pub fn usage(&self) -> storage::Cache {
+        let (bytes, fetched_bytes) = (self.ledger.lock().bytes, self.fetched.load(Relaxed));
+        storage::Cache { bytes, limit_bytes: self.limits.bytes, fetched_bytes }
     }
 
     pub(crate) fn owner(&self) -> io::Result<Arc<dyn Owner>> {
@@ -153,7 +150,7 @@ impl Cache {
         ranges: Vec<Range<u64>>,
     ) -> io::Result<()> {
         tracing::warn!(%layer, ?ranges, "a cached layer is damaged, and is fetched again");
-        self.remotes.lock().get(&layer).into_iter().for_each(|remote| remote.doubt());
+        self.remotes.lock().get(&layer).into_iter().for_each(|remote| remote.note_damage());
         let (cache, _turn) = (self.clone(), self.turn.lock().await);
         blocking(move || cache.punch(layer, ranges.iter().map(chunks_of).collect())).await
     }

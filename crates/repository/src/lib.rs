@@ -20,7 +20,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use coppice_layers::LayerId;
 
-pub use cache::{Cache, Limits, Usage};
+pub use cache::{Cache, Limits};
 pub use location::Location;
 pub use repository::{Object, Repository};
 pub use trace::{Recording, Trace};
@@ -31,7 +31,7 @@ pub trait Blob: Send + Sync {
     /// `NotFound` is final. After any other error the read is tried again.
     async fn read(&self, bytes: Range<u64>) -> io::Result<Bytes>;
     /// Some of what it gave was damaged.
-    fn doubt(&self) {}
+    fn note_damage(&self) {}
 }
 
 /// What a cache needs to know of the node around it.

@@ -38,8 +38,8 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
-    pub(crate) fn doubt(&self) {
-        self.found.get().into_iter().for_each(|(_, blob)| blob.doubt());
+    pub(crate) fn note_damage(&self) {
+        self.found.get().into_iter().for_each(|(_, blob)| blob.note_damage());
     }
 }
 

@@ -177,7 +177,7 @@ async fn damage_is_fetched_again_and_never_read() {
     for offset in [9 << 20, node.size - 20_000, node.size - 4090] {
         file.write_all_at(&[7; 100], offset).unwrap();
         let node = node.restart().await;
-        assert!(node.cache.usage().cached_bytes >= SIZE);
+        assert!(node.cache.usage().bytes >= SIZE);
         node.read(0..32).await.unwrap();
     }
 

@@ -76,8 +76,7 @@ impl Store {
             // Each chain, with where a run begins that is worth merging for its space.
             let mut work = Vec::new();
             for (layers, is_written) in chains {
-                let wasteful = if is_written { this.wasteful(&layers).await? } else { None };
-                let freeing = wasteful.map(|run| layers.len() - run.len());
+                let freeing = if is_written { this.wasteful(&layers).await? } else { None };
                 if freeing.is_some() || layers.len() > TIDY {
                     work.push((layers, freeing));
                 }
@@ -126,21 +125,17 @@ impl Store {
         Ok(layers.iter().zip(&holders).rposition(is_shared).map_or(0, |shared| shared + 1))
     }
 
-    /// The part of a disk's chain to merge for the space that this frees, if any.
-    async fn wasteful<'a>(&self, layers: &'a [LayerId]) -> Result<Option<&'a [LayerId]>> {
+    /// Where the part of a disk's chain begins that is worth merging for the space that this frees.
+    async fn wasteful(&self, layers: &[LayerId]) -> Result<Option<usize>> {
         let below_top = layers.iter().rev().skip(1);
         // Most chains are small, and cost no query.
         if below_top.flat_map(|&it| self.local.stored_bytes(it)).sum::<u64>() < LEAST_FREED {
             return Ok(None);
         }
-        let own = &layers[self.first_unshared(layers).await?..];
-        let (dir, ids) = (self.dir.clone(), own.to_vec());
-        Ok(blocking(move || plan_to_free(&dir, &ids)).await?.map(|start| &own[start..]))
+        let first = self.first_unshared(layers).await?;
+        let (dir, own) = (self.dir.clone(), layers[first..].to_vec());
+        Ok(blocking(move || plan_to_free(&dir, &own)).await?.map(|start| first + start))
     }
-}
-
-fn is_overlong(chain: &Chain) -> bool {
-    chain.layers.len() - chain.base > LONGEST
 }
 
 /// The layers that may be merged, of each chain that has many or may hold deleted data. With
@@ -148,7 +143,8 @@ fn is_overlong(chain: &Chain) -> bool {
 fn untidy(manifest: &Manifest) -> Vec<(Vec<LayerId>, bool)> {
     // Merging layers that are mapped costs the next restore its warm view.
     let memory = manifest.memory.iter().map(|memory| {
-        let floor = if is_overlong(&memory.chain) { memory.chain.base } else { memory.mapped };
+        let is_overlong = memory.chain.layers.len() - memory.chain.base > LONGEST;
+        let floor = if is_overlong { memory.chain.base } else { memory.mapped };
         (&memory.chain.layers[floor..], false)
     });
     let written = [true].into_iter().chain(manifest.drives.iter().map(|drive| !drive.read_only));

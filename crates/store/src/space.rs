@@ -5,7 +5,7 @@ use std::path::Path;
 
 use coppice_catalog::Holder;
 use coppice_model::{Context, Result};
-use coppice_protocol::storage::{Cache, Local, NodeStorage, Registries, Repository};
+use coppice_protocol::storage::{Local, NodeStorage, Registries, Repository};
 use coppice_tasks::blocking;
 
 use crate::data_dir::DataDir;
@@ -56,14 +56,10 @@ impl Store {
             Result::Ok(local)
         };
         let (local, totals) = (blocking(measure).await?, self.catalog.totals().await?);
-        let (usage, unsent) = (self.cache.usage(), self.outbox.unsent.borrow());
+        let (cache, unsent) = (self.cache.usage(), self.outbox.unsent.borrow());
         Ok(NodeStorage {
             local_bytes: local,
-            cache: Cache {
-                bytes: usage.cached_bytes,
-                limit_bytes: self.cache.limits.bytes,
-                fetched_bytes: usage.fetched_bytes,
-            },
+            cache,
             repository: self.repository.as_ref().map(|repository| Repository {
                 location: repository.location.to_string(),
                 layers: totals.objects,

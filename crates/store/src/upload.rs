@@ -58,7 +58,10 @@ impl Store {
             for _ in 0..UPLOADS_IN_FLIGHT {
                 self.tasks.start_loop("an upload", self, Self::keep_uploading);
             }
-            self.resume_copies().await?;
+            // An earlier run of the node did not finish these copies.
+            for layer in self.catalog.saved_and_only_in_registries().await? {
+                self.copy_from_registries_later(vec![layer]);
+            }
         }
         self.cache.trim().await.step("bring the cache within its bound")
     }
@@ -238,14 +241,6 @@ impl Store {
                 pause = (2 * pause).min(COPY_PAUSE.end);
             }
         }));
-    }
-
-    /// Takes up the copies that an earlier run of the node did not finish.
-    pub async fn resume_copies(self: &Arc<Self>) -> Result<()> {
-        for layer in self.catalog.saved_and_only_in_registries().await? {
-            self.copy_from_registries_later(vec![layer]);
-        }
-        Ok(())
     }
 
     /// Tells which of `manifests` would outlive this node's disk, and a registry's copy. Without a

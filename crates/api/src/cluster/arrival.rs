@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use coppice_cluster::{ClusterNode, Errand, Front, Task, refer};
+use coppice_cluster::{ClusterNode, Front, Routed, Task, refer};
 use coppice_model::{Elsewhere, Error};
 use coppice_orchestrator::Command;
 use coppice_protocol::cluster::NODE_HEADER;
@@ -30,8 +30,8 @@ impl Local {
         mut request: Request,
     ) -> Response {
         let (node, name) = (&self.api.node, cluster.member.name());
-        let errand = match front.errand(request.headers_mut()) {
-            Some(Some(errand)) => errand,
+        let routed = match front.take_routed(request.headers_mut()) {
+            Some(Some(routed)) => routed,
             Some(None) => {
                 let refusal = "that is not this cluster's secret";
                 return ApiError::new(StatusCode::UNAUTHORIZED, refusal).into_response();
@@ -46,13 +46,13 @@ impl Local {
         };
         // Whether its client used TLS is in a header.
         request.extensions_mut().remove::<Secure>();
-        let mut response = self.run_errand(cluster, &errand, request).await.into_response();
+        let mut response = self.answer_routed(cluster, &routed, request).await.into_response();
         // What does not fit here is passed on only while there is hope of a node that it does.
         let is_misfit =
             matches!(response.status(), StatusCode::CONFLICT | StatusCode::INSUFFICIENT_STORAGE);
-        let is_final = is_misfit && !(errand.origin.is_some() && errand.is_choosy);
+        let is_final = is_misfit && !(routed.origin.is_some() && routed.is_choosy);
         let elsewhere = response.extensions_mut().remove::<Elsewhere>().filter(|_| !is_final);
-        if let (Some(origin), StatusCode::CREATED) = (errand.origin, response.status()) {
+        if let (Some(origin), StatusCode::CREATED) = (routed.origin, response.status()) {
             cluster.note_start(origin);
         }
         refer(response.headers_mut(), elsewhere.as_ref());
@@ -63,44 +63,44 @@ impl Local {
     }
 
     pub(crate) fn part_as_member(request: &Request) -> Part {
-        match Front::is_errand(request.headers()) {
-            true => Part::Errand,
+        match Front::is_routed(request.headers()) {
+            true => Part::Routed,
             false if is_about_this_node(request) => Part::Whole,
             false => Part::Passing,
         }
     }
 
-    async fn run_errand(
+    async fn answer_routed(
         &self,
         cluster: &Arc<ClusterNode>,
-        errand: &Errand,
+        routed: &Routed,
         mut request: Request,
     ) -> Result<Response> {
         let (node, refusal) =
             (&self.api.node, || Err(Error::Elsewhere(Elsewhere::Any(None)).into()));
         let wish = request.headers_mut().remove(NODE_HEADER);
-        let is_new = errand.origin.is_some() || matches!(errand.task, Some(Task::Fork));
-        if errand.to != cluster.member.name()
+        let is_new = routed.origin.is_some() || matches!(routed.task, Some(Task::Fork));
+        if routed.to != cluster.member.name()
             || is_new
                 && (!node.store.ownership.takes_work()
-                    || errand.is_choosy && !node.capacity.has_room())
+                    || routed.is_choosy && !node.capacity.has_room())
         {
             return refusal();
         }
-        if let Some(id) = &errand.sandbox {
+        if let Some(id) = &routed.sandbox {
             let (is_kill, is_resume) = match (request.method(), &segments(&request)[..]) {
                 (&Method::DELETE, ["sandboxes", _]) => (true, false),
                 (&Method::POST, ["sandboxes", _, "connect" | "resume"]) => (false, true),
                 _ => (false, false),
             };
-            match cluster.hold(id, errand.is_choosy).await {
+            match cluster.hold(id, routed.is_choosy).await {
                 // What a node that is away has can be killed, and has a record.
                 Err(Error::Unavailable(_)) if is_kill || is_history(&request) => {}
                 held => held?,
             }
             if is_resume {
                 let is_unwanted = wish.is_some_and(|wish| wish != cluster.member.name());
-                self.yield_if_better(cluster, id, request.headers(), is_unwanted, errand.is_choosy)
+                self.yield_if_better(cluster, id, request.headers(), is_unwanted, routed.is_choosy)
                     .await?;
             }
         } else if let Some(target @ (By::Signature, _)) = target::of(node, &request).await {
@@ -113,8 +113,8 @@ impl Local {
             }
             return Ok(proxy::forward(node, target, request).await);
         }
-        match &errand.task {
-            Some(task) => self.perform(cluster, task, errand, request).await,
+        match &routed.task {
+            Some(task) => self.perform(cluster, task, routed, request).await,
             None => Ok(self.dispatch(request).await),
         }
     }
@@ -148,7 +148,7 @@ impl Local {
         &self,
         cluster: &Arc<ClusterNode>,
         task: &Task,
-        errand: &Errand,
+        routed: &Routed,
         request: Request,
     ) -> Result<Response> {
         let node = &self.api.node;
@@ -160,7 +160,7 @@ impl Local {
             Task::Probe(None) => ().into_response(),
             Task::Hold => {
                 let status =
-                    node.sandboxes.status(errand.sandbox.as_deref().unwrap_or_default())?;
+                    node.sandboxes.status(routed.sandbox.as_deref().unwrap_or_default())?;
                 node.sandboxes.run(&status.record, Command::Wait).await?.into_response()
             }
             Task::Lend(layer, bytes) => match node.store.cache.lend(*layer, bytes.clone()).await {

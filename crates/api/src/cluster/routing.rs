@@ -1,6 +1,6 @@
 //! Tells from a client's request which node it is for.
 
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderValue, Method};
 use axum::response::Response;
@@ -9,7 +9,7 @@ use coppice_protocol::cluster::NODE_HEADER;
 use serde::Deserialize;
 
 use crate::error::{ApiError, Result};
-use crate::extract::{MAX_BODY, boxed, too_large};
+use crate::extract::{MAX_BODY, boxed, read_body};
 use crate::server::Secure;
 use crate::{idempotency, target};
 
@@ -74,8 +74,7 @@ pub(super) async fn pass_on(
     let route = match route(&request) {
         Some(route) => route,
         None => {
-            let body = to_bytes(std::mem::take(request.body_mut()), MAX_BODY).await;
-            let body = body.map_err(|_| too_large(MAX_BODY))?;
+            let body = read_body(std::mem::take(request.body_mut()), MAX_BODY).await?;
             let source: Source = serde_json::from_slice(&body).unwrap_or_default();
             *request.body_mut() = body.into();
             let label = source.metadata.and_then(|labels| labels.image);

@@ -65,15 +65,17 @@ impl Action for Inspect {
             return Ok(());
         }
         let refused = report.refused.iter().map(|(target, count)| format!("{target} ({count})"));
+        let refused = refused.reduce(|list, next| format!("{list}, {next}"));
+        let image = report.summary.image_digest.as_deref();
         let word = |is_so| if is_so { "yes" } else { "no" };
         let lines = [
-            format!("Image:           {}", report.summary.image_digest.as_deref().unwrap_or("")),
+            format!("Image:           {}", image.unwrap_or("none")),
             format!("OOM kills:       {}", report.oom_kills),
             format!("Disk full:       {}", word(report.disk_full)),
             format!("Host disk full:  {}", word(report.host_disk_full)),
             format!("Unresponsive:    {}", word(report.unresponsive)),
             format!("Stalled by host: {} ms", report.stalled_ms),
-            format!("Refused:         {}", refused.collect::<Vec<_>>().join(", ")),
+            format!("Refused:         {}", refused.as_deref().unwrap_or("none")),
             format!("Truncated:       {}", word(report.truncated)),
         ];
         print(format!("\n{}\n\n", lines.map(|line| crate::output::sanitise(&line)).join("\n")))

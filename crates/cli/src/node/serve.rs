@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use coppice_api::{Api, Cluster};
-use coppice_cluster::{ClusterNode, Front, KEY_SETTING};
+use coppice_cluster::{ClusterNode, Front, KEY_SETTING, check_operator_key};
 use coppice_orchestrator::Config;
 use coppice_store::DataDir;
 
@@ -59,12 +59,7 @@ impl Serve {
         let stop = stop_on_signal()?;
         let (node, cluster) = super::open(data_dir, config, joining.as_ref()).await?;
         let joined = async {
-            // The CLI reads the same variable, so a shell may have a team's key in it.
-            if let Some(team) = node.sandboxes.services.keys.owner_of(key.as_bytes()).await {
-                bail!(
-                    "{KEY_VARIABLE} holds the key `{team}`, which would become the operator's: unset it"
-                );
-            }
+            check_operator_key(&node.store.catalog, &key).await?;
             join(cluster, &folder, &mut key).await
         };
         let cluster = match joined.await {
@@ -99,8 +94,8 @@ async fn join(
         write_line(folder, DataDir::KEY_FILE, key)?;
     }
     let front = Front::open(catalog.clone(), Some(name.to_owned())).await?;
-    node.meet(front.as_peers()).await;
-    front.refresh().await?;
+    node.meet(front.clone()).await;
+    front.refresh(None).await?;
     tracing::info!("joined the cluster as {name}");
     Ok(Some(Cluster { front, node }))
 }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use coppice_protocol::cluster::NodeState;
 use futures_util::{StreamExt, stream};
 
-use super::view::Peer;
-use super::view::promptly;
+use super::view::{Peer, promptly};
 use super::{Front, Result};
 
 /// Up to twice as many are remembered.
@@ -47,23 +46,18 @@ impl Front {
     pub(crate) async fn locate(&self, sandbox: &str) -> Result<Place> {
         let known = {
             let Directory { young, old } = &*self.directory.lock();
-            young
-                .get(sandbox)
-                .or(old.get(sandbox))
-                .and_then(|it| self.view.peers().get(it).cloned())
+            young.get(sandbox).or(old.get(sandbox)).and_then(|it| self.peers().get(it).cloned())
         };
-        let is_stale = self.view.is_stale();
+        let is_stale = self.is_stale();
         if let Some(peer) = known.filter(|peer| peer.state != NodeState::Away || is_stale) {
             return Ok(Place::At(peer));
         }
         if is_stale && let Some(peer) = self.canvass(sandbox).await {
             return Ok(Place::At(peer));
         }
-        match promptly(self.view.catalog.holder(sandbox)).await {
+        match promptly(self.catalog.holder(sandbox)).await {
             // A node that takes no requests, as during its setup, is like one that does not answer.
-            Ok(Some(Some(node))) => {
-                Ok(self.view.peer(&node).await.map_or(Place::Unknown, Place::At))
-            }
+            Ok(Some(Some(node))) => Ok(self.peer(&node).await.map_or(Place::Unknown, Place::At)),
             Ok(Some(None)) => Ok(Place::Unheld),
             Ok(None) => Ok(Place::Unknown),
             Err(error) if is_stale => Err(error),
@@ -72,7 +66,7 @@ impl Front {
     }
 
     async fn canvass(&self, sandbox: &str) -> Option<Arc<Peer>> {
-        let peers = self.view.peers();
+        let peers = self.peers();
         let ask =
             async |peer: &Arc<Peer>| self.probe(peer, Some(sandbox)).await.then(|| peer.clone());
         let probes: Vec<_> = peers.values().map(ask).collect();

@@ -1,7 +1,6 @@
 //! HTTP to one node. With TLS, the node must show the certificate that it has named in the catalog.
 
 use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -20,7 +19,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
 use crate::report::Report;
@@ -86,7 +85,7 @@ struct Connector {
 }
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<Stream>;
+    type Response = TokioIo<Box<dyn Duplex>>;
     type Error = io::Error;
     type Future = BoxFuture<'static, io::Result<Self::Response>>;
 
@@ -99,48 +98,20 @@ impl tower_service::Service<Uri> for Connector {
         Box::pin(async move {
             let tcp =
                 Socket::new(connecting.await.map_err(io::Error::other)?.into_inner(), SILENCE);
-            let Some(tls) = tls else { return Ok(TokioIo::new(Stream(Box::pin(tcp)))) };
+            let Some(tls) = tls else { return Ok(TokioIo::new(Box::new(tcp) as Box<dyn Duplex>)) };
             let name = ServerName::try_from("node").map_err(io::Error::other)?;
             let secured = tokio::time::timeout(HANDSHAKE_LIMIT, tls.connect(name, tcp)).await??;
-            Ok(TokioIo::new(Stream(Box::pin(secured))))
+            Ok(TokioIo::new(Box::new(secured) as Box<dyn Duplex>))
         })
     }
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Send {}
-impl<T: AsyncRead + AsyncWrite + Send> Duplex for T {}
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-struct Stream(Pin<Box<dyn Duplex>>);
-
-impl Connection for Stream {
+impl Connection for Box<dyn Duplex> {
     fn connected(&self) -> Connected {
         Connected::new()
-    }
-}
-
-type Polled<T> = Poll<io::Result<T>>;
-
-impl AsyncRead for Stream {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        to: &mut ReadBuf<'_>,
-    ) -> Polled<()> {
-        self.0.as_mut().poll_read(cx, to)
-    }
-}
-
-impl AsyncWrite for Stream {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, from: &[u8]) -> Polled<usize> {
-        self.0.as_mut().poll_write(cx, from)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
-        self.0.as_mut().poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<()> {
-        self.0.as_mut().poll_shutdown(cx)
     }
 }
 

@@ -13,29 +13,29 @@ mod view;
 
 pub use placement::origin;
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use coppice_catalog::Catalog;
 use coppice_machine::Body;
 use coppice_model::{Elsewhere, Runtime, ids};
-use coppice_protocol::cluster::{Member, NODE_HEADER, NodeState};
+use coppice_protocol::cluster::{NODE_HEADER, NodeState};
 use coppice_protocol::error_chain;
 use coppice_supervise::supervise;
 use hyper::body::Incoming;
 use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Method, Request, Response, StatusCode, Version};
 use hyper_util::client::legacy;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use subtle::ConstantTimeEq;
 
 use self::directory::{Directory, Place};
 use self::replay::Replay;
-use self::view::{Peer, View};
-use crate::errand::{self, ELSEWHERE, ERRAND, Errand, SECRET, Task};
+use self::view::{Peer, PeerMap};
 use crate::hops::{splice, strip_hop_headers};
 use crate::membership::KEY_SETTING;
+use crate::routed::{self, ELSEWHERE, ROUTED, Routed, SECRET, Task};
 
 /// How long a request waits for its sandbox to move, fail over or come back: less than the SDKs do.
 const SANDBOX_PATIENCE: Duration = Duration::from_secs(45);
@@ -73,7 +73,9 @@ pub enum Route {
 }
 
 pub struct Front {
-    pub(crate) view: View,
+    catalog: Arc<Catalog>,
+    peers: RwLock<Arc<PeerMap>>,
+    is_stale: AtomicBool,
     pub(crate) directory: Mutex<Directory>,
     /// The node that it is part of, unless it is a gateway.
     pub(crate) own: Option<String>,
@@ -103,9 +105,9 @@ impl Front {
         let mut secret: HeaderValue = secret
             .map_err(|_| RoutingError::Unavailable("the cluster's secret is not ASCII".into()))?;
         secret.set_sensitive(true);
-        let (view, directory, turn) = (View::new(catalog), Mutex::default(), 0.into());
-        let front = Arc::new(Self { view, directory, own, secret, turn });
-        front.refresh().await?;
+        let (peers, is_stale, directory, turn) = Default::default();
+        let front = Arc::new(Self { catalog, peers, is_stale, directory, own, secret, turn });
+        front.refresh(None).await?;
         let weak = Arc::downgrade(&front);
         tokio::spawn(supervise("the view of the nodes", move || Self::keep_fresh(weak.clone())));
         Ok(front)
@@ -113,37 +115,29 @@ impl Front {
 
     async fn keep_fresh(weak: Weak<Self>) {
         while let Some(front) = weak.upgrade() {
-            let others = front.own.as_ref().map_or(0, |_| front.view.peers().len());
+            let others = front.own.as_ref().map_or(0, |_| front.peers().len());
             let pause = REFRESH.max(REFRESH_FOR_A_NODE * others.try_into().unwrap_or(0));
             tokio::time::sleep(pause).await;
-            let was_stale = front.view.is_stale();
-            if let (Err(error), false) = (front.refresh().await, was_stale) {
+            let was_stale = front.is_stale();
+            if let (Err(error), false) = (front.refresh(None).await, was_stale) {
                 tracing::warn!(error = error_chain(&error), "going on with the nodes as they were");
             }
         }
     }
 
-    pub async fn refresh(&self) -> Result<()> {
-        self.view.refresh(None).await
-    }
-
     pub fn knows_a_ready_node(&self) -> bool {
-        self.view.peers().values().any(|peer| peer.is_ready())
-    }
-
-    pub async fn members(&self, id: Option<&str>) -> Result<Vec<Member>> {
-        self.view.members(id).await
+        self.peers().values().any(|peer| peer.is_ready())
     }
 
     /// Absent until a node has joined.
     pub async fn operator_key(&self) -> Result<Option<String>> {
-        Ok(self.view.catalog.setting(KEY_SETTING).await?)
+        Ok(self.catalog.setting(KEY_SETTING).await?)
     }
 
     /// Takes a front's headers out of a request. `Some(None)` if they are not genuine.
-    pub fn errand(&self, headers: &mut HeaderMap) -> Option<Option<Errand>> {
-        let (errand, secret) = (errand::take(headers, ERRAND), headers.remove(SECRET)?);
-        Some(errand.filter(|_| secret.as_bytes().ct_eq(self.secret.as_bytes()).into()))
+    pub fn take_routed(&self, headers: &mut HeaderMap) -> Option<Option<Routed>> {
+        let (routed, secret) = (routed::take(headers, ROUTED), headers.remove(SECRET)?);
+        Some(routed.filter(|_| secret.as_bytes().ct_eq(self.secret.as_bytes()).into()))
     }
 
     /// Passes a client's request on, and its answer back.
@@ -165,8 +159,8 @@ impl Front {
         Ok(response)
     }
 
-    /// Whether it claims to come from a member. [`Self::errand`] checks that.
-    pub fn is_errand(headers: &HeaderMap) -> bool {
+    /// Whether it claims to come from a member. [`Self::take_routed`] checks that.
+    pub fn is_routed(headers: &HeaderMap) -> bool {
         headers.contains_key(SECRET)
     }
 
@@ -182,7 +176,7 @@ impl Front {
         let (body, mut trip) =
             (Replay::new(body), Trip { wish, has_client: task.is_none(), ..Trip::default() });
         loop {
-            let Some((peer, mut errand, is_placed)) = self.choose(&route, &trip).await? else {
+            let Some((peer, mut routed, is_placed)) = self.choose(&route, &trip).await? else {
                 self.next_round(&route, &mut trip).await?;
                 continue;
             };
@@ -195,9 +189,9 @@ impl Front {
             let _start =
                 is_placed.then(|| (peer.placed.fetch_add(1, Relaxed), peer.link.starts.clone()));
             let (is_choosy, is_read) =
-                (errand.is_choosy, route == Route::Any && head.method == Method::GET);
-            errand.task.clone_from(&task);
-            let sent = self.deliver(&peer, errand, request).await;
+                (routed.is_choosy, route == Route::Any && head.method == Method::GET);
+            routed.task.clone_from(&task);
+            let sent = self.deliver(&peer, routed, request).await;
             if let (Route::Sandbox(id), Err(_)) = (&route, &sent) {
                 self.forget(id);
             }
@@ -214,7 +208,7 @@ impl Front {
                     return Err(RoutingError::BrokeOff { node, cause });
                 }
             };
-            let Some(elsewhere) = errand::take::<Elsewhere>(response.headers_mut(), ELSEWHERE)
+            let Some(elsewhere) = routed::take::<Elsewhere>(response.headers_mut(), ELSEWHERE)
             else {
                 // It may be the only one that is cut off from the catalog.
                 if is_read && response.status() == StatusCode::SERVICE_UNAVAILABLE {
@@ -252,10 +246,10 @@ impl Front {
     pub(crate) async fn deliver(
         &self,
         peer: &Peer,
-        errand: Errand,
+        routed: Routed,
         mut request: Request<Body>,
     ) -> std::result::Result<Response<Incoming>, legacy::Error> {
-        errand::write(request.headers_mut(), ERRAND, &Errand { to: peer.id.clone(), ..errand });
+        routed::write(request.headers_mut(), ROUTED, &Routed { to: peer.id.clone(), ..routed });
         request.headers_mut().insert(SECRET, self.secret.clone());
         peer.link.send(request).await
     }
@@ -285,46 +279,44 @@ impl Front {
         &self,
         route: &Route,
         trip: &Trip,
-    ) -> Result<Option<(Arc<Peer>, Errand, bool)>> {
+    ) -> Result<Option<(Arc<Peer>, Routed, bool)>> {
         let is_in = |peer: &Arc<Peer>| !trip.out.contains(&peer.id);
-        let (mut errand, peers) = (Errand::default(), self.view.peers());
+        let (mut routed, peers) = (Routed::default(), self.peers());
         let origin = match (route, &trip.wish) {
             (Route::Node(id), _) | (Route::Any, Some(id)) => {
-                return Ok(Some(self.view.peer(id).await?)
-                    .filter(is_in)
-                    .map(|it| (it, errand, false)));
+                return Ok(Some(self.peer(id).await?).filter(is_in).map(|it| (it, routed, false)));
             }
-            (Route::Any, None) => return Ok(self.any(is_in).map(|it| (it, errand, false))),
-            (Route::Place(origin), _) => *errand.origin.insert(*origin),
+            (Route::Any, None) => return Ok(self.any(is_in).map(|it| (it, routed, false))),
+            (Route::Place(origin), _) => *routed.origin.insert(*origin),
             (Route::Sandbox(id), _) => {
-                errand.sandbox = Some(id.clone());
+                routed.sandbox = Some(id.clone());
                 match self.locate(id).await? {
                     Place::Unheld => placement::origin(id),
                     Place::At(peer) if is_in(&peer) => {
-                        errand.is_choosy = trip.refused.is_empty();
-                        return Ok(Some((peer, errand, false)));
+                        routed.is_choosy = trip.refused.is_empty();
+                        return Ok(Some((peer, routed, false)));
                     }
                     // Any other can tell what has become of it.
-                    _ => return Ok(self.any(is_in).map(|it| (it, errand, false))),
+                    _ => return Ok(self.any(is_in).map(|it| (it, routed, false))),
                 }
             }
         };
         if let Some(id) = &trip.wish {
-            return Ok(Some(self.view.peer(id).await?).filter(is_in).map(|it| (it, errand, true)));
+            return Ok(Some(self.peer(id).await?).filter(is_in).map(|it| (it, routed, true)));
         }
         let ready = || peers.values().filter(|peer| peer.is_ready() && is_in(peer));
         let fitting = || ready().filter(|peer| peer.fits(trip.needs.as_deref()));
         let untried = fitting()
             .filter(|it| trip.refused.len() < CHOOSY_TRIES && !trip.refused.contains(&it.id));
         let first = placement::best(untried, origin);
-        errand.is_choosy = first.is_some();
+        routed.is_choosy = first.is_some();
         // One that does not fit can say why, or boot the disk.
         let peer = first.or_else(|| placement::best(fitting(), origin));
-        Ok(peer.or_else(|| placement::best(ready(), origin)).map(|it| (it, errand, true)))
+        Ok(peer.or_else(|| placement::best(ready(), origin)).map(|it| (it, routed, true)))
     }
 
     fn any(&self, is_in: impl Fn(&Arc<Peer>) -> bool) -> Option<Arc<Peer>> {
-        let peers = self.view.peers();
+        let peers = self.peers();
         let start = self.turn.fetch_add(1, Relaxed) as usize % peers.len().max(1);
         let in_turn = peers.values().skip(start).chain(peers.values().take(start));
         let rank = |peer: &&Arc<Peer>| {

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -17,8 +16,8 @@ use tokio::time::timeout;
 
 use super::view::Peer;
 use super::{Front, Route};
-use crate::errand::{Errand, Task};
-use crate::peers::Peers;
+use crate::member::Peers;
+use crate::routed::{Routed, Task};
 
 const PROBE_LIMIT: Duration = Duration::from_secs(5);
 /// A peer may have to fetch it first.
@@ -31,14 +30,10 @@ fn post(body: impl Into<Bytes>) -> Request<Body> {
 }
 
 impl Front {
-    pub fn as_peers(self: &Arc<Self>) -> Box<dyn Peers> {
-        Box::new(Others(self.clone()))
-    }
-
     /// `ConnectionRefused` if the node has done nothing.
     async fn ask(&self, peer: &Peer, task: Task, body: Vec<u8>) -> io::Result<Bytes> {
-        let errand = Errand { task: Some(task), ..Errand::default() };
-        let response = self.deliver(peer, errand, post(body)).await.map_err(|error| {
+        let routed = Routed { task: Some(task), ..Routed::default() };
+        let response = self.deliver(peer, routed, post(body)).await.map_err(|error| {
             let kind = if error.is_connect() {
                 io::ErrorKind::ConnectionRefused
             } else {
@@ -64,17 +59,15 @@ impl Front {
     }
 }
 
-struct Others(Arc<Front>);
-
 #[async_trait]
-impl Peers for Others {
+impl Peers for Front {
     async fn read(&self, node: &str, layer: LayerId, bytes: Range<u64>) -> io::Result<Bytes> {
-        let peer = self.0.view.peer(node).await.map_err(io::Error::other)?;
-        timeout(READ_LIMIT, self.0.ask(&peer, Task::Lend(layer, bytes), Vec::new())).await?
+        let peer = self.peer(node).await.map_err(io::Error::other)?;
+        timeout(READ_LIMIT, self.ask(&peer, Task::Lend(layer, bytes), Vec::new())).await?
     }
 
     fn spread(&self, count: u32, together: u32, needs: &Runtime) -> Vec<(String, u32)> {
-        let (peers, own) = (self.0.view.peers(), self.0.own.as_deref().unwrap_or_default());
+        let (peers, own) = (self.peers(), self.own.as_deref().unwrap_or_default());
         let fitting = peers.values().filter(|peer| peer.is_ready() && peer.fits(Some(needs)));
         let mut shares = Vec::new();
         for (peer, share) in super::placement::shares(fitting, own, count, together) {
@@ -85,25 +78,25 @@ impl Peers for Others {
     }
 
     async fn start_batch(&self, node: &str, batch: &ForkBatch) -> io::Result<Vec<Record>> {
-        let Ok(peer) = self.0.view.peer(node).await else { return Ok(Vec::new()) };
-        match self.0.ask(&peer, Task::Fork, serde_json::to_vec(batch)?).await {
+        let Ok(peer) = self.peer(node).await else { return Ok(Vec::new()) };
+        match self.ask(&peer, Task::Fork, serde_json::to_vec(batch)?).await {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(Vec::new()),
             answer => Ok(serde_json::from_slice(&answer?)?),
         }
     }
 
     async fn place(&self, sandbox: &str) {
-        self.0.forget(sandbox);
+        self.forget(sandbox);
         // The request would wait for one.
-        if !self.0.knows_a_ready_node() {
+        if !self.knows_a_ready_node() {
             return;
         }
-        let _ = self.0.send(Route::Sandbox(sandbox.to_owned()), Some(Task::Hold), post("")).await;
+        let _ = self.send(Route::Sandbox(sandbox.to_owned()), Some(Task::Hold), post("")).await;
     }
 
     async fn answers(&self, node: &str) -> bool {
-        match self.0.view.peer(node).await {
-            Ok(peer) => self.0.probe(&peer, None).await,
+        match self.peer(node).await {
+            Ok(peer) => self.probe(&peer, None).await,
             Err(_) => false,
         }
     }

@@ -2,8 +2,7 @@
 //!
 //! Fronts do not agree with each other. A node that several have chosen at once refuses.
 
-use std::hash::Hasher;
-use std::hash::{DefaultHasher, Hash};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 

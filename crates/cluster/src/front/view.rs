@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use coppice_catalog::{Catalog, NodeRow};
+use coppice_catalog::NodeRow;
 use coppice_protocol::cluster::{Member, NodeState};
-use parking_lot::RwLock;
 
 use super::link::Link;
-use super::{Result, RoutingError};
+use super::{Front, Result, RoutingError};
 use crate::report::Report;
 
 /// How long a request waits for the catalog to say where something is.
@@ -25,13 +24,7 @@ pub(crate) struct Peer {
     pub(crate) placed: AtomicU32,
 }
 
-type PeerMap = BTreeMap<String, Arc<Peer>>;
-
-pub(crate) struct View {
-    pub(crate) catalog: Arc<Catalog>,
-    peers: RwLock<Arc<PeerMap>>,
-    is_stale: AtomicBool,
-}
+pub(crate) type PeerMap = BTreeMap<String, Arc<Peer>>;
 
 pub(crate) async fn promptly<T>(
     read: impl Future<Output = coppice_catalog::Result<T>>,
@@ -48,11 +41,7 @@ fn state<R>(row: &NodeRow<R>) -> NodeState {
     }
 }
 
-impl View {
-    pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, peers: RwLock::default(), is_stale: AtomicBool::default() }
-    }
-
+impl Front {
     pub(crate) fn peers(&self) -> Arc<PeerMap> {
         self.peers.read().clone()
     }
@@ -63,7 +52,7 @@ impl View {
     }
 
     /// Reads one node, or all.
-    pub(crate) async fn refresh(&self, id: Option<&str>) -> Result<()> {
+    pub async fn refresh(&self, id: Option<&str>) -> Result<()> {
         let rows = promptly(self.catalog.nodes::<Report>(id)).await;
         self.is_stale.store(rows.is_err(), Relaxed);
         let (rows, mut known) = (rows?, self.peers.write());
@@ -94,7 +83,7 @@ impl View {
     }
 
     /// One node or all, as the catalog has them now.
-    pub(crate) async fn members(&self, id: Option<&str>) -> Result<Vec<Member>> {
+    pub async fn members(&self, id: Option<&str>) -> Result<Vec<Member>> {
         let member = |row: NodeRow<Option<Report>>| {
             let state = state(&row);
             let Report { version, url, runtime, cores, memory, paused, starting, .. } =

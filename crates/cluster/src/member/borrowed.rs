@@ -15,14 +15,13 @@ use coppice_model::Result;
 use coppice_repository::Blob;
 use parking_lot::Mutex;
 
-use super::Member;
-use crate::peers::Peers;
+use super::{Member, Peers};
 
 const CHILDREN: usize = 4;
 
 pub(super) struct Borrowed {
     catalog: Arc<Catalog>,
-    peers: Arc<OnceLock<Box<dyn Peers>>>,
+    peers: Arc<OnceLock<Arc<dyn Peers>>>,
     layer: LayerId,
     origin: Arc<dyn Blob>,
     /// Those still worth asking. The parent is last, and the root first.
@@ -68,7 +67,7 @@ impl Blob for Borrowed {
     }
 
     /// A peer finds damage in its cache only when it reads that itself.
-    fn doubt(&self) {
+    fn note_damage(&self) {
         self.ancestors.lock().clear();
     }
 }

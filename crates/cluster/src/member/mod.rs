@@ -8,28 +8,46 @@ mod ownership;
 pub use ownership::put_record;
 
 use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
+use async_trait::async_trait;
+use bytes::Bytes;
 use coppice_catalog::{Catalog, Lease};
-use coppice_model::{Result, ids};
+use coppice_layers::LayerId;
+use coppice_model::{ForkBatch, Record, Result, Runtime, ids};
 use coppice_store::DataDir;
 use parking_lot::Mutex;
 
 use self::lease::Standing;
 use self::locks::SharedLocks;
 use crate::membership::{Joining, Membership};
-use crate::peers::Peers;
 use crate::report::Report;
+
+/// What a node asks of the others for itself.
+#[async_trait]
+pub trait Peers: Send + Sync {
+    /// Some bytes of a layer, from that node's cache.
+    async fn read(&self, node: &str, layer: LayerId, bytes: Range<u64>) -> io::Result<Bytes>;
+    /// How many of `count` children should go to which others, in shares of about `together`.
+    fn spread(&self, count: u32, together: u32, needs: &Runtime) -> Vec<(String, u32)>;
+    /// Has a node start its share of a fork. An error means that any of them may have started.
+    async fn start_batch(&self, node: &str, batch: &ForkBatch) -> io::Result<Vec<Record>>;
+    /// Has some node hold a sandbox that nobody does, if one is ready.
+    async fn place(&self, sandbox: &str);
+    async fn answers(&self, node: &str) -> bool;
+}
 
 pub struct Member {
     pub catalog: Arc<Catalog>,
     /// Present once the node serves.
-    pub(crate) peers: Arc<OnceLock<Box<dyn Peers>>>,
+    pub(crate) peers: Arc<OnceLock<Arc<dyn Peers>>>,
     pub(crate) joining: Joining,
     pub(crate) lease: Lease,
     /// Sandboxes whose row may not be what this node believes. One that ended has its tenure.
-    pub(crate) doubts: Mutex<HashMap<String, Option<i64>>>,
+    pub(crate) to_recheck: Mutex<HashMap<String, Option<i64>>>,
     /// By template, since the catalog was last told.
     pub(crate) spawns: Mutex<HashMap<String, u32>>,
     /// As the last process on this folder left it.
@@ -49,14 +67,14 @@ impl Member {
     ) -> Result<Arc<Self>> {
         let membership = Membership::enrol(folder, &catalog, joining).await?;
         let (node, seconds) = (membership.node.clone(), joining.lease_seconds);
-        let (peers, doubts, spawns, standing, report, is_open) = Default::default();
+        let (peers, to_recheck, spawns, standing, report, is_open) = Default::default();
         Ok(Arc::new(Self {
             locks: SharedLocks::new(catalog.clone(), seconds),
             catalog,
             peers,
             joining: joining.clone(),
             lease: Lease { node, token: ids::id(), seconds },
-            doubts,
+            to_recheck,
             spawns,
             membership,
             standing,

@@ -112,11 +112,11 @@ impl Ownership for Member {
     }
 
     fn remove_later(&self, record: &Record) {
-        self.doubts.lock().insert(record.id.clone(), Some(record.tenure));
+        self.to_recheck.lock().insert(record.id.clone(), Some(record.tenure));
     }
 
     fn recheck(&self, id: &str) {
-        self.doubts.lock().entry(id.to_owned()).or_default();
+        self.to_recheck.lock().entry(id.to_owned()).or_default();
     }
 
     async fn check_held(&self, record: &Record) -> Result<()> {
@@ -190,7 +190,7 @@ impl Ownership for Member {
         Error::Elsewhere(Elsewhere::Any(None))
     }
 
-    /// The leader is the cluster's steward.
+    /// Nodes of older releases take the same lock, so its name must not change.
     async fn is_leader(&self) -> bool {
         let Lease { token, seconds, .. } = &self.lease;
         self.may_judge()

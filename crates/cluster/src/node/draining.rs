@@ -113,7 +113,7 @@ impl ClusterNode {
             let _ = timeout(PATIENCE, lull).await;
         }
         let runs = self.sandboxes.hand_over(record, only_paused).await?;
-        // If no node takes it now, the steward finds one later.
+        // If no node takes it now, the leader finds one later.
         if let Some(peers) = self.member.peers.get().filter(|_| runs) {
             peers.place(&record.id).await;
         }

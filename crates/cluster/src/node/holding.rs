@@ -1,4 +1,4 @@
-//! Takes hold of sandboxes, and clears up doubts about which it holds.
+//! Takes hold of sandboxes, and reconciles those that it holds with the catalog.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -150,15 +150,15 @@ impl ClusterNode {
     }
 
     async fn catch_up(self: &Arc<Self>, reconcile: bool) -> Result<()> {
-        let doubts = std::mem::take(&mut *self.member.doubts.lock());
-        for (id, ended) in doubts {
+        let to_recheck = std::mem::take(&mut *self.member.to_recheck.lock());
+        for (id, ended) in to_recheck {
             let this = self.clone();
             // A sandbox may be busy for long.
             self.services.tasks.spawn(Box::pin(async move {
                 if let Err(Error::Unavailable(_)) = this.settle(&id, ended).await {
-                    let mut doubts = this.member.doubts.lock();
-                    let doubt = doubts.entry(id).or_default();
-                    *doubt = doubt.or(ended);
+                    let mut to_recheck = this.member.to_recheck.lock();
+                    let tenure = to_recheck.entry(id).or_default();
+                    *tenure = tenure.or(ended);
                 }
             }));
         }

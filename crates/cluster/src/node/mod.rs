@@ -2,8 +2,8 @@
 
 mod draining;
 mod holding;
+mod leader;
 mod renewal;
-mod steward;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -15,9 +15,8 @@ use coppice_store::{DataDir, Ownership};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::member::Member;
+use crate::member::{Member, Peers};
 use crate::membership::{Joining, Membership};
-use crate::peers::Peers;
 use crate::report::Report;
 
 /// How many of the things that it has started from a node tells the others of.
@@ -71,12 +70,16 @@ impl ClusterNode {
         let tasks = &self.services.tasks;
         tasks.start_loop("freezing", self, Self::keep_freezing);
         tasks.start_loop("reconciliation", self, Self::keep_reconciling);
-        tasks.start_loop("the watch on absent nodes", self, Self::keep_watching);
-        tasks.start_loop("placement", self, Self::keep_placing);
+        tasks.start_loop("the watch on absent nodes", self, |this| {
+            this.keep_leading(Self::check_absent_nodes, "cannot look after nodes that are away")
+        });
+        tasks.start_loop("placement", self, |this| {
+            this.keep_leading(Self::place_due, "cannot place sandboxes")
+        });
     }
 
     /// Gives it its way to the others, and opens it for work.
-    pub async fn meet(&self, peers: Box<dyn Peers>) {
+    pub async fn meet(&self, peers: Arc<dyn Peers>) {
         let _ = self.member.peers.set(peers);
         self.member.set_takes_work(true).await;
     }

@@ -234,7 +234,7 @@ impl History {
         tracing::info!("STEP {calls:?} with {trouble:?}");
         let world = self.world;
         let is_harmless = matches!(trouble, None | Some(Trouble::Wait(_))) && !self.is_troubled();
-        // In a cluster the locks and doubts that a fault leaves last for a lease.
+        // In a cluster the locks and rechecks that a fault leaves last for a lease.
         let aftermath = if world.is_cluster { 2 * LEASE } else { Duration::from_secs(12) };
         let is_calm = is_harmless && self.troubled_at.is_none_or(|at| at.elapsed() > aftermath);
         let quota_used = world.quota_used(&world.records());

@@ -234,7 +234,7 @@ impl World {
         sandboxes.recover(true).await?;
         if let Some(cluster) = &cluster {
             cluster.start();
-            cluster.meet(Box::new(Others(process.clone()))).await;
+            cluster.meet(Arc::new(Others(process.clone()))).await;
         }
         Ok(Server { process: process.clone(), sandboxes, cluster })
     }

@@ -12,12 +12,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const SECRET: &str = "x-coppice-secret";
-pub(crate) const ERRAND: &str = "x-coppice-errand";
+/// It holds a [`Routed`]. The name is the first release's.
+pub(crate) const ROUTED: &str = "x-coppice-errand";
 pub(crate) const ELSEWHERE: &str = "x-coppice-elsewhere";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Errand {
+pub struct Routed {
     /// The node that it is meant for. Another may have got that one's address.
     pub to: String,
     /// The node must hold this first.

@@ -1,6 +1,6 @@
 //! What becomes of the sandboxes of a node whose lease is over, and of those that nobody holds.
 //!
-//! One node at a time, the steward, does the rounds. Nothing rests on that but the amount of work:
+//! One node at a time, the leader, does the rounds. Nothing rests on that but the amount of work:
 //! each step is one conditional statement.
 
 use std::sync::Arc;
@@ -19,36 +19,23 @@ use super::ClusterNode;
 const PLACED_AT_ONCE: usize = 64;
 
 impl ClusterNode {
-    /// Returns when it is time for a round, and this node is the steward.
-    async fn next_round(&self) {
-        sleep(2 * self.member.beat()).await;
-        while !self.member.is_leader().await {
+    /// Runs `round` every other beat while this node is the leader, and logs `failure` if it fails.
+    pub(super) async fn keep_leading<F: Future<Output = Result<()>>>(
+        self: Arc<Self>,
+        round: fn(Arc<Self>) -> F,
+        failure: &str,
+    ) {
+        loop {
             sleep(2 * self.member.beat()).await;
-        }
-    }
-
-    pub(super) async fn keep_watching(self: Arc<Self>) {
-        loop {
-            self.next_round().await;
-            if let Err(error) = self.check_absent_nodes().await {
-                tracing::warn!(
-                    error = error_chain(&error),
-                    "cannot look after nodes that are away"
-                );
+            if self.member.is_leader().await
+                && let Err(error) = round(self.clone()).await
+            {
+                tracing::warn!(error = error_chain(&error), "{failure}");
             }
         }
     }
 
-    pub(super) async fn keep_placing(self: Arc<Self>) {
-        loop {
-            self.next_round().await;
-            if let Err(error) = self.place_due().await {
-                tracing::warn!(error = error_chain(&error), "cannot place sandboxes");
-            }
-        }
-    }
-
-    async fn check_absent_nodes(&self) -> Result<()> {
+    pub(super) async fn check_absent_nodes(self: Arc<Self>) -> Result<()> {
         let member = &self.member;
         let limit = Duration::from_secs(member.joining.lost_seconds.into());
         for row in member.catalog.nodes::<IgnoredAny>(None).await? {
@@ -81,7 +68,7 @@ impl ClusterNode {
         Ok(())
     }
 
-    async fn place_due(&self) -> Result<()> {
+    pub(super) async fn place_due(self: Arc<Self>) -> Result<()> {
         let Some(peers) = self.member.peers.get() else { return Ok(()) };
         let due = self.member.catalog.due().await?;
         let placings: Vec<_> = due.iter().map(|id| peers.place(id)).collect();
