@@ -9,7 +9,7 @@ VENV := $(TARGET)/venv
 CARGO := env -u MAKEFLAGS -u MFLAGS cargo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 LAB := scripts/isolated env PYTHONPATH=$(CURDIR)/tests $(VENV)/bin/python
-SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh \
+SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh $(wildcard tests/deploy/*/*.sh) \
 	$(wildcard tests/frameworks/task/*/*.sh examples/harbor/*.sh examples/harbor/task/*/*.sh)
 HARBOR := $(TARGET)/frameworks/harbor
 DENO := DENO_DIR=$(TARGET)/deno DENO_NO_UPDATE_CHECK=1 $(VENV)/bin/deno
@@ -28,9 +28,9 @@ MINUTES ?= 30
 # More arguments for pytest, the simulation or `coppice bench`.
 ARGS ?=
 
-.PHONY: demo test test-unit test-sim test-qemu test-cluster test-deploy test-firecracker \
-	test-firecracker-if-present test-long test-sdk test-frameworks test-install soak fuzz \
-	bench bench-firecracker bench-harbor lint build dist seed harbor deps clean
+.PHONY: demo test test-unit test-sim test-qemu test-cluster test-deploy test-compose test-kubernetes \
+	test-firecracker test-firecracker-if-present test-long test-sdk test-frameworks test-install \
+	soak fuzz bench bench-firecracker bench-harbor lint build dist seed harbor deps clean
 
 demo: NEEDS = demo
 demo: seed
@@ -78,6 +78,11 @@ test-cluster: seed $(VENV)/installed
 
 test-deploy: deps
 	scripts/check-deploy
+
+test-compose test-kubernetes: LAB := $(subst scripts/isolated,scripts/container-host,$(LAB))
+test-compose test-kubernetes: test-%: seed $(VENV)/installed
+	scripts/container-tools
+	$(call suite,qemu,tests/deploy/test_$*.py)
 
 test-install: dist
 	scripts/check-install $(ARGS)

@@ -1,0 +1,1 @@
+"""Runs the files in deploy/ under a real dockerd and real kubelets."""
