@@ -27,7 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(900);
 /// In real seconds, for a deadlock that no simulated clock would end.
 const WATCHDOG: u32 = 120;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 enum Trouble {
     AtStep(Fault, u32),
     KillServer(usize),
@@ -38,7 +38,7 @@ enum Trouble {
     },
     /// The server and all its VMs end.
     Reboot(usize),
-    KillVm(usize),
+    KillVmOf(String),
     Connect(usize, Connection),
     RepositoryDown,
     /// Everything is mended.
@@ -103,7 +103,15 @@ impl History {
             let mut calls: Vec<_> =
                 (0..[1, 1, 2, 3][fastrand::usize(..4)]).map(|_| self.choose_call()).collect();
             calls.extend(one_in(4).then_some(Call::Collect));
+            let changed = calls.iter().find_map(|call| match call {
+                Call::On(id, Action::RollBack(_) | Action::Resume { .. }) => Some(id.clone()),
+                _ => None,
+            });
             self.step(calls, self.choose_trouble()).await;
+            // What a sandbox would fail over to matters most just after it has got a new VM.
+            if let Some(id) = changed.filter(|_| self.world.is_cluster && one_in(2)) {
+                self.step(Vec::new(), Some(Trouble::KillVmOf(id))).await;
+            }
         }
         self.finish().await;
     }
@@ -173,7 +181,8 @@ impl History {
                 auto_pause_disk_only: one_in(4),
                 auto_resume: one_in(3),
                 retention_seconds: None,
-                checkpoint_seconds: (is_cluster && !writes_volume && one_in(2)).then_some(15),
+                checkpoint_seconds: (is_cluster && !writes_volume && one_in(2))
+                    .then(|| fastrand::u32(3..20)),
             };
             return Call::Create {
                 owner,
@@ -222,7 +231,7 @@ impl History {
             23 => Trouble::Restart { host, drains: one_in(2) },
             24 if one_in(2) => Trouble::Reboot(host),
             24 if self.world.objects.is_some() => Trouble::RepositoryDown,
-            25 => Trouble::KillVm(host),
+            25 => Trouble::KillVmOf(fastrand::choice(self.world.records().into_keys())?),
             26 => Trouble::Connect(host, Connection::Flaky),
             27 if self.world.is_cluster => Trouble::Connect(host, Connection::Cut),
             28 => Trouble::Wait(fastrand::u64(..LEASE.as_secs())),
@@ -275,8 +284,9 @@ impl History {
                 ),
             }
         };
-        let all =
-            async { tokio::join!(biased; self.cause(trouble), join_all(calls.iter().map(call))) };
+        let all = async {
+            tokio::join!(biased; self.cause(trouble.clone()), join_all(calls.iter().map(call)))
+        };
         timeout(PATIENCE, all).await.expect("a step is stuck");
         *world.armed.lock() = None;
         match trouble {
@@ -311,10 +321,11 @@ impl History {
                     world.hosts[host].remove_guest(&guest);
                 }
             }
-            Trouble::KillVm(host) => {
-                let Some(guest) = fastrand::choice(guests(host)) else { return };
-                world.model.lock().note_crash(&guest.sandbox);
-                guest.exited.cancel();
+            Trouble::KillVmOf(id) => {
+                for guest in (0..world.hosts.len()).flat_map(guests).filter(|it| it.sandbox == id) {
+                    world.model.lock().note_crash(&id);
+                    guest.exited.cancel();
+                }
             }
             Trouble::Connect(host, connection) => world.hosts[host].connect(connection),
             // As when its folder is not mounted.
