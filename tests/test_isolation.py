@@ -106,6 +106,20 @@ def test_links_take_no_room_in_the_arp_table(host, sandbox):
     assert set(host.run(f"unshare -m sh -c '{kinds}'").split()) == {"3"}
 
 
+def test_a_forged_source_gets_nowhere(host):
+    forger = create()
+    script = f"""
+        ip address add 169.254.9.9/32 dev eth0
+        /.coppice/bin/arping -qc1 -w2 -I eth0 -s 169.254.9.9 169.254.0.1 || echo unanswered
+        curl -sm 3 --interface 169.254.9.9 {OUTSIDE} || echo dropped
+        curl -sm 60 {OUTSIDE}
+    """
+    assert sh(forger, script, user="root").split() == ["unanswered", "dropped", host.address]
+    for table in ("arp", "nf_conntrack"):
+        held = host.attempt(f"cat /proc/{vmm(host, forger.sandbox_id)}/net/{table}").out
+        assert "169.254.9.9" not in held
+
+
 def test_segments_fit_a_link_with_a_small_mtu(host, sandbox):
     fetch = f"""import socket
 server = socket.create_connection(("{OUTSIDE}", 8077), 60)

@@ -95,14 +95,16 @@ impl Attached {
     /// Serves a namespace under `policy`, in place of any rules that it had. It blocks.
     pub(crate) fn new(namespace: Namespace, site: Arc<Site>, policy: Policy) -> io::Result<Self> {
         let namespace = Arc::new(namespace);
-        nftables::apply(&namespace.enter(Netlink::filter)?, &site, &policy)?;
+        // Closing this socket would wait for an RCU grace period, so it goes on as the log's.
+        let filter = namespace.enter(Netlink::filter)?;
+        nftables::apply(&filter, &site, &policy)?;
         let (resolved, reporter) = Default::default();
         let policy = watch::Sender::new(policy);
         let guard =
             Arc::new(Guard { namespace: namespace.clone(), site, policy, resolved, reporter });
         let mut services = JoinSet::new();
         services.spawn(dns::serve(&guard)?);
-        let (log, reporter) = (Arc::new(namespace.enter(refusals::open)?), guard.clone());
+        let (log, reporter) = (Arc::new(refusals::open(filter)?), guard.clone());
         let report = move || refusals::report(log.clone(), reporter.clone());
         services.spawn(supervise("the log of refused packets", report));
         let mut ports = Vec::new();

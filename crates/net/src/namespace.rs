@@ -21,6 +21,13 @@ pub(crate) const UPLINK: &str = "uplink";
 pub(crate) const UPLINK_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x04];
 pub(crate) const HOST_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x03];
 
+/// Settings for [`Netlink::configure`].
+const FORWARD: (u16, u32) = (1, 1);
+/// Each forged ARP request would take an entry of the ARP table that the whole host shares. Either
+/// of these two stops them, and a namespace may inherit a sysctl that overrides one.
+const FILTER_REVERSE_PATH: (u16, u32) = (8, 1);
+const ANSWER_ARP_ONLY_FROM_SUBNET: (u16, u32) = (19, 2);
+
 #[derive(Debug)]
 pub struct Namespace {
     fd: OwnedFd,
@@ -48,15 +55,13 @@ impl Namespace {
 
     /// Routes the guest's traffic over [`UPLINK`].
     pub(crate) fn route_out(&self, own: Ipv4Addr, host: Ipv4Addr) -> io::Result<()> {
-        self.enter(|| {
-            fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
-            let netlink = Netlink::route()?;
-            let index = netlink.index_of(UPLINK)?;
-            netlink.add_address(index, own, 31)?;
-            netlink.set_up(index, None)?;
-            netlink.add_neighbour(index, host, HOST_MAC)?;
-            netlink.add_default_route(host)
-        })
+        let netlink = self.enter(Netlink::route)?;
+        let index = netlink.index_of(UPLINK)?;
+        netlink.configure(index, &[FORWARD])?;
+        netlink.add_address(index, own, 31)?;
+        netlink.set_up(index, None)?;
+        netlink.add_neighbour(index, host, HOST_MAC)?;
+        netlink.add_default_route(host)
     }
 
     /// Runs `work` with the calling thread inside the namespace. Sockets that it makes stay there.
@@ -144,20 +149,22 @@ fn open_tap() -> io::Result<File> {
 
 fn add_tap() -> io::Result<()> {
     // A process forked meanwhile would share the descriptor until its exec, and so keep the device
-    // busy. A thread with a descriptor table of its own cannot pass it on.
+    // busy. A thread with a descriptor table of its own cannot pass it on. Unlike `unshare`, this
+    // does not copy the node's thousands of descriptors into that table.
     let make = || {
-        // SAFETY: this thread uses no descriptor but the one that it opens, and passes on none.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FILES) }?;
+        // SAFETY: only this thread's new table loses descriptors, and it uses none of those.
+        if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }
+            < 0
+        {
+            return Err(io::Error::last_os_error());
+        }
         open_tap().map(drop)
     };
     let made = std::thread::Builder::new().spawn(make)?.join();
     made.map_err(|_| io::Error::other("its thread panicked"))??;
-    // The reverse-path filter drops packets with a forged source. NAT may let those by, and each
-    // forged ARP request would take an entry of the host's ARP table.
-    fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "1")?;
-    fs::write(format!("/proc/sys/net/ipv4/conf/{TAP}/rp_filter"), "1")?;
     let netlink = Netlink::route()?;
     let index = netlink.index_of(TAP)?;
+    netlink.configure(index, &[FORWARD, FILTER_REVERSE_PATH, ANSWER_ARP_ONLY_FROM_SUBNET])?;
     netlink.set_up(index, Some(GATEWAY_MAC))?;
     netlink.add_address(index, GATEWAY, PREFIX_LEN)?;
     netlink.add_neighbour(index, GUEST, GUEST_MAC)

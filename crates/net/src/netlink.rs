@@ -89,6 +89,21 @@ impl Netlink {
         self.send(&message(libc::RTM_NEWLINK, ACKED, &[link_header(index, true), mac]))
     }
 
+    /// Sets some of a device's IPv4 settings, by their numbers in `linux/ip.h`.
+    ///
+    /// Their sysctls would do the same, but all namespaces' sysctls share a chain in the kernel's
+    /// cache of names, so opening one takes longer with each sandbox.
+    pub(crate) fn configure(&self, index: u32, settings: &[(u16, u32)]) -> io::Result<()> {
+        let values: Vec<_> =
+            settings.iter().map(|(kind, value)| attr(*kind, &value.to_ne_bytes())).collect();
+        let inet = nest(INET.into(), &[nest(1 /* IFLA_INET_CONF */, &values)]);
+        self.send(&message(
+            libc::RTM_NEWLINK,
+            ACKED,
+            &[link_header(index, false), nest(libc::IFLA_AF_SPEC, &[inet])],
+        ))
+    }
+
     /// Makes a veth pair with `peer` in another namespace. Each end is a name and a MAC. udev
     /// replaces a MAC that the kernel chose, at some later time, and keeps one that is given here.
     pub(crate) fn add_veth(

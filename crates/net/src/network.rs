@@ -1,5 +1,6 @@
 //! A node's network: it hands out namespaces that are linked to the host.
 
+use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -10,6 +11,8 @@ use std::time::Duration;
 use coppice_protocol::error_chain;
 use coppice_supervise::supervise;
 use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use crate::firewall::{self, LINK_PREFIX};
@@ -19,6 +22,9 @@ use crate::policy::{Opening, Policy, Site};
 use crate::{Attached, Error, Range, Step, Subnet};
 
 const KEPT_READY: usize = 4;
+/// Making a namespace mostly holds or waits for the kernel's rtnl lock, and one of its steps spins
+/// on that lock. More makers would only take cores from guests.
+const MADE_AT_ONCE: usize = 4;
 pub const DEFAULT_CONNECTIONS: u32 = 4096;
 
 #[derive(Clone, Debug)]
@@ -44,6 +50,9 @@ pub struct Network {
     /// Slots are taken in rotation, so that an address rests long after its sandbox has ended.
     next_slot: AtomicU32,
     ready: Mutex<Vec<Attached>>,
+    making: Semaphore,
+    /// The host's folder of them, if it has IPv6. Finding it takes longer with each namespace.
+    ipv6_settings: Option<File>,
     /// Held while those are made. False once the network has stopped.
     open: tokio::sync::Mutex<bool>,
     guard: tokio::task::JoinHandle<()>,
@@ -65,6 +74,8 @@ impl Network {
             site: site.clone(),
             next_slot: AtomicU32::new(0),
             ready: Mutex::default(),
+            making: Semaphore::new(MADE_AT_ONCE),
+            ipv6_settings: File::open("/proc/sys/net/ipv6/conf").ok(),
             open: true.into(),
             guard: tokio::spawn(supervise("firewall", move || {
                 firewall::keep_installed(site.clone())
@@ -123,7 +134,7 @@ impl Network {
 
     /// Like [`Self::take`], but it leaves those that are ready.
     pub async fn make(self: &Arc<Self>) -> Result<Attached, Error> {
-        let network = self.clone();
+        let (network, _turn) = (self.clone(), self.making.acquire().await);
         let make = move || {
             let namespace = Namespace::isolated()?;
             network.link(&namespace).step("link a sandbox's namespace to the host")?;
@@ -142,7 +153,11 @@ impl Network {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 result => result?,
             }
-            let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
+            if let Some(settings) = &self.ipv6_settings {
+                let (path, flags) =
+                    (format!("{name}/disable_ipv6"), OFlags::WRONLY | OFlags::CLOEXEC);
+                rustix::io::write(rustix::fs::openat(settings, path, flags, Mode::empty())?, b"1")?;
+            }
             let (host, own) = self.subnet.link(slot);
             let index = netlink.index_of(&name)?;
             netlink.add_address(index, host, 31)?;

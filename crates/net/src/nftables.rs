@@ -1,7 +1,7 @@
 //! The rules inside a sandbox's namespace, sent over netlink so that no create waits for `nft`.
 //!
 //! ```text
-//! query, answer (raw)   DNS at the gateway is not tracked, so it counts against no limit
+//! query, answer (raw)   drop forged sources; DNS at the gateway and envd are not tracked
 //! divert (prerouting)   TCP that only a domain could allow goes to the gate
 //! egress (forward)      opened always > closed and not opened > allowed > denied
 //! passing, arriving     the first packet of a guest's connection goes to `limits`
@@ -14,7 +14,8 @@
 
 use std::io;
 
-use coppice_protocol::control::GATEWAY;
+use coppice_protocol::control::{self, GATEWAY, GUEST};
+use coppice_protocol::envd;
 use ipnet::Ipv4Net;
 
 use crate::gate;
@@ -62,6 +63,13 @@ fn load(header: i32, offset: i32, len: i32) -> Rule {
     expression("payload", &[number(1, 1), number(2, header), number(3, offset), number(4, len)])
 }
 
+/// Keeps only these bits of what was loaded.
+fn mask_of(bits: &[u8]) -> Rule {
+    let len = i32::try_from(bits.len()).unwrap_or(0);
+    let (mask, xor) = (nest(4, &[attr(1, bits)]), nest(5, &[attr(1, &vec![0; bits.len()])]));
+    expression("bitwise", &[number(1, 1), number(2, 1), number(3, len), mask, xor])
+}
+
 /// The destination is in `net`, and has `port` if one is given.
 fn to(net: Ipv4Net, port: Option<u16>) -> Rule {
     let address = [
@@ -85,18 +93,18 @@ fn goto(chain: &str) -> Rule {
 /// Bounds what a guest adds to the kernel's connection table. The node's own connections to the
 /// guest are not counted, so a guest that has reached its limit still takes commands.
 fn limits(site: &Site) -> Vec<(&'static str, Rule)> {
-    let from_guest = meta(6 /* iifname */, Is::Equal, format!("{TAP}\0").as_bytes());
+    let from_tap = meta(6 /* iifname */, Is::Equal, format!("{TAP}\0").as_bytes());
+    let drop = verdict(&[number(1, 0)]);
     let is_udp = meta(16 /* l4proto */, Is::Equal, &[UDP]);
     let from_dns = [load(2 /* transport */, 0, 2), compare(Is::Equal, &53u16.to_be_bytes())];
     let notrack = expression("notrack", &[]);
 
     // The state `new` would also match every later packet of a flow that gets no answer.
-    let confirmed = nest(4, &[attr(1, &8u32.to_ne_bytes())]);
-    let mask = [number(1, 1), number(2, 1), number(3, 4), confirmed, nest(5, &[attr(1, &[0; 4])])];
+
     let count_first_packet = [
-        from_guest,
+        from_tap.clone(),
         expression("ct", &[number(1, 1), number(2, 2 /* status */)]),
-        expression("bitwise", &mask),
+        mask_of(&8u32.to_ne_bytes() /* confirmed */),
         compare(Is::Equal, &[0; 4]),
         goto("limits"),
     ];
@@ -108,14 +116,29 @@ fn limits(site: &Site) -> Vec<(&'static str, Rule)> {
         number(5, 1 /* over */),
     ];
     let over_count = expression("connlimit", &[attr(1, &most), number(2, 1 /* over */)]);
-    vec![
+    let is_forged = [from_tap, load(1 /* network */, 12, 4), compare(Is::Not, &GUEST.octets())];
+    let mut rules = vec![
+        ("query", [is_forged.concat(), drop.clone()].concat()),
         ("query", [is_udp.clone(), to(GATEWAY.into(), Some(53)), notrack.clone()].concat()),
-        ("answer", [is_udp, from_dns.concat(), notrack].concat()),
+        ("answer", [is_udp, from_dns.concat(), notrack.clone()].concat()),
         ("passing", count_first_packet.concat()),
         ("arriving", count_first_packet.concat()),
-        ("limits", [expression("limit", &over_rate), verdict(&[number(1, 0 /* drop */)])].concat()),
+        ("limits", [expression("limit", &over_rate), drop].concat()),
         ("limits", [over_count, goto("refuse")].concat()),
-    ]
+    ];
+    // Ending a namespace that has even one tracked connection goes through the host's whole table.
+    for port in [control::PORT, envd::PORT] {
+        let is_tcp = meta(16 /* l4proto */, Is::Equal, &[TCP]);
+        let from_envd = [load(2 /* transport */, 0, 2), compare(Is::Equal, &port.to_be_bytes())];
+        // A bare SYN from such a port is a connection of the guest's own, which must count.
+        let has_ack_or_rst =
+            [load(2 /* transport */, 13, 1), mask_of(&[0x14]), compare(Is::Not, &[0])];
+        let to_node =
+            [is_tcp.clone(), from_envd.concat(), to(GATEWAY.into(), None), has_ack_or_rst.concat()];
+        rules.push(("query", [to_node.concat(), notrack.clone()].concat()));
+        rules.push(("answer", [is_tcp, to(GUEST.into(), Some(port)), notrack.clone()].concat()));
+    }
+    rules
 }
 
 fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {

@@ -17,9 +17,9 @@ use crate::nftables::LOG_GROUP;
 /// Bounds the work that a flood makes. The socket drops what does not fit meanwhile.
 const PACE: Duration = Duration::from_millis(5);
 
-/// Binds the log of the calling thread's namespace.
-pub(crate) fn open() -> io::Result<AsyncFd<OwnedFd>> {
-    let (socket, [high, low]) = (Netlink::filter()?, LOG_GROUP.to_be_bytes());
+/// Binds the log of the socket's namespace.
+pub(crate) fn open(socket: Netlink) -> io::Result<AsyncFd<OwnedFd>> {
+    let [high, low] = LOG_GROUP.to_be_bytes();
     let (bind, copy_packets) = (attr(1, &[1]), attr(2, &[0, 0, 0, 64, 2, 0]));
     socket.send(&message(0x401, ACKED, &[vec![0, 0, high, low], bind, copy_packets]))?;
     rustix::net::sockopt::set_socket_recv_buffer_size(&socket.0, 32 << 10)?;
