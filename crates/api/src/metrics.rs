@@ -97,4 +97,6 @@ fn register_storage(node: &Node, registry: &mut Registry) {
     }
     let evictions = ConstCounter::new(node.governor.evictions.load(Relaxed));
     registry.register("disk_evictions", "VMs that were ended for filling the disk", evictions);
+    let fallbacks = ConstCounter::new(node.hypervisor.launcher.blockd.fallbacks());
+    registry.register("ublk_fallbacks", "Disks that got FUSE because ublk failed", fallbacks);
 }

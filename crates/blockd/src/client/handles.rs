@@ -114,8 +114,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Swaps the sealed stack for one with equal content, under live I/O. A disk that nothing has
-    /// opened may take any stack of its size.
+    /// Swaps the sealed stack for one with equal content, under live I/O. A disk that no guest
+    /// has used may take any stack up to its size. I/O beyond the end of a smaller one fails.
     pub async fn restack(&mut self, layers: &[LayerId]) -> Result<()> {
         let request =
             Request::Restack { key: self.claim.key, from: self.layers(), to: layers.into() };

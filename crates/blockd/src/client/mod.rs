@@ -6,6 +6,8 @@ mod transport;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{self, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fmt, io};
@@ -53,6 +55,7 @@ struct Shared {
     /// Of those, the ones that the daemon has confirmed. Each gets a reason when it is lost.
     confirmed: Mutex<HashMap<Key, Arc<SetOnce<String>>>>,
     watcher: Mutex<Option<AbortOnDropHandle<()>>>,
+    fallbacks: AtomicU64,
 }
 
 impl Blockd {
@@ -72,6 +75,7 @@ impl Blockd {
             claimed: Mutex::default(),
             confirmed: Mutex::default(),
             watcher: Mutex::default(),
+            fallbacks: AtomicU64::new(0),
         }));
         client.call::<()>(&hello).await?;
         let weak = Arc::downgrade(&client.0);
@@ -93,7 +97,21 @@ impl Blockd {
         let (key, backend) = (Key::random(), self.0.transport.config.backend);
         let request =
             Request::Attach { key, name: name.into(), layers: layers.into(), backend, rate };
-        self.acquire(key, request, Disk::new).await
+        let disk = self.acquire(key, request, Disk::new).await?;
+        if disk.backend() != backend && self.0.fallbacks.fetch_add(1, Relaxed).is_multiple_of(100) {
+            let log = self.0.transport.config.dir.join(crate::layout::LOG);
+            tracing::warn!(
+                disk = name,
+                ?log,
+                "no ublk device could be made, so FUSE serves a disk"
+            );
+        }
+        Ok(disk)
+    }
+
+    /// How many disks were to get a ublk device and got a FUSE file.
+    pub fn fallbacks(&self) -> u64 {
+        self.0.fallbacks.load(Relaxed)
     }
 
     /// Holds a read-only file with the content of `layers`. Equal lists share one file, and so one

@@ -21,6 +21,10 @@ use crate::{
 
 /// Requests in flight at once. Each takes a connection, and a thread in the daemon.
 const CONNECTIONS: usize = 32;
+/// Releases and syncs wait for the kernel, so they have turns of their own. Starts, and seals
+/// during which a guest stands still, would otherwise queue behind a burst of them.
+const SLOW_CONNECTIONS: usize = 16;
+
 /// Tries of one request. With the growing pauses between them they last about 25 s.
 const TRIES: u32 = 100;
 const PAUSE_STEP: Duration = Duration::from_millis(5);
@@ -29,23 +33,36 @@ type Connection = BufReader<UnixStream>;
 
 pub struct Transport {
     pub config: Config,
-    /// One is enough between bursts, and a connection is cheap to make.
-    idle: Mutex<Option<Connection>>,
+    /// One for views and one for all else, since a start asks for its memory and its disk at once.
+    /// That is enough between bursts, and a connection is cheap to make.
+    idle: Mutex<[Option<Connection>; 2]>,
     permits: Semaphore,
+    slow_permits: Semaphore,
     launching: tokio::sync::Mutex<()>,
+}
+
+fn lane(request: &Request) -> usize {
+    matches!(request, Request::View { .. }).into()
 }
 
 impl Transport {
     pub fn new(config: Config) -> Self {
-        let permits = Semaphore::new(CONNECTIONS);
-        Self { config, idle: Mutex::default(), permits, launching: Default::default() }
+        let [permits, slow_permits] = [CONNECTIONS, SLOW_CONNECTIONS].map(Semaphore::new);
+        Self {
+            config,
+            idle: Mutex::default(),
+            permits,
+            slow_permits,
+            launching: Default::default(),
+        }
     }
 
     pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        let _permit = self.permits.acquire().await;
+        let is_slow = matches!(request, Request::Release { .. } | Request::Uncache { .. });
+        let _permit = if is_slow { &self.slow_permits } else { &self.permits }.acquire().await;
         let mut tries = 0;
         loop {
-            let idle = self.idle.lock().take();
+            let idle = self.idle.lock()[lane(request)].take();
             let connection = match idle {
                 Some(connection) => Ok(connection),
                 None => self.connect_or_launch().await?,
@@ -59,7 +76,7 @@ impl Transport {
                 Err(error) => error,
             };
             // What ended this connection ended the others too.
-            self.idle.lock().take();
+            *self.idle.lock() = Default::default();
             tries += 1;
             if tries == TRIES {
                 let log = self.config.dir.join(layout::LOG);
@@ -85,7 +102,7 @@ impl Transport {
         if let Ok(connection) = self.connect().await
             && self.exchange(connection, &Request::Shutdown).await.is_err()
         {
-            self.idle.lock().take();
+            *self.idle.lock() = Default::default();
         }
     }
 
@@ -98,7 +115,7 @@ impl Transport {
         if !line.ends_with('\n') {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
-        *self.idle.lock() = Some(connection);
+        self.idle.lock()[lane(request)] = Some(connection);
         Ok(line)
     }
 

@@ -156,6 +156,7 @@ impl Volume {
         offset: u64,
         on_wait: &dyn Fn(),
     ) -> Result<(), Errno> {
+        self.check_end(offset, data.len() as u64)?;
         self.change(on_wait, || {
             if self.share.admits(data.len() as u64) || self.writable.stores(offset, data.len()) {
                 return self.writable.write_at(data, offset);
@@ -177,7 +178,14 @@ impl Volume {
     }
 
     pub fn discard(&self, offset: u64, len: u64, on_wait: &dyn Fn()) -> Result<(), Errno> {
+        self.check_end(offset, len)?;
         self.change(on_wait, || self.writable.zero(offset, len))
+    }
+
+    /// A device may be larger than its stack. A write beyond that is the guest's own mistake, and
+    /// must not count as a failure of the disk, which would fail a capture.
+    fn check_end(&self, offset: u64, len: u64) -> Result<(), Errno> {
+        if offset.saturating_add(len) <= self.writable.size() { Ok(()) } else { Err(Errno::IO) }
     }
 
     pub fn flush(&self) -> Result<(), Errno> {

@@ -124,6 +124,14 @@ fn answers_add_dev() -> bool {
     added != Err(Errno::TIMEDOUT)
 }
 
+/// Before Linux 6.15, the limit of 64 devices counts root's too. Says whether it was raised.
+pub fn raise_device_limit() -> bool {
+    const LIMIT: &str = "/sys/module/ublk_drv/parameters/ublks_max";
+    let limit = fs::read_to_string(LIMIT).ok().and_then(|text| text.trim().parse().ok());
+    limit.is_some_and(|limit: usize| limit < IDS.len())
+        && fs::write(LIMIT, IDS.len().to_string()).is_ok()
+}
+
 /// Keeps udev, where it runs, from reading our devices. The rule lasts until the next boot.
 pub fn keep_udev_off() -> io::Result<()> {
     let installed = || fs::read(UDEV_RULE_PATH).is_ok_and(|rule| rule == UDEV_RULE.as_bytes());

@@ -82,6 +82,7 @@ impl Devices {
             };
             match control.exchange(abi::ADD_DEV, id, &mut info) {
                 Err(Errno::EXIST) => {}
+                Err(Errno::ACCESS) if host::raise_device_limit() => {}
                 added => break added.map(|()| self.own(id))?,
             }
         };

@@ -15,6 +15,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
 
@@ -57,7 +58,7 @@ pub struct Usage {
 /// sealed or [`discard`](Self::discard)ed.
 pub struct Writable {
     folder: PathBuf,
-    size: u64,
+    size: AtomicU64,
     state: RwLock<State>,
     flushing: Mutex<()>,
     backlog: Mutex<Backlog>,
@@ -78,7 +79,7 @@ impl Writable {
         check_size(base.size())?;
         Ok(Self {
             folder: folder.to_owned(),
-            size: base.size(),
+            size: base.size().into(),
             state: RwLock::new(State { id, base, upper: None, sealed_bytes: 0, discarded: false }),
             flushing: Mutex::new(()),
             backlog: Mutex::new(Backlog::new(Instant::now())),
@@ -95,13 +96,13 @@ impl Writable {
     ) -> Result<Self> {
         let mut writable = Self::new(folder, id, base)?;
         withdraw(dir, id)?;
-        writable.state.get_mut().upper = Upper::reopen(folder, id, writable.size, crash)
+        writable.state.get_mut().upper = Upper::reopen(folder, id, writable.size(), crash)
             .map_err(|error| Error::reading(id, error))?;
         Ok(writable)
     }
 
     pub fn size(&self) -> u64 {
-        self.size
+        self.size.load(Relaxed)
     }
 
     /// The ID that the next seal will give this layer.
@@ -116,7 +117,7 @@ impl Writable {
 
     /// Fills `buf` from any offset within the device.
     pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
-        check_range(offset, buf.len() as u64, 1, self.size)?;
+        check_range(offset, buf.len() as u64, 1, self.size())?;
         let (start, len) = whole_blocks(offset, buf.len());
         if len == buf.len() {
             return self.state.read().read(buf, offset);
@@ -129,7 +130,7 @@ impl Writable {
 
     /// Writes `data` at any offset within the device. Blocks of zeros take no space.
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
-        check_range(offset, data.len() as u64, 1, self.size)?;
+        check_range(offset, data.len() as u64, 1, self.size())?;
         if data.is_empty() {
             return Ok(());
         }
@@ -160,7 +161,7 @@ impl Writable {
     /// Makes any range read as zeros, and frees the space that this layer took for it. The cost
     /// follows the data in the range and not its length, since a guest may trim its whole disk.
     pub fn zero(&self, offset: u64, len: u64) -> Result<()> {
-        check_range(offset, len, 1, self.size)?;
+        check_range(offset, len, 1, self.size())?;
         let end = offset + len;
         let first = offset.next_multiple_of(BLOCK).min(end);
         let last = (end - end % BLOCK).max(first);
@@ -278,13 +279,16 @@ impl Writable {
         }
     }
 
-    /// Swaps the sealed stack for one with equal content.
+    /// Swaps the sealed stack for one with equal content. A device that has never been written may
+    /// take any stack, and gets its size.
     pub fn restack(&self, base: Arc<Stack>) -> Result<()> {
-        if base.size() != self.size {
-            let (old, new) = (self.size, base.size());
+        let (mut state, old, new) = (self.state.write(), self.size(), base.size());
+        if new != old && (state.upper.is_some() || state.sealed_bytes > 0) {
             return Err(Error::Invalid(format!("a stack of {new} bytes cannot replace {old}")));
         }
-        self.state.write().base = base;
+        check_size(new)?;
+        self.size.store(new, Relaxed);
+        state.base = base;
         Ok(())
     }
 

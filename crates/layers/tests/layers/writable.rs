@@ -126,10 +126,13 @@ fn requests_outside_the_device_or_after_a_discard_fail() {
     let (store, _, disk) = setup();
     let error = disk.write_at(&[1; 512], SIZE - 1).unwrap_err();
     assert!(error.to_string().contains("lie outside a device"), "{error}");
-    let error = disk.restack(store.stack(&[store.layer(2 * SIZE, &[])])).unwrap_err();
-    assert!(error.to_string().contains("cannot replace"), "{error}");
+    disk.restack(store.stack(&[store.layer(SIZE / 2, &[])])).unwrap();
+    let error = disk.write_at(&[1], SIZE / 2).unwrap_err();
+    assert!(error.to_string().contains("lie outside a device"), "{error}");
 
     disk.write_at(&[1], 0).unwrap();
+    let error = disk.restack(store.stack(&[store.layer(SIZE, &[])])).unwrap_err();
+    assert!(error.to_string().contains("cannot replace"), "{error}");
     disk.discard().unwrap();
     assert!(disk.write_at(&[1; BLOCK], 0).unwrap_err().to_string().ends_with("is missing"));
     assert_eq!(store.scratch.path().read_dir().unwrap().count(), 1);
