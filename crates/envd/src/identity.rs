@@ -13,7 +13,7 @@ use coppice_protocol::envd::connect::{Code, Error};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::accounts::{Accounts, DEFAULT_USER, User};
-use crate::boot::{self, Guest, TOOLS};
+use crate::boot::{self, Guest, Image, TOOLS};
 use crate::{Result, Step, files, warn};
 
 pub struct Identity {
@@ -29,14 +29,12 @@ pub struct Identity {
 
 impl Identity {
     /// Applies `init` to the system. No step that the guest's root can spoil is fatal.
-    pub fn take(init: Init, guest: &Guest) -> Result<Self> {
-        set_clock(init.now_nanos).step("set the clock")?;
-        reseed(init.entropy).step("reseed the random generator")?;
+    pub fn take(init: Init, guest: &Guest, image: &Image) -> Self {
         // A sandbox that resumes is the machine that it was, and a clone is a new one.
         let previous = guest.sandbox_id.replace(Some(init.sandbox_id.clone()));
         let is_new = previous.as_ref() != Some(&init.sandbox_id);
         if is_new {
-            guest.names.set(&init.sandbox_id);
+            image.names.set(&init.sandbox_id);
         }
         let first_accounts = guest.first_accounts.get_or_init(|| {
             if !init.adds_no_user {
@@ -53,14 +51,14 @@ impl Identity {
             env: init.env,
             user: init.user.filter(given).unwrap_or_else(|| DEFAULT_USER.into()),
             workdir: init.workdir.filter(given),
-            needs_tools: guest.needs_tools,
+            needs_tools: image.needs_tools,
             hostname: (!init.building).then_some(init.sandbox_id),
             first_accounts: first_accounts.clone(),
         };
         if is_new {
             warn(identity.make_workdir().step("make the working directory"));
         }
-        Ok(identity)
+        identity
     }
 
     fn make_workdir(&self) -> io::Result<()> {
@@ -148,6 +146,12 @@ impl Caller {
         }
         Ok(clean)
     }
+}
+
+/// Brings what a restored kernel has from its snapshot up to date.
+pub fn refresh_kernel(init: &Init) -> Result<()> {
+    set_clock(init.now_nanos).step("set the clock")?;
+    reseed(init.entropy).step("reseed the random generator")
 }
 
 pub fn set_clock(nanos: u64) -> io::Result<()> {

@@ -59,7 +59,8 @@ pub async fn page_out(guest: &Guest) -> io::Result<()> {
     ensure_idle().await?;
     let memory = read_text("proc/meminfo");
     let anonymous = meminfo(&memory, "Active(anon)") + meminfo(&memory, "Inactive(anon)");
-    if let Some(swap) = guest.swap.clone().filter(|_| anonymous >= STEP) {
+    let swap = guest.image.get().and_then(|image| image.swap.clone());
+    if let Some(swap) = swap.filter(|_| anonymous >= STEP) {
         spawn_blocking(move || swap.provide(anonymous)).await??;
         // envd is in the root, and stays in memory.
         for cgroup in fs::read_dir("sys/fs/cgroup")?.flatten() {

@@ -11,7 +11,7 @@ use std::path::Path;
 use coppice_protocol::control::GATEWAY;
 
 use super::TOOLS;
-use super::root::make_directory;
+use super::mounts::make_directory;
 use crate::accounts::{Accounts, DEFAULT_USER, read_text};
 use crate::{Step, warn};
 

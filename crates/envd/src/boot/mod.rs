@@ -1,6 +1,10 @@
-//! From the initramfs to a system that can run commands.
+//! From the initramfs to a system that can run commands, in two steps.
+//!
+//! [`boot`] does all that needs no image, and leaves a generic guest, which the node can capture
+//! and restore for any image. [`Guest::enter_image`] does the rest.
 
 mod image;
+mod mounts;
 mod netlink;
 pub mod network;
 pub mod reserve;
@@ -11,6 +15,7 @@ mod timer;
 use std::cell::{OnceCell, RefCell};
 use std::fs::File;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub use coppice_protocol::control::TOOLS;
 use rustix::fs::Mode;
@@ -24,35 +29,54 @@ use crate::{Result, Step, warn};
 
 /// What the daemon needs to know of the booted system.
 pub struct Guest {
-    pub names: Names,
-    /// Whether the image lacks a userland, so that [`TOOLS`] belongs on `PATH`.
-    pub needs_tools: bool,
+    /// Absent while it is generic.
+    pub image: OnceCell<Image>,
     /// Of the latest identity, if one has been taken since the boot.
     pub sandbox_id: RefCell<Option<String>>,
     /// As they were when the first identity was taken.
     pub first_accounts: OnceCell<Rc<Accounts>>,
     /// The `cgroup.procs` that commands join, if the kernel has the controllers.
     pub cgroup: Option<File>,
-    pub swap: Option<std::sync::Arc<Swap>>,
+}
+
+/// What depends on the root disk.
+pub struct Image {
+    pub names: Names,
+    /// Whether it lacks a userland, so that [`TOOLS`] belongs on `PATH`.
+    pub needs_tools: bool,
+    pub swap: Option<Arc<Swap>>,
 }
 
 pub fn boot() -> Result<Guest> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let hidden = root::enter()?;
-    image::complete();
+    mounts::prepare()?;
     warn(reserve::raise_limits());
     warn(reserve::prefer_this_thread());
     reserve::tune();
     #[cfg(target_arch = "x86_64")]
     timer::stop_unused();
     Ok(Guest {
-        names: Names::mount(),
+        image: OnceCell::new(),
         sandbox_id: RefCell::default(),
         first_accounts: OnceCell::new(),
-        needs_tools: image::lacks_userland(),
         cgroup: optional(reserve::make_cgroup()),
-        swap: optional(Swap::new(hidden).step("remove old swap files")).map(Into::into),
     })
+}
+
+impl Guest {
+    /// Makes the root disk the root, unless it is that already.
+    pub fn enter_image(&self) -> Result<&Image> {
+        if let Some(image) = self.image.get() {
+            return Ok(image);
+        }
+        let hidden = root::enter()?;
+        image::complete();
+        Ok(self.image.get_or_init(|| Image {
+            names: Names::mount(),
+            needs_tools: image::lacks_userland(),
+            swap: optional(Swap::new(hidden).step("remove old swap files")).map(Into::into),
+        }))
+    }
 }
 
 /// Reports a failure on the console, and goes on without what failed.

@@ -1,148 +1,44 @@
-//! Loads the drivers, moves to the root disk and mounts the kernel's file systems on it.
+//! Moves from the initramfs to the root disk.
 
-use std::ffi::CStr;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
-use std::process::Command;
-use std::time::Duration;
 
-use rustix::fs::{CWD, FileType, Mode, makedev};
-use rustix::mount::{self, MountFlags, UnmountFlags};
+use rustix::mount::{self, MountFlags};
 
 use super::TOOLS;
+use super::mounts::{DISK, NO_DEVICES, STAGE, make_directory};
 use crate::{Result, Step, warn};
 
-const DISK: &str = "/dev/vda";
-const STAGE: &str = "/disk";
-const NO_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
-const NO_PROGRAMS: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
+const MOUNT_POINT: &str = "/disk";
 
 /// Returns the folder of the root disk that the guest tools are mounted over, and so hide.
 pub fn enter() -> Result<File> {
-    load_modules();
-    let _ = fs::remove_dir_all("/modules");
-    mount_disk()?;
+    make_directory(MOUNT_POINT).step("make a mount point for the root disk")?;
+    // With `discard`, each journal commit gives the blocks that it frees back to the host.
+    mount::mount(DISK, MOUNT_POINT, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")
+        .step(format_args!("mount the root disk {DISK} as ext4"))?;
     switch_root().step("switch to the root disk")?;
     // From here on the image's links resolve within the image.
-    mount_kernel_file_systems()?;
-    fill_dev().step("fill /dev")?;
-    mount_own()?;
+    for path in ["/proc", "/sys", "/dev"] {
+        make_directory(path)
+            .and_then(|()| Ok(mount::mount_move(format!("{STAGE}{path}"), path)?))
+            .step(format_args!("mount {path}"))?;
+    }
     let hidden = make_directory("/.coppice").and_then(|()| File::open("/.coppice"));
-    install_tools().step("install the guest tools")?;
+    mount_tools().step("install the guest tools")?;
+    // A kernel without modules has no such setting.
+    let _ = fs::write("proc/sys/kernel/modprobe", "/.coppice/modules/load");
     hidden.step("open /.coppice")
-}
-
-/// A module may be for hardware that this engine lacks. If it mattered, a later step says so.
-fn load_modules() {
-    let entries = fs::read_dir("/modules").into_iter().flatten().flatten();
-    let mut modules: Vec<_> = entries.map(|entry| entry.path()).collect();
-    modules.sort();
-    for path in modules {
-        let load = |file| Ok(rustix::system::finit_module(file, c"", 0)?);
-        warn(File::open(&path).and_then(load).step(format_args!("load {}", path.display())));
-    }
-}
-
-fn mount_disk() -> Result<()> {
-    mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
-    for _ in 0..400 {
-        if Path::new(DISK).exists() {
-            break;
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    make_directory(STAGE).step("make a mount point for the root disk")?;
-    // With `discard`, each journal commit gives the blocks that it frees back to the host.
-    mount::mount(DISK, STAGE, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")
-        .step(format_args!("mount the root disk {DISK} as ext4"))?;
-    mount::unmount("/dev", UnmountFlags::DETACH).step("unmount the first /dev")
 }
 
 /// Makes the disk the root, and leaves the working directory in the initramfs.
 fn switch_root() -> io::Result<()> {
     let initramfs = File::open("/")?;
-    std::env::set_current_dir(STAGE)?;
+    std::env::set_current_dir(MOUNT_POINT)?;
     mount::mount_move(".", "/")?;
     rustix::process::chroot(".")?;
     Ok(rustix::process::fchdir(initramfs)?)
-}
-
-fn mount_kernel_file_systems() -> Result<()> {
-    mount_at("/proc", "proc", NO_PROGRAMS, c"")?;
-    mount_at("/sys", "sysfs", NO_PROGRAMS, c"")?;
-    mount_at("/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
-    mount_at("/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
-    mount_at("/dev/shm", "tmpfs", NO_DEVICES, c"mode=1777")?;
-    // Without `favordynmods` each command would wait out an RCU grace period to join its cgroup.
-    let cgroups = |options| mount_at("/sys/fs/cgroup", "cgroup2", NO_PROGRAMS, options);
-    warn(cgroups(c"favordynmods").or_else(|_| cgroups(c"")));
-    warn(mount_at("/dev/mqueue", "mqueue", NO_PROGRAMS, c""));
-    Ok(())
-}
-
-fn fill_dev() -> io::Result<()> {
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
-    }
-    symlink("/proc/kcore", "/dev/core")?;
-    // The kernel makes these nodes when their modules load, and loads those when a node is opened.
-    for (name, minor, mode) in [
-        ("fuse", 229, 0o666),
-        ("net/tun", 200, 0o666),
-        ("loop-control", 237, 0o660),
-        ("btrfs-control", 234, 0o660),
-        ("mapper/control", 236, 0o600),
-    ] {
-        make_device(&format!("/dev/{name}"), FileType::CharacterDevice, (10, minor), mode)?;
-    }
-    (0..8).try_for_each(|n| {
-        make_device(&format!("/dev/loop{n}"), FileType::BlockDevice, (7, n), 0o660)
-    })
-}
-
-/// Gives envd, under its working directory, what it needs of `/proc`, `/sys` and `/dev`.
-///
-/// The kernel lets a user namespace mount `proc` only while some mount of it has nothing bound
-/// over its files. The boot ID is bound over the one at `/proc`, so rootless containers and the
-/// sandboxes of browsers depend on this one too.
-fn mount_own() -> Result<()> {
-    mount_at("proc", "proc", NO_PROGRAMS, c"")?;
-    mount_at("sys", "sysfs", NO_PROGRAMS, c"")?;
-    let bind = |path: &str| {
-        let bound =
-            make_directory(path).and_then(|()| Ok(mount::mount_bind(format!("/{path}"), path)?));
-        bound.step(format_args!("bind /{path} for envd"))
-    };
-    warn(bind("sys/fs/cgroup"));
-    bind("dev/pts")?;
-    let make = |path, minor| make_device(path, FileType::CharacterDevice, (1, minor), 0o666);
-    make("dev/null", 3).and_then(|()| make("dev/urandom", 9)).step("make envd's devices")
-}
-
-fn make_device(
-    path: &str,
-    kind: FileType,
-    (major, minor): (u32, u32),
-    mode: u32,
-) -> io::Result<()> {
-    let path = Path::new(path);
-    if !path.exists() {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        rustix::fs::mknodat(CWD, path, kind, Mode::empty(), makedev(major, minor))?;
-    }
-    fs::set_permissions(path, Permissions::from_mode(mode))
-}
-
-fn install_tools() -> io::Result<()> {
-    mount_tools()?;
-    // A kernel without modules has no such setting.
-    let _ = fs::write("proc/sys/kernel/modprobe", "/.coppice/modules/load");
-    let applets = Command::new(Path::new(TOOLS).join("busybox")).arg("--list").output()?;
-    let applets = String::from_utf8_lossy(&applets.stdout);
-    let mut links = applets.lines().filter(|applet| !matches!(*applet, "bash" | "busybox"));
-    links.try_for_each(|applet| symlink("busybox", format!("tools/bin/{applet}")))
 }
 
 fn mount_tools() -> io::Result<()> {
@@ -157,19 +53,4 @@ pub fn restore_tools() {
     if !Path::new(TOOLS).is_dir() {
         warn(mount_tools().step("mount the guest tools again"));
     }
-}
-
-fn mount_at(path: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
-    make_directory(path)
-        .and_then(|()| Ok(mount::mount(kind, path, kind, flags, options)?))
-        .step(format_args!("mount {kind} at {path}"))
-}
-
-/// Makes sure that `path` leads to a directory, in place of a file or a dangling link.
-pub fn make_directory(path: &str) -> io::Result<()> {
-    if Path::new(path).is_dir() {
-        return Ok(());
-    }
-    let _ = fs::remove_file(path);
-    fs::create_dir_all(path)
 }

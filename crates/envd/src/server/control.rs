@@ -25,7 +25,7 @@ use super::Daemon;
 use super::http::{self, Failure, Request, Response};
 use super::link::{Link, Socket};
 use crate::files::{blocking, volume};
-use crate::identity::{Identity, set_clock};
+use crate::identity::{Identity, refresh_kernel, set_clock};
 use crate::openssl::Generators;
 use crate::{reclaim, sync};
 
@@ -102,8 +102,13 @@ impl Connection {
         self.daemon.journal.clear();
         self.daemon.commands.building.set(init.building);
         let failed = |status| move |error| Failure::new(status, error_chain(&error));
+        refresh_kernel(&init).map_err(failed(500))?;
+        if init.stays_generic {
+            return Ok(http::streamed(200, self.daemon.journal.follow()));
+        }
+        let image = self.daemon.guest.enter_image().map_err(failed(500))?;
         self.daemon.drives.mount(&init.mounts).await.map_err(failed(400))?;
-        let identity = Identity::take(init, &self.daemon.guest).map_err(failed(500))?;
+        let identity = Identity::take(init, &self.daemon.guest, image);
         // After the kernel's generator has been reseeded, since theirs will draw from it.
         let generators = self.daemon.generators.borrow().clone();
         if !generators.is_empty() {
