@@ -95,7 +95,7 @@ impl Assets {
     ) -> Result<Debian> {
         if let Some(old) = self.record()?.debian
             && old.recipe == debian::recipe()
-            && self.has([&old.rootfs, &old.kernel_package, &old.bash, &old.busybox])
+            && self.has([&old.rootfs, &old.kernel_package, &old.bash, &old.busybox, &old.toolkit])
         {
             return Ok(old);
         }

@@ -160,7 +160,10 @@ async fn run(connection: &mut PgConnection, script: &str) -> sqlx::Result<()> {
 }
 
 fn away(error: sqlx::Error) -> Error {
-    Error::Away(error.to_string())
+    // The driver's own text ends with a line number in the server's source.
+    Error::Away(
+        error.as_database_error().map_or_else(|| error.to_string(), |it| it.message().into()),
+    )
 }
 
 /// Whether its SQLSTATE begins with one of `codes`.
