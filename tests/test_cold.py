@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from lab import images
-from lab.guest import booted_at, connect, create, fork, sh
+from lab.guest import connect, create, fork, mounted_at, sh
 from lab.util import until
 
 pytestmark = [pytest.mark.boots, pytest.mark.usefixtures("building", "registry")]
@@ -26,21 +26,75 @@ def cold(node, **fields):
     )
 
 
-def test_an_image_boots_once_even_if_its_client_gives_up(node, image):
-    request = {"image": image, "diskSizeMB": 300, **SMALL}
+def count(node, operation):
+    """How many VMs the node has started in this way since it started itself."""
+    return node.scrape()["coppice_stage_seconds_count", operation, "envd"]
+
+
+def test_a_size_boots_once_even_if_its_client_gives_up(node, image):
+    request, boots = {"image": image, "diskSizeMB": 300, **SMALL}, count(node, "boot")
     with suppress(httpx.ReadTimeout):
         node.request("POST", "/sandboxes-cold", request, timeout=1)
     with ThreadPoolExecutor() as pool:
         sandboxes = list(pool.map(lambda _: cold(node, **request), range(3)))
     sandboxes.append(cold(node, **request))
-    assert len({booted_at(each) for each in sandboxes}) == 1
+    assert count(node, "boot") == boots + 1
     until("only those that were waited for", lambda: len(node.states()) == 4)
     free = "df -m / | awk 'END { print int($4 / 300) }'"
     assert sh(sandboxes[0], f"echo $KIND; {SIZE}; {free}").split() == ["cold", "1", "2", "1"]
 
 
+def test_a_new_image_needs_no_boot_and_stores_little(node, host, image):
+    earlier = cold(node, image=image)
+    new = images.publish(host, "new", images.busybox_layer({"name": b"new"}))
+    node.cli(f"image convert {new}")
+    boots, layers, templates = count(node, "boot"), node.layers(), node.templates()
+    began = int(host.run("date +%s"))
+    sandbox = connect(node.cli(f"start -q {new} --cpus 1 --memory 256").strip())
+    assert sh(sandbox, "cat /name") == "new"
+    assert (count(node, "boot"), node.templates()) == (boots, templates)
+    assert sum(node.layers_since(layers).values()) < 8 << 20
+    # What envd adds to the image has today's date, and not the generic guest's.
+    assert int(sh(sandbox, "stat -c %Y /etc/passwd")) >= began - 1
+    unique = "cat /proc/sys/kernel/random/boot_id; head -c 16 /dev/urandom | md5sum; hostname"
+    assert not set(sh(sandbox, unique).splitlines()) & set(sh(earlier, unique).splitlines())
+
+    sh(sandbox, "echo disk >own; echo memory >/dev/shm/own")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    (child,) = fork(sandbox, 1)
+    sandbox.pause()
+    for each in (child, create(snapshot), connect(sandbox.sandbox_id)):
+        assert sh(each, "cat own /dev/shm/own /name").split() == ["disk", "memory", "new"]
+
+
+def test_a_damaged_generic_guest_is_replaced(node, host, image):
+    before = node.layers()
+    cold(node, image=image, memoryMB=192).kill()
+    new = node.layers_since(before)
+    with node.stopped():
+        memory = f"{node.data}/layers/{max(new, key=new.get)}"
+        host.run(f"dd if=/dev/urandom of={memory} bs=1M seek=1 count=8 conv=notrunc")
+    assert sh(cold(node, image=image, memoryMB=192), "echo $KIND") == "cold"
+
+
+def test_a_hot_image_gets_a_snapshot_of_its_own(node, host):
+    hot = images.publish(host, "hot", images.busybox_layer({"name": b"hot"}))
+
+    def start():
+        sandbox = cold(node, image=hot)
+        assert sh(sandbox, "cat /name") == "hot"
+        date = mounted_at(sandbox)
+        sandbox.kill()
+        return date
+
+    assert start() != start()
+    for _ in range(18):
+        cold(node, image=hot).kill()
+    until("two sandboxes to be clones", lambda: start() == start())
+
+
 def test_metadata_names_an_image_and_a_size(node, image):
-    # The size is that of the test above, so that the image need not boot again.
+    # The size is that of the test above, so that it need not boot again.
     with node.configured("--size-class small=1:256:300"):
         sandbox = create(metadata={"image": image, "size": "small"})
         assert sh(sandbox, f"echo $KIND; {SIZE}").split() == ["cold", "1", "2"]
@@ -51,7 +105,7 @@ def test_metadata_names_an_image_and_a_size(node, image):
 def test_a_size_at_create_is_honoured(node):
     first, second = (create(cpu_count=1, memory_mb=384) for _ in range(2))
     assert (sh(first, SIZE).split(), first.get_info().memory_mb) == (["1", "3"], 384)
-    assert booted_at(first) == booted_at(second)
+    assert mounted_at(first) == mounted_at(second)
     first.pause()
     path = f"/v2/sandboxes/{first.sandbox_id}/connect"
     assert "memory: false" in node.error(400, "POST", path, {"memoryMB": 256})

@@ -133,6 +133,8 @@ class TestOnASmallFileSystem:
 
     @pytest.mark.boots
     def test_a_build_that_fills_it_fails_and_says_why(self, node):
+        # The generic guest that a build runs in may have expired, and would not fit.
+        Template.build(Template().from_template("base").run_cmd("true"), "flood")
         template = Template().from_template("base").run_cmd(FLOOD.format(mib=8192, path="~/flood"))
         with self.leaving(node, 64), pytest.raises(BuildException, match="disk was nearly full"):
             Template.build(template, "flood")

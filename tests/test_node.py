@@ -30,6 +30,11 @@ def test_the_key_is_private(node, host):
 def test_doctor(node, host):
     report = json.loads(host.run(f"{host.coppice} doctor {node.flags}"))
     assert (report["engine"], report["block"]) == (host.engine, host.block)
+    checks = {check["name"]: check for check in report["checks"]}
+    assert checks["file system"]["ok"]
+    few = json.loads(host.run(f"ulimit -n 1000 && {host.coppice} doctor {node.flags}"))
+    (files,) = (check for check in few["checks"] if check["name"] == "open files")
+    assert (few["ready"], files["ok"], "is 1000," in files["detail"]) == (True, False, True)
 
 
 @pytest.mark.testhost("only there is it known what the host offers")
@@ -156,3 +161,13 @@ def test_bench_reports_beside_the_bare_engine(node, host, pytestconfig):
     assert all(word in out.lower() for word in ("create", "first", "next", "bare"))
     assert len([number for number in numbers(report) if number > 0]) >= 6
     assert node.states() == {}
+
+
+@pytest.mark.long("it runs for a minute")
+def test_bench_measures_the_nodes_own_cost(node, host):
+    with no_leaks(node):
+        flags = f"--rounds 1 --only own --alive 40 {node.flags} {node.size}"
+        report = json.loads(host.run(f"{host.coppice} bench --json {flags}", timeout=5 * PATIENCE))
+    assert "stand-in" in report["engine_version"]
+    assert all(it["name"].startswith(("stand-in", "floor")) for it in report["measures"])
+    assert all(it["coppice"]["median"] > 0 for it in report["measures"])

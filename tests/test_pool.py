@@ -4,8 +4,9 @@ from contextlib import suppress
 
 import pytest
 
+from lab import images
 from lab.census import processes, vmms
-from lab.guest import connect, create, fork, mark, marks, sh
+from lab.guest import connect, create, detach, fork, mark, marks, sh
 from lab.host import OUTSIDE
 from lab.memory import limited, memory
 from lab.util import until
@@ -25,7 +26,7 @@ def warm_vmm(node, template="base"):
             create(template).kill()
         until("a warm VM", lambda: memory(node)["warm"])
     lines = {pid: " ".join(argv) for pid, argv in processes(node.host).items()}
-    others = ["coppice serve", "coppice blockd", *node.states()]
+    others = ["coppice serve", "coppice blockd", "coppice spawner", *node.states()]
     (waiting,) = (it for it in lines.items() if not any(other in it[1] for other in others))
     return waiting
 
@@ -93,14 +94,56 @@ def test_the_pool_gives_way_to_the_governor(node, host):
     until("the pool to fill again", lambda: memory(node)["warm"])
 
 
-def test_a_snapshot_does_not_run_ahead_in_a_pool(node):
+def test_a_snapshot_gets_warm_vms_unless_it_has_processes(node):
     node.restart()
     source = create()
-    snapshot = source.create_snapshot().snapshot_id
+    written = mark(source)
+    sh(source, "echo 'echo read >>~/profiles' >>~/.profile")
+    resting = source.create_snapshot().snapshot_id
+    detach(source, "sleep 1000")
+    working = source.create_snapshot().snapshot_id
+    source.kill()
     for _ in range(4):
-        create(snapshot).kill()
-    sh(source, "sleep 2")
-    assert not [it for it in node.api("GET", "/node/stages") if it["operation"] == "warm"]
+        create(working).kill()
+    refused = f"grep 'its snapshot has processes' {node.log}"
+    until("the pool to give up", lambda: node.host.attempt(refused).out)
+    assert not memory(node)["warm"]
+
+    sandbox = take(node, resting)
+    # Warming it has read no profile.
+    assert sh(sandbox, "cat profiles") == "read"
+    assert marks(sandbox) == written
+    sandbox.pause()
+    assert marks(connect(sandbox.sandbox_id)) == written
+
+
+@pytest.mark.usefixtures("building", "registry")
+def test_one_warm_vm_serves_any_image(node, host):
+    def start(image, mib):
+        fields = {"image": image, "diskSizeMB": mib}
+        return connect(node.api("POST", "/sandboxes-cold", fields, status=201)["sandboxID"])
+
+    node.restart()
+    common, rare = (
+        images.publish(host, name, images.busybox_layer({"name": name.encode()}))
+        for name in ("common", "rare")
+    )
+    for _ in range(4):
+        start(common, 5000).kill()
+    until("a warm VM", lambda: memory(node)["warm"])
+    _, line = warm_vmm(node)
+    sandbox = start(rare, 300)
+    assert sandbox.sandbox_id in line
+    # Its device is larger than its disk, and must still hold no more.
+    script = """
+        cat /name; echo; df -m / | awk 'END { print int($4 / 300) }'
+        echo | dd of=/dev/vda bs=1M seek=1000 conv=sync oflag=direct 2>/dev/null || echo refused
+    """
+    assert sh(sandbox, script, user="root").split() == ["rare", "1", "refused"]
+    sandbox.files.write("own", "kept")
+    for keep_memory in (True, False):
+        sandbox.pause(keep_memory=keep_memory)
+        assert sh(connect(sandbox.sandbox_id), "cat own /name") == "keptrare"
 
 
 @pytest.mark.boots

@@ -6,7 +6,7 @@ import pytest
 from e2b import CommandExitException
 
 from lab import outside
-from lab.census import block_daemon, no_leaks, vmm, vmms
+from lab.census import block_daemon, matching, no_leaks, vmm, vmms
 from lab.guest import DiskLoad, connect, create, detach, mark, marks, sh
 from lab.util import PATIENCE, until
 
@@ -137,3 +137,16 @@ def test_a_power_cut_keeps_what_was_acknowledged(node, host, scale):
         assert marks(connect(paused.sandbox_id)) == in_pause
         assert marks(create(snapshot)) == in_snapshot
         node.clear()
+
+
+def test_the_spawner_is_killed(node, host):
+    earlier = create()
+    (spawner,) = matching(host, "coppice spawner")
+    host.run(f"kill -KILL {spawner}")
+    until("the spawner to end", lambda: not host.alive(spawner))
+    # A create that takes a warm VM starts no VMM.
+    while not matching(host, "coppice spawner"):
+        assert sh(create(), "echo alive") == "alive"
+    assert sh(earlier, "echo alive") == "alive"
+    with node.stopped():
+        assert not matching(host, "coppice spawner")

@@ -16,7 +16,7 @@ from e2b import (
 )
 
 from lab.census import vmms
-from lab.guest import MIB, booted_at, create, proxied, sh
+from lab.guest import MIB, create, mounted_at, proxied, sh
 from lab.util import PATIENCE, until
 
 
@@ -55,7 +55,7 @@ def test_the_disk_is_sparse(node):
 
 def test_create_restores_and_never_boots(sandbox):
     other = create()
-    assert booted_at(other) == booted_at(sandbox)
+    assert mounted_at(other) == mounted_at(sandbox)
     other.files.write("mine", "x")
     assert not sandbox.files.exists("mine")
 

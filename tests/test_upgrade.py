@@ -9,7 +9,7 @@ import pytest
 from e2b import Volume
 
 from lab.census import vmm, vmms
-from lab.guest import booted_at, connect, create, mark, marks, sh
+from lab.guest import connect, create, mark, marks, mounted_at, sh
 from lab.memory import memory
 from lab.node import Node
 from lab.util import until
@@ -91,7 +91,7 @@ def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
         return node.api("GET", "/v2/templates/base")["updatedAt"]
 
     first = create()
-    before = booted_at(first)
+    before = mounted_at(first)
     first.kill()
     first_built = built()
     with another_cpu(node):
@@ -103,7 +103,7 @@ def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
                 timeout=0.5,
             )
         until("the boot that its client gave up", lambda: built() != first_built)
-        boots = {booted_at(create()) for _ in range(2)}
+        boots = {mounted_at(create()) for _ in range(2)}
         assert len(boots - {before}) == 1
         node.clear()
     assert sh(create(), "echo back") == "back"

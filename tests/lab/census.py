@@ -81,7 +81,7 @@ def await_one_vmm_each(node: Node) -> None:
         # QEMU cannot start before its VM is known, so its spares have no process.
         pooled = pools["warm"] + (pools["spares"] if host.engine == "firecracker" else 0)
         others = [argv for pid, argv in processes(host).items() if pid != node.pid]
-        lines = [" ".join(argv) for argv in others if argv[1:2] != ["blockd"]]
+        lines = [" ".join(argv) for argv in others if argv[1:2] not in (["blockd"], ["spawner"])]
         running = [name for name, state in node.states().items() if state == "running"]
         return len(lines) == len(running) + pooled and all(
             any(name in "".join(lines) for name in vm_names(host, each)) for each in running

@@ -48,10 +48,9 @@ def boot_id(sandbox: Sandbox) -> str:
     return sandbox.files.read("/proc/sys/kernel/random/boot_id")
 
 
-def booted_at(sandbox: Sandbox) -> str:
-    """When the kernel booted. Clones share that, whereas each has a boot ID of its own."""
-    # The boot made this link, whereas the files beside it have the initramfs' date.
-    date = sh(sandbox, "/.coppice/bin/stat -c %z /.coppice/bin/ls")
+def mounted_at(sandbox: Sandbox) -> str:
+    """When envd mounted the root disk. Clones share that, whereas each has a boot ID of its own."""
+    date = sh(sandbox, "/.coppice/bin/stat -c %z /proc/1/cwd/disk", user="root")
     assert not date.startswith("1970-01-01 00:00:00.000"), date
     return date
 

@@ -5,17 +5,21 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_layers::{LayerDir, LayerId};
 use coppice_machine::{Link, guest};
 use coppice_net::Namespace;
 use coppice_orchestrator::Node;
 use coppice_protocol::envd;
 use coppice_store::Snapshot;
-use coppice_vmm::{Confinement, EngineKind, Launch, Start, Vm};
+use coppice_vmm::{EngineKind, Launch, Start, Vm};
+use serde_json::json;
 use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
 
-use crate::subject::{self, succeeded};
+use crate::subject;
+use crate::unconfined::Unconfined;
 
 const TOKEN: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
@@ -45,7 +49,8 @@ pub struct Place {
 pub struct BareVm {
     pub vm: Vm,
     link: Link,
-    _place: Place,
+    engine: EngineKind,
+    place: Place,
 }
 
 impl Bare {
@@ -100,7 +105,7 @@ impl Bare {
             program: self.program.clone(),
             machine: manifest.machine,
             baseline: manifest.memory.as_ref().and_then(|memory| memory.runtime.cpu.baseline),
-            confinement: Confinement::Bare { dir: place.dir.path().into() },
+            confinement: Arc::new(Unconfined(place.dir.path().into())),
             network: place.namespace.clone(),
             disks: vec![self.scratch.join("disk")],
         };
@@ -109,7 +114,7 @@ impl Bare {
             answer = guest::init(&*place.namespace, manifest.identity("bare", TOKEN)) => drop(answer?),
             words = vm.exited() => anyhow::bail!("the bare VM ended: {words}"),
         }
-        Ok(BareVm { vm, link: Link::new(place.namespace.clone()), _place: place })
+        Ok(BareVm { vm, link: Link::new(place.namespace.clone()), engine: self.engine, place })
     }
 
     /// A new VM that has run one command.
@@ -122,7 +127,47 @@ impl Bare {
 
 impl BareVm {
     pub async fn run(&self, text: &str) -> Result<()> {
-        succeeded(self.link.send(envd::PORT, subject::command(TOKEN, text)?).await?).await
+        self.output(text).await.map(drop)
+    }
+
+    pub async fn output(&self, text: &str) -> Result<String> {
+        subject::stdout(self.link.send(envd::PORT, subject::command(TOKEN, text)?).await?).await
+    }
+
+    /// Stops it, saves what has changed, and syncs that.
+    pub async fn save_changes(&self) -> Result<()> {
+        self.vm.pause().await?;
+        self.vm.save(Default::default()).await?;
+        Ok(File::open(self.place.dir.path().join("dirty"))?.sync_all()?)
+    }
+
+    /// Stops it, and takes the engine's own snapshot of all its memory, synced.
+    pub async fn save_all(&self) -> Result<()> {
+        self.vm.pause().await?;
+        // A socket's path must be short.
+        let folder = PathBuf::from(format!("/proc/{}/cwd", self.vm.meter().0.as_raw_pid()));
+        let mut api = BufReader::new(UnixStream::connect(folder.join("api.sock")).await?);
+        if self.engine == EngineKind::Firecracker {
+            let body = json!({"snapshot_path": "state", "mem_file_path": "full"}).to_string();
+            let head = format!("PUT /snapshot/create HTTP/1.1\r\nContent-Length: {}", body.len());
+            api.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await?;
+            let status = api.lines().next_line().await?.unwrap_or_default();
+            ensure!(status.contains(" 204"), "Firecracker answered {status}");
+            return Ok(());
+        }
+        let listener = UnixListener::bind(folder.join("full.sock"))?;
+        for command in [
+            json!({"execute": "qmp_capabilities"}),
+            json!({"execute": "migrate-set-parameters", "arguments": {"max-bandwidth": 1u64 << 40}}),
+            json!({"execute": "migrate", "arguments": {"uri": "unix:full.sock"}}),
+        ] {
+            api.write_all(command.to_string().as_bytes()).await?;
+        }
+        let (mut stream, mut file) =
+            (listener.accept().await?.0.into_std()?, File::create(folder.join("full"))?);
+        stream.set_nonblocking(false)?;
+        std::io::copy(&mut stream, &mut file)?;
+        Ok(file.sync_all()?)
     }
 
     pub async fn end(self) {

@@ -41,7 +41,7 @@ impl Run<'_> {
         let (path, mut rows) = (format!("/v2/sandboxes?limit={}", page.min(100)), Vec::new());
         for _ in 0..count {
             let (create, sandbox) = self.staged(stages, self.coppice.create()).await?;
-            self.await_calm().await?;
+            self.served.await_calm().await?;
             host::settle().await?;
             let mut lists = Vec::new();
             for _ in 0..LISTS {

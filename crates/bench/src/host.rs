@@ -11,13 +11,14 @@ const DEFERRED_WORK: Duration = Duration::from_millis(600);
 
 /// The kernel starts to evict cached pages well before nothing is free.
 const RESERVE_MIB: f64 = 1024.0;
+pub const POLL: Duration = Duration::from_millis(250);
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn until(what: &str, is_so: impl Fn() -> bool) -> Result<()> {
     let start = Instant::now();
     while !is_so() {
         ensure!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} for {what}");
-        tokio::time::sleep(Duration::from_millis(250)).await;
+        tokio::time::sleep(POLL).await;
     }
     Ok(())
 }
@@ -34,6 +35,11 @@ pub async fn settle() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The CPU time that the whole host has used, in milliseconds.
+pub fn busy_ms() -> Result<f64> {
+    Ok(cpu_ticks()?.0 as f64 * 1e3 / rustix::param::clock_ticks_per_second() as f64)
 }
 
 /// Ticks that were not idle, and all ticks. A ublk server at rest counts as waiting for I/O, so

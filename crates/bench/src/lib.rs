@@ -10,44 +10,51 @@ mod cluster;
 mod cpu;
 mod create;
 mod crowd;
+mod headline;
 mod host;
 mod lifecycle;
 mod memory;
 mod options;
+mod own;
 mod programs;
 mod proxy;
 mod reclaim;
 mod report;
 mod rollouts;
 mod runtimes;
+mod served;
 mod storage;
 mod subject;
+mod unconfined;
 
 pub use options::Options;
 pub use report::Report;
 
 use std::path::Path;
-use std::sync::Arc;
+
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use coppice_model::OPERATOR;
-use coppice_orchestrator::Node;
+use coppice_orchestrator::{Config, Node};
 use coppice_protocol::templates::BASE;
 use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 use crate::bare::Bare;
 use crate::options::Group;
 use crate::report::Stages;
+use crate::served::Served;
 use crate::subject::Subject;
 
-/// A node, and where its API listens.
+/// A data folder that has the template `base`, and what its node needs.
 pub struct Target<'a> {
-    pub node: &'a Arc<Node>,
-    pub url: &'a str,
-    pub key: &'a str,
+    pub folder: &'a Path,
+    pub config: Config,
+    /// Cancelled to end the run early.
+    pub interrupt: CancellationToken,
     /// Stands in for a model's server. The node has opened it to its guests.
     pub model: &'a TcpListener,
     /// The node's folder of assets, and the root file system of `base` as a tar.
@@ -56,15 +63,16 @@ pub struct Target<'a> {
 }
 
 struct Run<'a> {
+    served: &'a Served,
     node: &'a Node,
     model: &'a TcpListener,
     assets: &'a Path,
     rootfs: &'a Path,
     scratch: &'a Path,
-    coppice: Subject,
+    coppice: &'a Subject,
     bare: Bare,
     options: &'a Options,
-    report: Report,
+    report: &'a mut Report,
 }
 
 /// Takes the measures. `scratch` is an empty folder on the node's own disk.
@@ -86,82 +94,115 @@ async fn measure(
     scratch: &Path,
     progress: &dyn Fn(&str),
 ) -> Result<Report> {
-    let &Target { node, model, url, key, assets, rootfs } = target;
     if let Some(program) = options.only.iter().find_map(|group| group.lacks()) {
-        anyhow::bail!("one of these measures needs {program} on PATH");
+        anyhow::bail!("one of these measures needs {program}");
     }
-    progress("flatten the template for the bare engine");
-    let (_, snapshot) = node.library.booter.runnable(OPERATOR, BASE).await?;
-    let report = Report::new(node, &snapshot.manifest, options.rounds);
-    let bare = Bare::new(node, snapshot, scratch)?;
-    let coppice = Subject::new(url, key)?;
-    let mut run = Run { node, model, assets, rootfs, scratch, coppice, bare, options, report };
-    // Both start from a warm page cache.
-    run.create_round(&mut Stages::default()).await?;
-    run.bare_round().await?;
-    for &group in <Group as clap::ValueEnum>::value_variants() {
-        if !options.only.is_empty() && !options.only.contains(&group) {
+    let mut report = Report::new(options.rounds);
+    let (lacking, groups): (Vec<_>, Vec<_>) = options.groups().partition(|it| it.lacks().is_some());
+    for (group, program) in lacking.into_iter().filter_map(|it| Some((it, it.lacks()?))) {
+        report.skip(format!("{group}, which needs {program}"));
+    }
+    let without_pools = Config { pool: Some(0), spares: Some(0), ..target.config.clone() };
+    for (config, has_pools) in [(without_pools, false), (target.config.clone(), true)] {
+        let is_due = |group: &Group| *group != Group::Own && group.has_pools() == has_pools;
+        let groups: Vec<_> = groups.iter().copied().filter(is_due).collect();
+        if groups.is_empty() {
             continue;
         }
-        let name = clap::ValueEnum::to_possible_value(&group);
-        let name = name.as_ref().map_or("", |name| name.get_name());
-        if let Some(program) = group.lacks() {
-            run.report.skip(format!("{name}, which needs {program}"));
-            continue;
-        }
-        progress(&format!("measure {name}"));
-        match group {
-            Group::Create => run.create().await?,
-            Group::Pool => run.pool().await?,
-            Group::Own => run.own_time().await?,
-            Group::Burst => run.burst().await?,
-            Group::Resume => run.resume().await?,
-            Group::Crowd => run.crowd().await?,
-            Group::Proxy => run.proxied_command().await?,
-            Group::Nginx => run.against_nginx().await?,
-            Group::Runtimes => run.runtimes().await?,
-            Group::Rollouts => run.rollouts().await?,
-            Group::Memory => run.memory().await?,
-            Group::Pause => run.pause().await?,
-            Group::Fork => run.fork().await?,
-            Group::Generations => run.generations().await?,
-            Group::Written => run.written().await?,
-            Group::Sharing => run.sharing().await?,
-            Group::Overcommit => run.overcommit().await?,
-            Group::Agent => run.agent().await?,
-            Group::Hibernation => run.hibernation().await?,
-            Group::Cpu => run.idle_cpu().await?,
-            Group::Neighbour => run.neighbour().await?,
-            Group::Images => run.cold_images().await?,
-            Group::Restore => run.cold_template().await?,
-            Group::Base => run.shared_base().await?,
-            Group::Cache => run.small_cache().await?,
-            Group::Catalog => run.large_catalog().await?,
-            Group::Cluster => run.cluster().await?,
-            Group::Blocks => run.blocks().await?,
-        }
+        let served = Served::open(target.folder.into(), config).await?;
+        let work = async {
+            progress("flatten the template for the bare engine");
+            let (Served { node, api: coppice, .. }, report) = (&served, &mut report);
+            let (_, snapshot) = node.library.booter.runnable(OPERATOR, BASE).await?;
+            report.describe(node, &snapshot.manifest);
+            let (&Target { model, assets, rootfs, .. }, bare) =
+                (target, Bare::new(node, snapshot, scratch)?);
+            let mut run = Run {
+                served: &served,
+                node,
+                model,
+                assets,
+                rootfs,
+                scratch,
+                coppice,
+                bare,
+                options,
+                report,
+            };
+            // Both start from a warm page cache.
+            run.create_round(BASE, &mut Stages::default()).await?;
+            run.bare_round().await?;
+            for group in groups {
+                progress(&format!("measure {group}"));
+                run.measure(group).await?;
+            }
+            Ok(())
+        };
+        target.unless_interrupted(work).await.and(served.close().await)?;
     }
-    Ok(run.report)
+    if groups.contains(&Group::Own) {
+        progress("measure own");
+        own::measure(target, options, scratch, &mut report).await?;
+    }
+    Ok(report)
+}
+
+impl Target<'_> {
+    async fn unless_interrupted(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        self.interrupt.run_until_cancelled(Box::pin(work)).await.context("it was interrupted")?
+    }
 }
 
 impl Run<'_> {
+    async fn measure(&mut self, group: Group) -> Result<()> {
+        match group {
+            Group::Headline => self.headline().await,
+            Group::Create => self.create().await,
+            Group::FirstStart => self.first_start().await,
+            Group::Pool => self.pool().await,
+            Group::Burst => self.burst().await,
+            Group::Resume => self.resume().await,
+            Group::Crowd => self.crowd().await,
+            Group::Proxy => self.proxied_command().await,
+            Group::Nginx => self.against_nginx().await,
+            Group::Runtimes => self.runtimes().await,
+            Group::Rollouts => self.rollouts().await,
+            Group::Memory => self.memory().await,
+            Group::ImageMemory => self.image_memory().await,
+            Group::Pause => self.pause().await,
+            Group::Fork => self.fork().await,
+            Group::Generations => self.generations().await,
+            Group::Written => self.written().await,
+            Group::Sharing => self.sharing().await,
+            Group::Overcommit => self.overcommit().await,
+            Group::Agent => self.agent().await,
+            Group::Hibernation => self.hibernation().await,
+            Group::Cpu => self.idle_cpu().await,
+            Group::Neighbour => self.neighbour().await,
+            Group::Images => self.cold_images().await,
+            Group::Restore => self.cold_template().await,
+            Group::Base => self.shared_base().await,
+            Group::Cache => self.small_cache().await,
+            Group::Catalog => self.large_catalog().await,
+            Group::Cluster => self.cluster().await,
+            Group::GuestDisk => self.guest_disk().await,
+            Group::Blocks => self.blocks().await,
+            // It has nodes of its own.
+            Group::Own => Ok(()),
+        }
+    }
+
     /// Like [`sample`], and adds the node's stages of `work` to `stages`.
     async fn staged<T>(
         &self,
         stages: &mut Stages,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(f64, T)> {
-        self.await_calm().await?;
+        self.served.await_calm().await?;
         host::settle().await?;
-        self.node.store.tasks.stages.take();
-        timed(work).await.inspect(|_| stages.add(self.node.store.tasks.stages.take()))
-    }
-
-    async fn await_calm(&self) -> Result<()> {
-        host::until("the work that follows a start", || {
-            Arc::strong_count(&self.node.hypervisor.busy) == 1
-        })
-        .await
+        let (time, value, taken) = self.served.staged(work).await?;
+        stages.add(taken.0);
+        Ok((time, value))
     }
 
     /// Does `work` for each item, as many at once as the host has cores.
@@ -173,11 +214,6 @@ impl Run<'_> {
         let cores = std::thread::available_parallelism()?.get();
         stream::iter(items).map(work).buffered(cores).try_collect().await
     }
-}
-
-/// Removes the sandboxes and snapshots that a run left, as one that is cut short does.
-pub async fn tidy(target: &Target<'_>) -> Result<()> {
-    Subject::new(target.url, target.key)?.tidy().await
 }
 
 /// The milliseconds that `work` took, and its result.

@@ -23,8 +23,7 @@ impl Run<'_> {
                 sample(self.bare.restore(self.bare.place(Captures::InMemory)?)).await?;
             vm.end().await;
             let vm = self.bare.used(Captures::OnDisk).await?;
-            let (full, ()) =
-                sample(async { vm.vm.pause().await.and(vm.vm.save_full().await) }).await?;
+            let (full, ()) = sample(vm.save_all()).await?;
             vm.end().await;
             rows.push([pause, full, resume, restore, self.second_snapshot().await?]);
         }
@@ -46,7 +45,6 @@ impl Run<'_> {
     pub(crate) async fn written(&mut self) -> Result<()> {
         let (mut rows, mut stages) = (Vec::new(), Stages::default());
         for _ in 0..self.options.rounds.min(MOST_WRITTEN_ROUNDS) {
-            let [idle, _] = self.first_cycle(&mut Default::default()).await?;
             let sandbox = self.coppice.used().await?;
             self.coppice.run(&sandbox, WRITE_GIB).await?;
             let (pause, ()) = self.staged(&mut stages, self.coppice.pause(&sandbox)).await?;
@@ -54,17 +52,13 @@ impl Run<'_> {
 
             let vm = self.bare.used(Captures::OnDisk).await?;
             vm.run(WRITE_GIB).await?;
-            let save = async {
-                vm.vm.pause().await?;
-                anyhow::Ok(vm.vm.save(Default::default()).await?.1.sync()?)
-            };
-            rows.push([idle, pause, sample(save).await?.0]);
+            rows.push([pause, sample(vm.save_changes()).await?.0]);
             vm.end().await;
             self.bare.reset_disk()?;
         }
-        let [idle, pause, save] = columns(&rows);
+        let [pause, save] = columns(&rows);
         let measure = self.report.add("pause after 1 GiB written", "ms", &pause).staged(&stages);
-        measure.against("bare save and sync", &save).at_most(1.5 * median(&idle) + median(&save));
+        measure.against("bare save and sync", &save).within(1.1);
         Ok(())
     }
 

@@ -55,7 +55,7 @@ impl Run<'_> {
         let fill = async |number: u32| {
             let sandbox = self.coppice.create().await?;
             for path in PATHS {
-                self.coppice.write(&sandbox, path, number.to_string()).await?;
+                self.coppice.write(&sandbox, path, number.to_string().into()).await?;
             }
             Ok((sandbox, number))
         };

@@ -1,5 +1,10 @@
 //! What to measure, and how much of it.
 
+use std::fmt;
+use std::path::Path;
+
+use clap::ValueEnum;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Samples of each measure
@@ -17,6 +22,9 @@ pub struct Options {
     /// How many idle, for `cpu` and `crowd`
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) idle: u32,
+    /// How many stand-ins are alive in `own`
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(40..))]
+    pub(crate) alive: u32,
     /// How many hibernate
     #[arg(long, value_name = "N", default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     pub(crate) hibernated: u32,
@@ -39,11 +47,15 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Group {
+    /// Create, pause, resume, fork of 100 and idle memory, as other platforms publish them
+    Headline,
     /// Create, first command, next command, with the pool off
     Create,
+    /// The same from an image that has been converted and never started
+    FirstStart,
     /// The same from the pool
     Pool,
-    /// Coppice's own time in a create, without the engine's and the guest's
+    /// The node's own cost, with a stand-in for the VMM that runs no guest
     Own,
     /// 50 creates and commands at once
     Burst,
@@ -61,6 +73,8 @@ pub(crate) enum Group {
     Rollouts,
     /// Host memory for each idle sandbox
     Memory,
+    /// The same when each has another image
+    ImageMemory,
     /// Pause, resume and the size of a snapshot
     Pause,
     /// Fork of 1 and of 16
@@ -91,21 +105,46 @@ pub(crate) enum Group {
     Cache,
     /// A million templates
     Catalog,
+    /// The disk from inside a guest: fio, tar and pip
+    GuestDisk,
     /// The block path, with fio
     Blocks,
     /// A real gateway and PostgreSQL, with simulated nodes
     Cluster,
 }
 
+impl Options {
+    pub(crate) fn groups(&self) -> impl Iterator<Item = Group> {
+        let is_asked = |group| self.only.is_empty() || self.only.contains(&group);
+        // The headline's idle memory is measured with the pools off.
+        let all = Group::value_variants().iter().copied();
+        all.filter(move |&it| is_asked(it) || it == Group::Memory && is_asked(Group::Headline))
+    }
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
+    }
+}
+
 impl Group {
+    /// Whether its node keeps warm VMs and spares, as one does by default.
+    pub(crate) fn has_pools(self) -> bool {
+        matches!(self, Self::Headline | Self::Pool | Self::Burst | Self::Resume)
+    }
+
     /// The first program that it needs and that is not installed.
     pub(crate) fn lacks(self) -> Option<&'static str> {
         let needed: &[_] = match self {
+            Self::Own => return (!Path::new("/dev/kvm").exists()).then_some("/dev/kvm"),
+            Self::FirstStart | Self::ImageMemory => &["docker-registry"],
             Self::Images => &["docker-registry", "skopeo", "umoci"],
             Self::Restore | Self::Base | Self::Cache => {
                 &["docker-registry", "skopeo", "umoci", "minio"]
             }
             Self::Nginx => &["nginx", "wrk", "ip"],
+            Self::GuestDisk => &["fio"],
             Self::Blocks => &["fio", "qemu-img", "qemu-storage-daemon"],
             Self::Cluster => {
                 return crate::cluster::postgres::programs().is_none().then_some("initdb");

@@ -1,10 +1,8 @@
 //! What the proxy adds to a command, and how much it carries beside nginx.
 
-use std::any::Any;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::Stdio;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use coppice_net::Namespace;
@@ -54,11 +52,10 @@ impl Run<'_> {
     /// takes the guest's address in a real sandbox's namespace.
     pub(crate) async fn against_nginx(&mut self) -> Result<()> {
         let sandbox = self.coppice.create().await?;
-        let link =
-            self.node.sandboxes.status(&sandbox.sandbox_id).ok().and_then(|status| status.link);
-        let ports: Arc<dyn Any + Send + Sync> =
-            link.context("the sandbox has no VM")?.ports().clone();
-        let inside = ports.downcast::<Namespace>().ok().context("the VM has no namespace")?;
+        let vmm = self.node.sandboxes.status(&sandbox.sandbox_id)?.meter.context("it has no VM")?.0;
+        let inside = Namespace::from_fd(
+            std::fs::File::open(format!("/proc/{}/ns/net", vmm.as_raw_pid()))?.into(),
+        );
         for arguments in ["link set lo up".to_owned(), format!("address add {GUEST}/32 dev lo")] {
             let mut ip = inside.enter(|| Command::new("ip").args(arguments.split(' ')).spawn())?;
             ensure!(ip.wait().await?.success(), "`ip {arguments}` failed");

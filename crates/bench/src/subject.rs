@@ -31,7 +31,7 @@ pub struct Subject {
     pub client: Client,
     key: String,
     /// The HTTP client that the bare engine is reached with too.
-    http: legacy::Client<HttpConnector, Body>,
+    pub http: legacy::Client<HttpConnector, Body>,
 }
 
 impl Subject {
@@ -42,11 +42,16 @@ impl Subject {
         Ok(Self { client: Client::new(url, key)?, key: key.to_owned(), http })
     }
 
+    /// The same node, over connections of its own.
+    pub fn another(&self) -> Result<Self> {
+        Self::new(self.client.url(), &self.key)
+    }
+
     pub async fn create(&self) -> Result<Sandbox> {
         self.create_as(from_template(BASE)).await
     }
 
-    async fn create_as(&self, new: NewSandbox) -> Result<Sandbox> {
+    pub async fn create_as(&self, new: NewSandbox) -> Result<Sandbox> {
         let new = NewSandbox { timeout: Some(LIFETIME), metadata: Some([label()].into()), ..new };
         Ok(self.client.create(&new).await?)
     }
@@ -75,12 +80,12 @@ impl Subject {
         succeeded(self.send(sandbox, command(&sandbox.envd_access_token, text)?).await?).await
     }
 
-    pub async fn write(&self, sandbox: &Sandbox, path: &str, text: String) -> Result<()> {
-        self.file(sandbox, Method::POST, path, text).await.map(drop)
+    pub async fn write(&self, sandbox: &Sandbox, path: &str, content: Vec<u8>) -> Result<()> {
+        self.file(sandbox, Method::POST, path, content).await.map(drop)
     }
 
     pub async fn read(&self, sandbox: &Sandbox, path: &str) -> Result<String> {
-        self.file(sandbox, Method::GET, path, String::new()).await
+        self.file(sandbox, Method::GET, path, Vec::new()).await
     }
 
     async fn file(
@@ -88,14 +93,14 @@ impl Subject {
         sandbox: &Sandbox,
         method: Method,
         path: &str,
-        body: String,
+        body: Vec<u8>,
     ) -> Result<String> {
         let request = Request::builder()
             .method(method)
             .uri(format!("{}?path={path}", envd::files::ROUTE))
             .header(header::CONTENT_TYPE, "application/octet-stream")
             .header(envd::TOKEN_HEADER, &sandbox.envd_access_token)
-            .body(body.map_err(Into::into).boxed_unsync())?;
+            .body(Full::from(body).map_err(Into::into).boxed_unsync())?;
         Ok(String::from_utf8(guest::read(self.send(sandbox, request).await?).await?.into())?)
     }
 
@@ -150,14 +155,22 @@ impl Subject {
 
 /// Reads a command's stream, which must end with exit status 0.
 pub async fn succeeded(response: Response<Incoming>) -> Result<()> {
-    let mut frames = connect::Decoder::default();
+    stdout(response).await.map(drop)
+}
+
+/// The same, and returns what it printed.
+pub async fn stdout(response: Response<Incoming>) -> Result<String> {
+    let (mut frames, mut printed) = (connect::Decoder::default(), Vec::new());
     frames.push(&guest::read(response).await?);
     while let Some(frame) = frames.pop::<process::EventResponse>()? {
         match frame {
             connect::Frame::Message(process::EventResponse { event: process::Event::End(end) }) => {
                 ensure!(end.exited && end.exit_code == 0, "a command failed: {}", end.status);
-                return Ok(());
+                return Ok(String::from_utf8(printed)?);
             }
+            connect::Frame::Message(process::EventResponse {
+                event: process::Event::Data(process::Output::Stdout(bytes)),
+            }) => printed.extend(bytes),
             connect::Frame::End(Some(error)) => return Err(error.into()),
             _ => {}
         }

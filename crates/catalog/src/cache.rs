@@ -38,6 +38,14 @@ impl Catalog {
         row.map(|(record, state)| Ok((serde_json::from_str(&record)?, state))).transpose()
     }
 
+    pub async fn remove_cached(&self, owner: &str, key: &str) -> Result<()> {
+        self.query("DELETE FROM cache WHERE owner = $1 AND key = $2")
+            .bind(owner)
+            .bind(key)
+            .run()
+            .await
+    }
+
     /// Removes what was not used for so long, and returns the layers that it named.
     pub async fn expire_cached(&self, seconds: u32) -> Result<Vec<LayerId>> {
         let query = "DELETE FROM cache WHERE used_at <= unixepoch() - $1 RETURNING layers";

@@ -162,12 +162,12 @@ impl Booter {
     }
 
     /// Boots a template from an image again, unless it has today's kernel, guest tools and VMM.
-    pub async fn renew(&self, owner: &str, reference: &str) -> Result<()> {
+    pub async fn renew(self: &Arc<Self>, owner: &str, reference: &str) -> Result<()> {
         self.boot_again_if(owner, reference, |host, saved| !host.is_current(saved)).await.map(drop)
     }
 
     async fn boot_again_if(
-        &self,
+        self: &Arc<Self>,
         owner: &str,
         reference: &str,
         is_stale: IsStale,
@@ -191,19 +191,20 @@ impl Booter {
         Ok((self.templates.keep(&key.owner, name, made, &booted).await?, booted))
     }
 
-    /// Boots a disk, and captures it ready for its first command.
+    /// Starts a disk, and captures it ready for its first command.
     pub(crate) async fn boot(
-        &self,
+        self: &Arc<Self>,
         disk: &Snapshot,
         startup: &Startup,
         log: Log<'_>,
     ) -> Result<Arc<Snapshot>> {
+        let disk = self.under(&*self.generic_guest(&disk.manifest).await?, &disk.manifest);
         let (token, _room) = (ids::token(), self.room_to_build().await?);
         let mut identity = disk.manifest.identity("template", &token);
         identity.adds_no_user = startup.adds_no_user;
         let policy = (!startup.runs_nothing()).then(Policy::default);
-        let mut instance =
-            self.hypervisor.start(Start::new(disk, Mode::Boot, identity, policy)).await?;
+        let instance =
+            self.hypervisor.start(Start::new(&disk, Mode::Shared, identity, policy)).await?;
         let shell = Shell { link: instance.link().clone(), token };
         tokio::select! {
             started = start_up(&shell, startup, log) => started?,
@@ -215,6 +216,14 @@ impl Booter {
         let _ = timeout(WARM_UP_LIMIT, shell.warm_up()).await;
         guest::prepare_clone(instance.link()).await;
         guest::flush(instance.link(), Flush::Must).await?;
+        self.capture_for_sharing(instance).await
+    }
+
+    /// Ends a VM, and returns a snapshot of it whose layers are never merged.
+    pub(crate) async fn capture_for_sharing(
+        &self,
+        mut instance: Box<dyn Instance>,
+    ) -> Result<Arc<Snapshot>> {
         if self.hypervisor.host().engine() == EngineKind::Firecracker {
             sleep(FREE_PAGE_REPORT).await;
         }

@@ -7,6 +7,7 @@ mod boot;
 mod builds;
 mod cache;
 mod config;
+mod generic;
 mod images;
 mod library;
 mod origin;

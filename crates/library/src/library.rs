@@ -1,5 +1,6 @@
 //! Wires the library's parts together.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use coppice_model::Result;
 use coppice_protocol::storage::Collected;
 use coppice_store::{DataDir, Store};
 use coppice_tasks::Tasks;
+use parking_lot::Mutex;
 
 use crate::boot::Booter;
 use crate::builds::Builds;
@@ -25,6 +27,8 @@ pub struct Library {
     pub volumes: Arc<Volumes>,
     pub builds: Arc<Builds>,
     pub(crate) cache: Arc<Cache>,
+    /// How often each image has been started since the last expiry, by its key in the cache.
+    pub(crate) image_starts: Mutex<HashMap<String, u32>>,
     pub(crate) scratch: PathBuf,
     pub(crate) store: Arc<Store>,
     pub(crate) tasks: Arc<Tasks>,
@@ -53,6 +57,7 @@ impl Library {
             volumes,
             builds,
             cache,
+            image_starts: Mutex::default(),
             scratch,
             store,
             tasks,
@@ -69,6 +74,7 @@ impl Library {
     /// Removes old uploads, and the cached steps and images that have had no use for `seconds`, or
     /// else for the node's cache time.
     pub async fn expire(&self, seconds: Option<u32>) -> Result<()> {
+        self.image_starts.lock().clear();
         let cached = self.cache.expire(seconds.unwrap_or(self.config.cache_seconds)).await;
         cached.and(self.builds.expire().await)
     }

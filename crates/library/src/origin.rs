@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use coppice_image::Credentials;
-use coppice_model::{Error, Manifest, Result, Wanted, ids};
+use coppice_machine::{Source, WarmSpec};
+use coppice_model::{Chain, Error, Manifest, Result, Wanted, ids};
+use coppice_protocol::error_chain;
 use coppice_recipe::Startup;
 use coppice_store::Snapshot;
 use coppice_vmm::{MAX_DRIVES, Machine};
@@ -11,6 +13,10 @@ use serde_json::json;
 
 use crate::library::Library;
 use crate::templates::Template;
+
+/// An image is hot from this many starts between two rounds of expiry. It is more than a usual
+/// group of rollouts, after which most images are not started again.
+const HOT_STARTS: u32 = 20;
 
 pub enum StartFrom {
     Template(String),
@@ -23,8 +29,8 @@ pub struct Origin {
     pub template_name: Option<String>,
     /// In the size that was asked for.
     pub snapshot: Arc<Snapshot>,
-    /// It is no snapshot of a sandbox, whose processes would go on with their work in a warm VM.
-    pub is_pristine: bool,
+    /// The warm VMs that can serve it.
+    pub warm: WarmSpec,
 }
 
 impl Library {
@@ -56,32 +62,57 @@ impl Library {
                     memory_mib: size.memory_mib,
                     ..machine(&disk.manifest)?
                 };
-                let key = self.cache.boot_key(json!(["boot", disk.manifest.disk.layers, machine]));
-                let this = self.clone();
-                let boot = async move {
-                    let sized = this.store.to_boot(&disk, machine);
-                    this.booter.boot(&sized, &Startup::default(), &|_| {}).await
+                let disk = self.store.to_boot(&disk, machine);
+                let (snapshot, warm) = match reboot {
+                    true => (disk.clone(), WarmSpec { snapshot: disk, source: Source::Template }),
+                    false => self.image_to_start(owner, disk).await?,
                 };
-                Ok(Origin {
-                    template_id: format!("image{:.16}", ids::digest(label)),
-                    template_name: Some(label.clone()),
-                    snapshot: self.cache.get_or_make(owner, key, Box::pin(boot)).await?,
-                    is_pristine: true,
-                })
+                let template_id = format!("image{:.16}", ids::digest(label));
+                Ok(Origin { template_id, template_name: Some(label.clone()), snapshot, warm })
             }
             StartFrom::Template(reference) => {
                 let (template, snapshot) = self.booter.runnable(owner, reference).await?;
                 let (key, machine) = (template.key.clone(), machine(&snapshot.manifest)?);
-                Ok(Origin {
-                    template_id: key.id,
-                    template_name: key.name,
-                    is_pristine: template.record.image.is_some(),
-                    snapshot: self
-                        .resize(owner, template, snapshot, machine, size.disk_mib, reboot)
-                        .await?,
-                })
+                let source = if template.record.image.is_some() {
+                    Source::Template
+                } else {
+                    Source::Sandbox
+                };
+                let snapshot =
+                    self.resize(owner, template, snapshot, machine, size.disk_mib, reboot).await?;
+                let warm = WarmSpec { snapshot: snapshot.clone(), source };
+                Ok(Origin { template_id: key.id, template_name: key.name, snapshot, warm })
             }
         }
+    }
+
+    /// An image starts under a generic guest, unless it has been hot and so has a snapshot of its
+    /// own. Sandboxes of that share what a shell reads, and their first command is quicker.
+    async fn image_to_start(
+        self: &Arc<Self>,
+        owner: &str,
+        disk: Arc<Snapshot>,
+    ) -> Result<(Arc<Snapshot>, WarmSpec)> {
+        let Manifest { disk: Chain { layers, .. }, machine, .. } = &disk.manifest;
+        let key = self.cache.boot_key(json!(["boot", layers, machine]));
+        if let Some(own) = self.cache.recall(owner, &key).await? {
+            return Ok((own.clone(), WarmSpec { snapshot: own, source: Source::Template }));
+        }
+        let generic = self.booter.generic_guest_for(owner, &disk.manifest).await?;
+        let snapshot = self.booter.under(&generic, &disk.manifest);
+        let starts =
+            *self.image_starts.lock().entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
+        if starts == HOT_STARTS {
+            let (booter, cache, owner) =
+                (self.booter.clone(), self.cache.clone(), owner.to_owned());
+            let boot = async move { booter.boot(&disk, &Startup::default(), &|_| {}).await };
+            self.tasks.spawn(Box::pin(async move {
+                if let Err(error) = cache.get_or_make(&owner, key, Box::pin(boot)).await {
+                    tracing::info!(error = error_chain(&error), "a hot image gets no snapshot");
+                }
+            }));
+        }
+        Ok((snapshot, WarmSpec { snapshot: generic, source: Source::GenericGuest }))
     }
 
     async fn resize(

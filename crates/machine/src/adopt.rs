@@ -94,7 +94,7 @@ async fn resume(launcher: &Launcher, record: &Record, vm: &Vm) -> Result<Attache
     // The node may have died while a capture had the VM stopped, or its balloon was full.
     vm.switch().thaw();
     vm.resume().await?;
-    vm.give_way(false);
+    vm.set_low_priority(false);
     if record.manifest.machine.balloon {
         // A guest that has unloaded its driver has no balloon to empty.
         let _ = vm.balloon(0).await;

@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use coppice_layers::LayerId;
 use coppice_model::Result;
 use coppice_store::{Pins, Store};
-use coppice_tasks::blocking;
 
 /// By size. Disks share them, or they would crowd real stacks out of the block daemon's cache.
 #[derive(Default)]
@@ -23,9 +22,7 @@ impl EmptyLayers {
         if let Some(empty) = empties.get(&bytes).and_then(Weak::upgrade) {
             return Ok(empty);
         }
-        let (dir, id) = (store.dir.clone(), LayerId::random());
-        let pins = store.pin(&[id]);
-        let layers = blocking(move || dir.writer(id, bytes)?.finish()).await?;
+        let (layers, pins) = store.empty_stack(bytes).await?;
         let empty = Arc::new(Empty { layers, _pins: pins });
         empties.retain(|_, empty| empty.strong_count() > 0);
         empties.insert(bytes, Arc::downgrade(&empty));

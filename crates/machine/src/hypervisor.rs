@@ -29,7 +29,26 @@ impl<'a> Start<'a> {
     }
 }
 
-/// A VM that is restored and has run a shell, and stands still until a sandbox takes it.
+/// What warm VMs are made from.
+#[derive(Clone)]
+pub struct WarmSpec {
+    pub snapshot: Arc<Snapshot>,
+    pub source: Source,
+}
+
+/// What a snapshot is of, which decides how much a VM may run before it is a sandbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// It runs a login shell.
+    Template,
+    /// Only envd runs. The VM gets its root disk when a sandbox takes it.
+    GenericGuest,
+    /// It runs a shell that reads no profile. A snapshot that has processes gets no warm VMs,
+    /// since those would go on with their work, or find their timers run out.
+    Sandbox,
+}
+
+/// A VM that is restored, and stands still until a sandbox takes it.
 pub struct Warm {
     /// Of the sandbox that it will be, since its VMM and its disk are named after that.
     pub id: String,
@@ -55,12 +74,12 @@ pub trait Hypervisor: Send + Sync {
     /// Takes over the VMs of `running` that an earlier run of the node left, and ends all others.
     async fn adopt(&self, running: &[Record]) -> Result<Vec<Adopted>>;
 
-    /// Notes the demand for `snapshot`, and gives a warm VM of it if there is one.
-    fn take_warm(&self, _snapshot: &Arc<Snapshot>) -> Option<Warm> {
+    /// Notes the demand for such VMs, and gives one if there is one.
+    fn take_warm(&self, _spec: &WarmSpec) -> Option<Warm> {
         None
     }
 
-    /// Ends the warm VMs of a template that was removed.
+    /// Ends the warm VMs of a template or snapshot that was removed.
     fn forget_warm(&self, _snapshot: &Snapshot) {}
 
     /// How many warm VMs there are, and how many spares.

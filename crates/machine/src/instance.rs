@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use coppice_model::{Manifest, Memory, Result};
 use coppice_net::Policy;
-use coppice_store::Snapshot;
+use coppice_store::{Learn, Snapshot};
 use coppice_vmm::{Meter, Switch};
 use futures_util::future::BoxFuture;
 
@@ -22,6 +22,8 @@ pub enum Mode {
     Shared,
     /// The same, for the pool.
     Warm,
+    /// The same, for a generic guest on an image's disk.
+    Image,
     /// This many VMs start from it, and no more.
     Copies(u32),
 }
@@ -30,6 +32,14 @@ impl Mode {
     /// The memory to restore, unless the disk is to be booted.
     pub fn memory_of(self, snapshot: &Snapshot) -> Option<&Memory> {
         snapshot.manifest.memory.as_ref().filter(|_| !matches!(self, Self::Boot))
+    }
+
+    pub(crate) fn learning(self) -> Learn {
+        match self {
+            Self::Shared => Learn::Template,
+            Self::Image => Learn::Image,
+            _ => Learn::Nothing,
+        }
     }
 
     /// What the stages of such a start are listed under.
@@ -129,7 +139,7 @@ pub trait Instance: Send + Sync {
     async fn replace_vmm(self: Box<Self>, id: &str, saved: &Snapshot) -> Result<Box<dyn Instance>>;
 
     /// Lets other VMs have a contended CPU first, or no longer.
-    fn give_way(&self, gives_way: bool);
+    fn set_low_priority(&self, is_low: bool);
 
     async fn balloon(&mut self, mib: u32) -> Result<()>;
 

@@ -13,6 +13,7 @@ use coppice_vmm::{Cgroups, Jailer, keeps_holes};
 use crate::capacity::Capacity;
 use crate::empty::EmptyLayers;
 use crate::host::Host;
+use crate::page_cache::UncachedViews;
 
 pub struct Launcher {
     pub host: Host,
@@ -23,6 +24,7 @@ pub struct Launcher {
     /// Of each disk.
     pub disk_rate: Rate,
     pub empties: EmptyLayers,
+    pub uncached_views: UncachedViews,
     pub capacity: Arc<Capacity>,
     pub store: Arc<Store>,
     pub tasks: Arc<Tasks>,
@@ -35,7 +37,7 @@ impl Launcher {
 }
 
 /// What a data folder's VMs are confined by, with their cgroups under `cgroup`.
-pub fn jailer(folder: &DataDir, cgroup: &Path) -> Jailer {
+pub fn jailer(folder: &DataDir, cgroup: &Path) -> Result<Jailer> {
     let scratch = folder.scratch();
     let clear = || {
         std::fs::create_dir_all(&scratch)?;
@@ -44,5 +46,5 @@ pub fn jailer(folder: &DataDir, cgroup: &Path) -> Jailer {
     let scratch = (clear().is_ok() && keeps_holes(&scratch)).then_some(scratch);
     let cgroups = Cgroups::open(cgroup, &folder.identity.replace(':', "-"))
         .inspect_err(|error| tracing::warn!(%error, "VMs get no cgroups, and so no limits"));
-    Jailer { node: folder.identity.clone(), cgroups: cgroups.ok(), scratch }
+    Jailer::new(folder.identity.clone(), cgroups.ok(), scratch).step("start the spawner")
 }

@@ -30,12 +30,12 @@ pub use exec::{Command, Shell, in_memory};
 pub use gate::Pass;
 pub use guest::Flush;
 pub use host::Host;
-pub use hypervisor::{Adopted, Hypervisor, Lost, Start, Warm};
+pub use hypervisor::{Adopted, Hypervisor, Lost, Source, Start, Warm, WarmSpec};
 pub use instance::{Instance, Keep, Mode, Then, Uncache};
 pub use launcher::{Launcher, jailer};
 pub use link::{Body, Duplex, Link, LinkError, Ports, Visit};
 pub use local::LocalHypervisor;
 pub use page_cache::uncache_saved;
 pub use parts::disk_name;
-pub use pool::Shape;
+
 pub use queue::Ticket;

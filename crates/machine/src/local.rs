@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use coppice_model::{Error, Record, Result};
 use coppice_net::{Attached, Policy};
 use coppice_protocol::error_chain;
-use coppice_store::Snapshot;
+use coppice_store::{Learn, Recording, Snapshot};
 use coppice_supervise::supervise;
 use coppice_vmm::Cgroups;
 use futures_util::FutureExt;
@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use crate::adopt;
 use crate::host::Host;
-use crate::hypervisor::{Adopted, Hypervisor, Start, Warm};
+use crate::hypervisor::{Adopted, Hypervisor, Start, Warm, WarmSpec};
 use crate::instance::Instance;
 use crate::launcher::Launcher;
 use crate::microvm::{Failure, MicroVm};
@@ -33,8 +33,8 @@ const MOST_QUIET: Duration = Duration::from_secs(1);
 
 pub struct LocalHypervisor {
     pub launcher: Arc<Launcher>,
-    pub warm: Pool<Warm>,
-    pub spares: Pool<Spare>,
+    warm: Pool<Warm>,
+    spares: Pool<Spare>,
     /// Each start holds a clone until its first command is likely to be over.
     pub busy: Arc<()>,
 }
@@ -83,9 +83,35 @@ impl LocalHypervisor {
         Ok(attached.into())
     }
 
+    /// Puts the root disk of `snapshot` under a warm generic guest. `None` if the guest is unfit.
+    async fn give_disk(
+        &self,
+        mut warm: Warm,
+        Snapshot { manifest, .. }: &Snapshot,
+    ) -> Result<Option<Warm>> {
+        let (Launcher { store, tasks, .. }, kind) = (&*self.launcher, warm.vm.manifest().layers());
+        let mut steps = tasks.steps("handover");
+        let recording = store.prepare(manifest, manifest.memory.as_ref(), Learn::Image).await?;
+        if let Err(error) = warm.vm.take_disk(manifest).await {
+            // The first release's block daemon refuses this, until the node is drained.
+            tracing::warn!(error = error_chain(&error), "a warm VM cannot take a disk");
+            self.warm.bar(&kind);
+            return Ok(None);
+        }
+        steps.lap("disk");
+        recording.into_iter().for_each(Recording::finish_later);
+        Ok(Some(warm))
+    }
+
     async fn start_connected(&self, start: Start<'_>, policy: Policy) -> Result<MicroVm> {
         let (Start { snapshot, mode, identity, warm, on_unfit, .. }, launcher) =
             (start, &self.launcher);
+        let warm = match warm {
+            Some(generic) if generic.lacks_disk_of(snapshot) => {
+                self.give_disk(generic, snapshot).await?
+            }
+            warm => warm,
+        };
         if let Some(warm) = warm {
             match warm.hand_over(&launcher.tasks, policy.clone(), identity.clone()).await {
                 Ok(vm) => return Ok(vm),
@@ -149,8 +175,8 @@ impl Hypervisor for LocalHypervisor {
         adopt::adopt_all(&self.launcher, running).await
     }
 
-    fn take_warm(&self, snapshot: &Arc<Snapshot>) -> Option<Warm> {
-        self.warm.take(snapshot)
+    fn take_warm(&self, spec: &WarmSpec) -> Option<Warm> {
+        self.warm.take(spec)
     }
 
     fn forget_warm(&self, snapshot: &Snapshot) {

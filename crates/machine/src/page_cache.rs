@@ -3,19 +3,40 @@
 //! A memory view is a file of its own, so what is read through it is cached for the view and for
 //! the layer behind it. The same holds for a layer that was written into a VM.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use coppice_layers::{LayerDir, LayerId};
 use coppice_model::{Context, Manifest, Result};
 use coppice_store::Store;
 use coppice_tasks::blocking;
+use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 const SMALLEST_GAP: u64 = 256 << 10;
+
+/// Every guest on a view takes its free pages from the view's gaps, so dropping those costs them
+/// all a read. Without memory pressure that is done at most once in this time.
+const GAP_INTERVAL: Duration = Duration::from_secs(30);
+
+/// When the gaps of each view were last dropped.
+#[derive(Default)]
+pub struct UncachedViews(Mutex<HashMap<PathBuf, Instant>>);
+
+impl UncachedViews {
+    /// Whether it is time to drop the gaps of `view` again. Only one caller is told so.
+    pub(crate) fn claim(&self, view: &ViewFile) -> bool {
+        let mut recent = self.0.lock();
+        recent.retain(|_, at| at.elapsed() < GAP_INTERVAL);
+        !recent.contains_key(&view.path)
+            && recent.insert(view.path.clone(), Instant::now()).is_none()
+    }
+}
 
 /// A memory view, for as long as a VM holds it.
 pub(crate) struct ViewFile {

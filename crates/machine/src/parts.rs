@@ -8,7 +8,7 @@ use coppice_model::{Chain, Manifest, Memory, Result, ids};
 use coppice_net::Attached;
 use coppice_store::Snapshot;
 use coppice_tasks::{Steps, blocking};
-use coppice_vmm::{Confinement, Launch, Start, Vacant};
+use coppice_vmm::{IdleVmm, Launch, Start};
 
 use crate::instance::Mode;
 use crate::launcher::Launcher;
@@ -27,7 +27,7 @@ const MAX_REPEATED_DELTA: u64 = 16 << 20;
 pub(crate) struct VmSlot {
     pub(crate) network: Attached,
     /// Absent if its engine cannot wait for a VM, or the slot is only a namespace.
-    pub(crate) vmm: Option<Vacant>,
+    pub(crate) vmm: Option<IdleVmm>,
     /// It already has the snapshot's layers. Its name is the VM's.
     pub(crate) disk: Option<Disk>,
 }
@@ -39,7 +39,7 @@ impl From<Attached> for VmSlot {
 }
 
 pub(crate) enum Vmm {
-    Waiting(Vacant),
+    Waiting(IdleVmm),
     New(Launch),
 }
 
@@ -68,26 +68,15 @@ impl Parts {
             name = disk.name().to_owned();
             disks.push(disk);
         }
-        for (index, disk) in snapshot.manifest.disks().enumerate().skip(disks.len()) {
-            let (name, rate) = (disk_name(&name, index), launcher.disk_rate);
-            disks.push(launcher.blockd.attach_at(&name, &disk.layers, rate).await?);
-        }
-        steps.done("disk")?;
-
-        let (memory, view, start) = match mode.memory_of(snapshot).cloned() {
-            Some(mut memory) => {
-                let delta = private_delta(&launcher.store.dir, &mut memory, mode).await?;
-                let view =
-                    launcher.blockd.view(&name, &memory.chain.layers[..memory.mapped]).await?;
-                let (state, path) = (snapshot.state.clone(), view.path().to_owned());
-                (memory, Some(view), Start::Restore { state, memory: path, delta })
+        let attach = async {
+            for (index, disk) in snapshot.manifest.disks().enumerate().skip(disks.len()) {
+                let (name, rate) = (disk_name(&name, index), launcher.disk_rate);
+                disks.push(launcher.blockd.attach_at(&name, &disk.layers, rate).await?);
             }
-            None => {
-                let runtime = launcher.host.runtime.clone();
-                let memory = Memory { chain: Chain::default(), mapped: 0, runtime };
-                (memory, None, launcher.host.boot(QUIET_ARGS))
-            }
+            steps.done("disk")
         };
+        let ((), (memory, view, start)) =
+            tokio::try_join!(attach, memory_of(launcher, &name, snapshot, mode))?;
         steps.done("memory")?;
 
         let launch = || Launch {
@@ -96,7 +85,7 @@ impl Parts {
             program: launcher.host.program(&memory.runtime),
             machine: manifest.machine,
             baseline: memory.runtime.cpu.baseline,
-            confinement: Confinement::Jail(launcher.jailer.clone()),
+            confinement: launcher.jailer.clone(),
             network: network.namespace.clone(),
             disks: disks.iter().map(|disk| disk.path().to_owned()).collect(),
         };
@@ -104,6 +93,25 @@ impl Parts {
         manifest.memory = Some(memory);
         Ok(Self { vmm, start, disks, view, network, manifest })
     }
+}
+
+/// The memory that a VM has at first, the view that it maps, and how it starts.
+async fn memory_of(
+    launcher: &Launcher,
+    name: &str,
+    snapshot: &Snapshot,
+    mode: Mode,
+) -> Result<(Memory, Option<View>, Start)> {
+    let Some(mut memory) = mode.memory_of(snapshot).cloned() else {
+        let runtime = launcher.host.runtime.clone();
+        let memory = Memory { chain: Chain::default(), mapped: 0, runtime };
+        return Ok((memory, None, launcher.host.boot(QUIET_ARGS)));
+    };
+    let delta = private_delta(&launcher.store.dir, &mut memory, mode).await?;
+    let view = launcher.blockd.view(name, &memory.chain.layers[..memory.mapped]).await?;
+    let state = snapshot.state.clone();
+    let start = Start::Restore { state, memory: view.path().to_owned(), delta };
+    Ok((memory, Some(view), start))
 }
 
 /// What the block daemon knows a VM's disk by. The root disk is number 0.

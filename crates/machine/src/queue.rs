@@ -1,12 +1,14 @@
 //! Where new VMs wait for memory. Owners take turns, and each owner's starts keep their order.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
+
+use crate::link::Link;
 
 /// After this long, a survey has seen a new VM.
 const SETTLING: Duration = Duration::from_secs(6);
@@ -23,15 +25,30 @@ struct State {
     starts: u32,
     cost_mib: u32,
     starting_mib: u32,
-    settling: VecDeque<(Instant, u32)>,
+    settling: Vec<Settling>,
     /// The owner at the front is next.
     lines: VecDeque<(String, VecDeque<oneshot::Sender<Ticket>>)>,
+}
+
+/// Memory that stays set aside for a VM which has started, until a survey has seen it or it ends.
+struct Settling {
+    until: Instant,
+    mib: u32,
+    vm: Option<Weak<Link>>,
 }
 
 /// Memory that is set aside for one VM. Hold it until that has started.
 pub struct Ticket {
     state: Arc<Mutex<State>>,
     mib: u32,
+    vm: OnceLock<Weak<Link>>,
+}
+
+impl Ticket {
+    /// Names the VM that it was for, so that its memory is free again as soon as that ends.
+    pub fn used_by(&self, vm: &Arc<Link>) {
+        self.vm.get_or_init(|| Arc::downgrade(vm));
+    }
 }
 
 impl Drop for Ticket {
@@ -39,7 +56,8 @@ impl Drop for Ticket {
         let mut state = self.state.lock();
         state.starting_mib -= self.mib;
         if self.mib > 0 {
-            state.settling.push_back((Instant::now() + SETTLING, self.mib));
+            let (until, mib, vm) = (Instant::now() + SETTLING, self.mib, self.vm.take());
+            state.settling.push(Settling { until, mib, vm });
         }
     }
 }
@@ -54,7 +72,7 @@ impl MemoryQueue {
     fn ticket(&self, state: &mut State) -> Ticket {
         state.starts = state.starts.saturating_sub(1);
         state.starting_mib += state.cost_mib;
-        Ticket { state: self.state.clone(), mib: state.cost_mib }
+        Ticket { state: self.state.clone(), mib: state.cost_mib, vm: OnceLock::new() }
     }
 
     pub(crate) fn is_clear(&self) -> bool {
@@ -87,13 +105,14 @@ impl MemoryQueue {
     /// The MiB that are set aside, and how many starts wait.
     pub fn demand(&self) -> (u32, u32) {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        while state.settling.pop_front_if(|(until, _)| *until <= now).is_some() {}
+        let has_ended = |vm: &Weak<Link>| vm.upgrade().is_none_or(|link| link.has_ended());
+        state.settling.retain(|it| it.until > now && !it.vm.as_ref().is_some_and(has_ended));
         state.lines.retain_mut(|(_, line)| {
             line.retain(|waiter| !waiter.is_closed());
             !line.is_empty()
         });
         let waiting: usize = state.lines.iter().map(|(_, line)| line.len()).sum();
-        let settling: u32 = state.settling.iter().map(|&(_, mib)| mib).sum();
+        let settling: u32 = state.settling.iter().map(|it| it.mib).sum();
         (state.starting_mib + settling, waiting.try_into().unwrap_or(u32::MAX))
     }
 

@@ -49,6 +49,12 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The size of the device that a pool makes for its root disk before that is known. Sizes are
+    /// rounded up, so that most images can share pooled devices and generic guests.
+    pub fn device_bytes(&self) -> u64 {
+        self.disk_bytes.max(32 << 30).next_power_of_two()
+    }
+
     /// Its root disk, for another VM to mount.
     pub fn as_drive(&self, path: String, read_only: bool) -> Drive {
         Drive { chain: self.disk.clone(), bytes: self.disk_bytes, path, read_only }

@@ -42,7 +42,7 @@ pub(crate) struct Grant {
     pub(crate) reservation: Option<Exclusive>,
     /// Other locks that must last as long.
     pub(crate) locks: Vec<Exclusive>,
-    _memory: Option<Ticket>,
+    pub(crate) memory: Option<Ticket>,
     _pass: Pass,
 }
 
@@ -102,7 +102,7 @@ impl Admission {
             Some(most) => ownership.reserve(owner, id, most).await?,
             None => None,
         };
-        Ok(Grant { slot, reservation, locks: Vec::new(), _memory: memory, _pass: capacity.pass()? })
+        Ok(Grant { slot, reservation, locks: Vec::new(), memory, _pass: capacity.pass()? })
     }
 
     /// Keeps a running sandbox in the cluster's count, whatever its record says meanwhile.

@@ -80,7 +80,7 @@ pub enum Command {
     /// Put this many MiB into the guest's balloon.
     Balloon(u32),
     /// Let other VMs have a contended CPU first, or no longer.
-    GiveWay(bool),
+    SetLowPriority(bool),
     /// Merge what the guest has deleted out of its layers.
     Compact,
     /// Stand still until the brake is off.

@@ -61,6 +61,7 @@ impl Services {
             },
             _ => {}
         })?;
+        grant.memory.iter().for_each(|ticket| ticket.used_by(vm.link()));
         (record.phase, record.manifest) = (Phase::running(vm.id()), vm.manifest().clone());
         if is_new {
             record.started_at = clock::now();

@@ -24,7 +24,7 @@ pub use data_dir::DataDir;
 pub use merge::{LEAST_FREED, Merged};
 pub use ownership::{Exclusive, Lock, Ownership, Standalone};
 pub use pins::{Pins, Snapshot};
-pub use prefetch::Recording;
+pub use prefetch::{Learn, Recording};
 pub use repository::{Storage, open_repository};
 pub use store::Store;
 pub use upload::Safety;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_layers::LayerId;
-use coppice_model::{Error, Manifest, Memory, Result};
+use coppice_model::{Chain, Error, Manifest, Memory, Result};
 use coppice_repository::Trace;
 
 use crate::pins::Pins;
@@ -15,6 +15,16 @@ use crate::store::Store;
 const RECORDED: Duration = Duration::from_secs(10);
 /// Memory that no trace covers is fetched whole, if there is no more of it than this.
 const MOST_UNTRACED: u64 = 256 << 20;
+
+/// Whether a start is recorded if it is the first of its kind.
+#[derive(Clone, Copy)]
+pub enum Learn {
+    Nothing,
+    /// The trace is kept under the top layer of its memory.
+    Template,
+    /// Its memory is a generic guest's, so the trace is kept under the top layer of the image.
+    Image,
+}
 
 /// A start whose reads are being recorded.
 pub struct Recording {
@@ -47,12 +57,11 @@ impl Store {
     }
 
     /// Fetches what a start from `manifest` will read, which includes `memory` unless it boots.
-    /// The first start of a template is recorded, to learn that.
     pub async fn prepare(
         self: &Arc<Self>,
         manifest: &Manifest,
         memory: Option<&Memory>,
-        is_template: bool,
+        learn: Learn,
     ) -> Result<Option<Recording>> {
         let disks = manifest.disks().flat_map(|disk| &disk.layers);
         let memory = memory.map_or(&[][..], |memory| &memory.chain.layers);
@@ -70,10 +79,26 @@ impl Store {
         for &layer in memory[traced..].iter().filter(|_| size <= MOST_UNTRACED) {
             trace.add(layer, 0..u64::MAX);
         }
+        let Chain { layers: root, base } = &manifest.disk;
+        let image = root.get(base.saturating_sub(1)..*base).unwrap_or_default();
+        let mut untraced_image = image.last();
+        if (matches!(learn, Learn::Image) || !image.iter().all(|&layer| self.dir.is_whole(layer)))
+            && let Some((_, Trace(reads))) = self.catalog.trace(image).await?
+        {
+            reads
+                .into_iter()
+                .for_each(|(layer, runs)| trace.0.entry(layer).or_default().extend(runs));
+            untraced_image = None;
+        }
         self.prefetch(&layers, &trace).await?;
-
-        let is_new = |top: &LayerId| is_template && self.recording.lock().insert(*top);
-        let Some(top) = memory[traced..].last().copied().filter(is_new) else { return Ok(None) };
+        let top = match learn {
+            Learn::Nothing => None,
+            Learn::Template => memory[traced..].last(),
+            Learn::Image => untraced_image,
+        };
+        let Some(top) = top.copied().filter(|top| self.recording.lock().insert(*top)) else {
+            return Ok(None);
+        };
         let mut recording =
             Recording { store: self.clone(), reads: None, _pins: self.pin(&[top]), top };
         recording.reads = Some(self.cache.record(&layers).await);

@@ -41,7 +41,7 @@ pub struct Store {
     pub(crate) connections: Connections,
     /// It tells the cache what guests have read. Absent until it has started.
     pub(crate) blockd: Mutex<Option<Blockd>>,
-    /// The memory layers whose starts are being recorded.
+    /// The top layers of the templates and images whose starts are being recorded.
     pub(crate) recording: Mutex<HashSet<LayerId>>,
 }
 
@@ -74,6 +74,13 @@ impl Store {
     /// Has `layers` freed soon, unless something still uses them.
     pub fn review(&self, layers: &[LayerId]) {
         drop(self.pin(layers));
+    }
+
+    /// A new stack of `bytes` that holds only zeros.
+    pub async fn empty_stack(&self, bytes: u64) -> Result<(Vec<LayerId>, Pins)> {
+        let (dir, id) = (self.dir.clone(), LayerId::random());
+        let pins = self.pin(&[id]);
+        blocking(move || dir.writer(id, bytes)?.finish().map(|layers| (layers, pins))).await
     }
 
     /// Checks the layers that this process has neither written nor checked since their files last

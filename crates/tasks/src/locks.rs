@@ -17,7 +17,10 @@ impl Locks {
     pub async fn turn(&self, name: String, most: usize) -> OwnedSemaphorePermit {
         let lock = {
             let mut locks = self.0.lock();
-            locks.retain(|_, lock| lock.strong_count() > 0);
+            // Only when the table would grow, so that a burst does not go through it for every lock.
+            if locks.len() == locks.capacity() {
+                locks.retain(|_, lock| lock.strong_count() > 0);
+            }
             let entry = locks.entry(name).or_default();
             let lock = entry.upgrade().unwrap_or_else(|| Arc::new(Semaphore::new(most)));
             *entry = Arc::downgrade(&lock);

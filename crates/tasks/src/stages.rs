@@ -19,11 +19,13 @@ pub struct Stages {
     recent: Mutex<Vec<Recent>>,
 }
 
-struct Recent {
-    name: [&'static str; 2],
-    count: u64,
-    /// Newest first.
-    ms: VecDeque<f64>,
+#[derive(Clone)]
+pub struct Recent {
+    /// The operation and the stage.
+    pub name: [&'static str; 2],
+    pub count: u64,
+    /// The latest times, newest first.
+    pub ms: VecDeque<f64>,
 }
 
 /// For durations in seconds: from 0.25 ms to about a minute.
@@ -53,21 +55,18 @@ impl Stages {
         recent.ms.push_front(seconds * 1e3);
     }
 
-    pub fn summary(&self) -> Vec<Stage> {
-        let all = self.recent.lock();
-        let copies: Vec<_> = all.iter().map(|it| (it.name, it.count, it.ms.clone())).collect();
-        drop(all);
-        let stages = copies.into_iter().map(|([operation, stage], count, ms)| Stage {
-            operation: operation.to_owned(),
-            stage: stage.to_owned(),
-            count,
-            ms: Percentiles::of(ms),
-        });
-        stages.collect()
+    pub fn recent(&self) -> Vec<Recent> {
+        self.recent.lock().clone()
     }
 
-    /// Each stage's latest milliseconds. [`Self::summary`] starts anew.
-    pub fn take(&self) -> Vec<([&'static str; 2], Vec<f64>)> {
-        self.recent.lock().drain(..).map(|recent| (recent.name, recent.ms.into())).collect()
+    pub fn summary(&self) -> Vec<Stage> {
+        let stages =
+            self.recent().into_iter().map(|Recent { name: [operation, stage], count, ms }| Stage {
+                operation: operation.to_owned(),
+                stage: stage.to_owned(),
+                count,
+                ms: Percentiles::of(ms),
+            });
+        stages.collect()
     }
 }

@@ -201,12 +201,22 @@ pub(crate) struct Limits {
 }
 
 /// One VM's cgroup. Dropping it removes it, once its process has ended.
-pub(crate) struct Cgroup(Vec<Place>);
+pub struct Cgroup(Vec<Place>);
 
 impl Cgroup {
-    /// Returns the files to which a process with one thread writes `0` in order to join.
-    pub(crate) fn make(&self, limits: &Limits) -> io::Result<Vec<File>> {
-        self.0.iter().try_for_each(Place::make)?;
+    /// Returns its folder in v2, and the files in v1 to which a thread writes `0` in order to join.
+    pub(crate) fn make(&self) -> io::Result<(Option<File>, Vec<File>)> {
+        let mut places = self.0.clone();
+        places.dedup();
+        places.iter().try_for_each(Place::make)?;
+        let (v2, v1): (Vec<_>, Vec<_>) = places.iter().partition(|place| place.is_v2);
+        let tasks =
+            v1.iter().map(|place| File::options().write(true).open(place.dir.join("tasks")));
+        let folder = v2.first().map(|place| File::open(&place.dir)).transpose()?;
+        Ok((folder, tasks.collect::<io::Result<_>>()?))
+    }
+
+    pub(crate) fn limit(&self, limits: &Limits) -> io::Result<()> {
         let [memory, cpu, pids] = &self.0[..] else { unreachable!("one for each controller") };
         memory.limit_memory(Some(limits.memory_bytes))?;
         write(&pids.dir.join("pids.max"), &limits.threads.to_string())?;
@@ -217,16 +227,14 @@ impl Cgroup {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput && !cpu.is_v2 => {}
             result => result?,
         }
-        let mut doors: Vec<_> = self.0.iter().map(|it| it.file("tasks", "cgroup.procs")).collect();
-        doors.dedup();
-        doors.iter().map(|door| File::options().write(true).open(door)).collect()
+        Ok(())
     }
 
     /// Gives it a tenth of the usual share of a CPU that others want too, or the usual again.
-    pub(crate) fn give_way(&self, gives_way: bool) -> io::Result<()> {
+    pub(crate) fn set_low_priority(&self, is_low: bool) -> io::Result<()> {
         let cpu = &self.0[1];
         let usual = if cpu.is_v2 { 100 } else { 1024 };
-        let share = if gives_way { usual / 10 } else { usual };
+        let share = if is_low { usual / 10 } else { usual };
         write(&cpu.file("cpu.shares", "cpu.weight"), &share.to_string())
     }
 

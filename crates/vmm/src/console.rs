@@ -45,7 +45,7 @@ impl Console {
     }
 
     /// The lines most likely to say why the VM ended.
-    pub(crate) fn last_words(&self) -> String {
+    pub(crate) fn console_excerpt(&self) -> String {
         for _ in 0..16 {
             keep(&self.tail, |buffer| Ok(rustix::io::read(&*self.pipe, buffer)?));
         }

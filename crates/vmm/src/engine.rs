@@ -10,8 +10,8 @@ use coppice_layers::Stack;
 use serde::{Deserialize, Serialize};
 
 use crate::Baseline;
+use crate::confinement::Needs;
 use crate::firecracker::Firecracker;
-use crate::jail::Needs;
 use crate::launch::Launch;
 use crate::memory::Mapping;
 use crate::process::Process;
@@ -131,8 +131,8 @@ pub enum Start {
 /// driven in the same way by the node that started it and by one that adopted it.
 #[async_trait]
 pub trait Engine: Send + Sync {
-    /// The command line, and what the jail must offer. This may block. `start` is absent for a
-    /// [`crate::Vacant`] VMM.
+    /// The command line, and what the jail must offer. This may block. `start` is absent for an
+    /// [`crate::IdleVmm`].
     fn needs(&self, launch: &Launch, start: Option<&Start>) -> io::Result<Needs>;
 
     /// Takes a new process to a running guest.
@@ -170,8 +170,4 @@ pub trait Engine: Send + Sync {
     ) -> io::Result<Option<Mapping>> {
         self.save(process, machine, file).await.map(|()| None)
     }
-
-    /// The engine's own snapshot of a paused VM with all its memory, synced. It is only there for
-    /// the benchmark to compare with.
-    async fn save_full(&self, process: &Process) -> io::Result<()>;
 }

@@ -14,12 +14,12 @@ use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use serde_json::{Value, json};
 
 use crate::baseline::firecracker_template;
+use crate::confinement::Needs;
 use crate::engine::{Engine, Machine, Start, guest_mac, kernel_args};
-use crate::jail::Needs;
 use crate::launch::Launch;
 use crate::memory::Mapping;
 use crate::process::Process;
-use crate::root::{API, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::root::{API, INITRAMFS, KERNEL, MEMORY, STATE};
 use crate::{Baseline, arch, blocking};
 
 pub(crate) struct Firecracker;
@@ -92,11 +92,8 @@ impl Engine for Firecracker {
     }
 
     async fn save(&self, process: &Process, _: &Machine, file: &str) -> io::Result<()> {
-        snapshot(process, "Diff", file).await
-    }
-
-    async fn save_full(&self, process: &Process) -> io::Result<()> {
-        snapshot(process, "Full", FULL).await
+        let body = json!({"snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": file});
+        call(process, Method::PUT, "/snapshot/create", body).await
     }
 }
 
@@ -132,11 +129,6 @@ async fn boot(process: &Process, machine: &Machine, args: &str) -> io::Result<()
         put("/balloon", balloon).await?;
     }
     put("/actions", json!({"action_type": "InstanceStart"})).await
-}
-
-async fn snapshot(process: &Process, kind: &str, memory: &str) -> io::Result<()> {
-    let body = json!({"snapshot_type": kind, "snapshot_path": STATE, "mem_file_path": memory});
-    call(process, Method::PUT, "/snapshot/create", body).await
 }
 
 /// Firecracker opens drives buffered, so every ublk device would cache the shared layers once

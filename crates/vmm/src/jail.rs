@@ -1,194 +1,188 @@
-//! Starts a VMM in its jail.
+//! Prepares a VMM's jail, and has the spawner start the VMM in it.
 //!
 //! The jail is a tmpfs root in a mount namespace of its own, the sandbox's network namespace, a
 //! uid of its own with no capabilities, a cgroup and a seccomp filter. Programs and memory are bind
 //! mounts, not copies, so all VMMs share their pages. Only the cgroup outlasts the VMM.
 
-use std::ffi::{CString, OsString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use rustix::fs::{CWD, FileType};
-use rustix::mount::{
-    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-};
-use rustix::process::{Gid, Pid, Resource, Rlimit, Uid};
+use rustix::mount::OpenTreeFlags;
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
+use crate::cgroup::{Cgroup, Cgroups, Limits};
+use crate::confine::{Bind, Fd, Order};
+use crate::confinement::{Confinement, Entry, Invocation, Label, Spawned};
 use crate::process::Process;
-use crate::root::{MEMORY, Root};
-use crate::seccomp;
+use crate::root::{LABEL, MEMORY, Root, SPILL};
+use crate::spawner::Spawner;
 
-/// A VMM's uid and gid are this plus its PID, which no other living process has.
-const FIRST_UID: u32 = 2_000_000_000;
+/// Room in a jail for device state.
+const STATE_BYTES: u64 = 32 << 20;
 
-pub(crate) fn uid_of(pid: Pid) -> u32 {
-    FIRST_UID + pid.as_raw_pid().cast_unsigned()
+/// What the jails of one node have in common.
+pub struct Jailer {
+    /// Tells them from other nodes' jails.
+    pub(crate) node: String,
+    /// Absent on a host that has none to give.
+    pub cgroups: Option<Cgroups>,
+    scratch: Option<PathBuf>,
+    spawner: Spawner,
 }
 
-/// What an engine asks of its jail.
-#[derive(Default)]
-pub struct Needs {
-    pub(crate) args: Vec<OsString>,
-    /// Devices and folders of the host that appear under the same path, folders read-only.
-    pub(crate) host_paths: Vec<PathBuf>,
-    /// See [`seccomp::filter`].
-    pub(crate) memory_on_stdin: bool,
-    /// A descriptor that the VMM gets under the same number.
-    pub(crate) inherited: Option<OwnedFd>,
-}
-
-/// A file of the host that the VMM gets under a fixed name.
-pub(crate) struct Entry {
-    pub(crate) name: String,
-    pub(crate) source: PathBuf,
-    pub(crate) writable: bool,
-}
-
-struct Bind {
-    source: CString,
-    target: CString,
-    flags: MountFlags,
-}
-
-/// What bounds a jailed VMM.
-pub(crate) struct Bounds {
-    pub(crate) network: OwnedFd,
-    /// See [`crate::cgroup::Cgroup::make`].
-    pub(crate) cgroups: Vec<File>,
-    pub(crate) largest_file: u64,
-}
-
-/// A command that runs `program` in a jail on `root`.
-pub(crate) fn jailed(
-    program: &Path,
-    root: &Root,
-    needs: &Needs,
-    entries: &[Entry],
-    bounds: Bounds,
-) -> io::Result<Command> {
-    let mut host_paths = needs.host_paths.clone();
-    if is_dynamic(program)? {
-        let libraries = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"].map(PathBuf::from);
-        host_paths.extend(libraries.into_iter().filter(|path| path.exists()));
+impl Jailer {
+    /// `scratch` is a folder that [`crate::keeps_holes`]. Its files lose their names as soon as a
+    /// jail has them.
+    pub fn new(
+        node: String,
+        cgroups: Option<Cgroups>,
+        scratch: Option<PathBuf>,
+    ) -> io::Result<Self> {
+        Ok(Self { node, cgroups, scratch, spawner: Spawner::start()? })
     }
-    host_paths.sort();
-    host_paths.dedup_by(|later, earlier| later.starts_with(earlier));
+}
 
-    let mut binds = Vec::new();
-    for path in &host_paths {
-        let name = path.strip_prefix("/").unwrap_or(path);
-        root.mkdirs(name.parent().unwrap_or(name))?;
-        match std::fs::read_link(path) {
-            Ok(target) => rustix::fs::symlinkat(target, root, name)?,
-            Err(_) => binds.extend(place(root, path, name, false)?),
+/// A snapshot is written into the jail, which so needs room for every page of the guest.
+fn saved_bytes(label: &Label) -> u64 {
+    label.machine.memory_bytes() + STATE_BYTES
+}
+
+/// Its guest's memory, a saved copy of all of that, and what the VMM and the kernel need for it.
+fn limits(Label { engine, machine, .. }: &Label) -> Limits {
+    let (guest, cpus) = (machine.memory_bytes(), u64::from(machine.cpus));
+    let own = (128 + 8 * u64::from(engine.overhead_mib())) << 20;
+    Limits {
+        memory_bytes: 2 * guest + guest / 32 + own,
+        cpu_percent: 100 * cpus + 50,
+        threads: cpus + 128,
+    }
+}
+
+impl Confinement for Jailer {
+    fn make_root(&self, label: &Label) -> io::Result<Root> {
+        let root = Root::tmpfs(saved_bytes(label))?;
+        let text = format!("{}\n{}", self.node, serde_json::to_string(label)?);
+        root.write(LABEL, text.as_bytes(), 0o400).map(|()| root)
+    }
+
+    fn spawn(&self, label: &Label, root: &Root, invocation: Invocation) -> io::Result<Spawned> {
+        let Invocation { program, needs, mut entries, network, output } = invocation;
+        // A VM must start on a full disk too, so it does without this file if need be.
+        let spill = self.scratch.as_ref().and_then(|it| tempfile::NamedTempFile::new_in(it).ok());
+        if let Some(file) = &spill {
+            rustix::fs::fchmod(file, 0o666.into())?;
+            entries.push(Entry { name: SPILL.into(), source: file.path().into(), writable: true });
         }
+        let mut contents = Contents::of(root);
+        let program = contents.add_program(&program, needs.host_paths)?;
+        contents.add_entries(&entries)?;
+        let Contents { binds, mut descriptors, largest_file, .. } = contents;
+
+        let cgroup = self.cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
+        let (v2, v1) = cgroup.as_ref().map(Cgroup::make).transpose()?.unwrap_or_default();
+        let memory = entries.iter().find(|entry| needs.memory_on_stdin && entry.name == MEMORY);
+        let memory = memory.map(|entry| File::open(&entry.source)).transpose()?;
+        let mut add = |fd: OwnedFd| Fd::add(&mut descriptors, fd);
+        let order = Order {
+            program,
+            args: needs.args,
+            root: add(root.as_fd().try_clone_to_owned()?),
+            binds,
+            network: add(network),
+            cgroup: v2.map(|folder| add(folder.into())),
+            tasks: v1.into_iter().map(|file| add(file.into())).collect(),
+            memory_on_stdin: memory.map(|file| add(file.into())),
+            output: add(output.into()),
+            inherited: needs.inherited.map(add),
+            largest_file: largest_file.max(saved_bytes(label)),
+        };
+        let report = self.spawner.order(&order, &descriptors)?;
+        // Setting a CPU quota goes through every cgroup, so it is done while the process starts.
+        let limited = cgroup.iter().try_for_each(|it| it.limit(&limits(label)));
+        let (pid, outcome) = report.wait()?;
+        Ok(Spawned { pid, cgroup, outcome: outcome.and(limited) })
     }
-    let mut inside = program;
-    if !host_paths.iter().any(|path| program.starts_with(path)) {
-        // Named like the engine, for `ps`.
-        inside = Path::new("/firecracker");
-        binds.extend(place(root, program, Path::new("firecracker"), false)?);
-    }
-    let mut command = Command::new(inside);
-    for entry in entries {
-        binds.extend(place(root, &entry.source, Path::new(&entry.name), entry.writable)?);
-        if needs.memory_on_stdin && entry.name == MEMORY {
-            command.stdin(File::open(&entry.source)?);
-        }
+}
+
+/// The files of the host that a jail gets: devices as new nodes, and all else as bind mounts.
+struct Contents<'a> {
+    root: &'a Root,
+    binds: Vec<Bind>,
+    descriptors: Vec<OwnedFd>,
+    largest_file: u64,
+}
+
+impl<'a> Contents<'a> {
+    fn of(root: &'a Root) -> Self {
+        Self { root, binds: Vec::new(), descriptors: Vec::new(), largest_file: 0 }
     }
 
-    let root = root.as_fd().try_clone_to_owned()?;
-    let filter = seccomp::filter(needs.memory_on_stdin);
-    // SAFETY: between fork and exec the closure only makes system calls on values that were
-    // prepared above. It neither allocates nor takes a lock.
-    unsafe {
-        command.pre_exec(move || {
-            for cgroup in &bounds.cgroups {
-                rustix::io::write(cgroup, b"0")?;
+    /// Adds a program and what it needs, and returns its path in the jail.
+    fn add_program(&mut self, program: &Path, mut host_paths: Vec<PathBuf>) -> io::Result<PathBuf> {
+        if is_dynamic(program)? {
+            let libraries = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"].map(PathBuf::from);
+            host_paths.extend(libraries.into_iter().filter(|path| path.exists()));
+        }
+        host_paths.sort();
+        host_paths.dedup_by(|later, earlier| later.starts_with(earlier));
+        for path in &host_paths {
+            let name = path.strip_prefix("/").unwrap_or(path);
+            self.root.mkdirs(name.parent().unwrap_or(name))?;
+            match std::fs::read_link(path) {
+                Ok(target) => rustix::fs::symlinkat(target, self.root, name)?,
+                Err(_) => self.add(path, name, false)?,
             }
-            join(&bounds.network)?;
-            change_root(&root, &binds)?;
-            drop_privileges(&filter, bounds.largest_file)
-        });
+        }
+        if host_paths.iter().any(|path| program.starts_with(path)) {
+            return Ok(program.into());
+        }
+        // Named like the engine, for `ps`.
+        self.add(program, Path::new("firecracker"), false).map(|()| "/firecracker".into())
     }
-    Ok(command)
+
+    fn add_entries(&mut self, entries: &[Entry]) -> io::Result<()> {
+        entries.iter().try_for_each(|it| self.add(&it.source, Path::new(&it.name), it.writable))
+    }
+
+    fn add(&mut self, source: &Path, name: &Path, writable: bool) -> io::Result<()> {
+        let named = |error: io::Error| io::Error::other(format!("{}: {error}", source.display()));
+        let metadata = source.metadata().map_err(named)?;
+        match FileType::from_raw_mode(metadata.mode()) {
+            kind @ (FileType::BlockDevice | FileType::CharacterDevice) => {
+                return self.root.mknod(name, kind, metadata.rdev());
+            }
+            FileType::Directory => self.root.mkdirs(name)?,
+            _ => rustix::fs::mknodat(self.root, name, FileType::RegularFile, 0.into(), 0)?,
+        }
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let tree = Fd::add(&mut self.descriptors, rustix::mount::open_tree(CWD, source, flags)?);
+        self.binds.push(Bind { tree, target: name.into(), writable });
+        self.largest_file = self.largest_file.max(metadata.len());
+        Ok(())
+    }
 }
 
 /// Adds entries to the jail of a VMM that has run no guest, and so has not tampered with it.
 pub(crate) fn add_entries(process: &Process, entries: &[Entry]) -> io::Result<()> {
-    let mut mounts = Vec::new();
-    for Entry { name, source, writable } in entries {
-        if let Some(bind) = place(&process.root, source, Path::new(name), *writable)? {
-            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-            mounts.push((rustix::mount::open_tree(CWD, &*bind.source, flags)?, bind));
-        }
-    }
+    let mut contents = Contents::of(&process.root);
+    contents.add_entries(entries)?;
     let mount = || {
         // SAFETY: only the root and the working folder are unshared, not the descriptor table.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
         let pidfd = process.pidfd.as_fd();
         rustix::thread::move_into_thread_name_spaces(pidfd, ThreadNameSpaceType::MOUNT)?;
         rustix::process::fchdir(&*process.root)?;
-        for (tree, Bind { target, flags, .. }) in &mounts {
-            let whole = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-            rustix::mount::move_mount(tree, c"", CWD, &**target, whole)?;
-            rustix::mount::mount_change(&**target, MountPropagationFlags::PRIVATE)?;
-            rustix::mount::mount_remount(&**target, *flags, c"")?;
-        }
-        Ok(())
+        contents.binds.iter().try_for_each(|bind| bind.attach(&contents.descriptors))
     };
     // A thread of its own, since it stays in the jail.
     std::thread::scope(|scope| {
         let mounted = std::thread::Builder::new().spawn_scoped(scope, mount)?.join();
         mounted.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-/// A command that runs `program` with no jail, in `dir`, where links stand for the entries.
-pub(crate) fn bare(
-    program: &Path,
-    dir: &Path,
-    entries: &[Entry],
-    network: OwnedFd,
-) -> io::Result<Command> {
-    for entry in entries {
-        std::os::unix::fs::symlink(&entry.source, dir.join(&entry.name))?;
-    }
-    let mut command = Command::new(program);
-    // SAFETY: between fork and exec the closure only makes system calls.
-    unsafe { command.current_dir(dir).pre_exec(move || join(&network)) };
-    Ok(command)
-}
-
-/// Keeps `fd` open in the VMM. This must be the command's last step before exec.
-pub(crate) fn inherit(command: &mut Command, fd: OwnedFd) {
-    let keep = move || Ok(rustix::io::fcntl_setfd(&fd, rustix::io::FdFlags::empty())?);
-    // SAFETY: between fork and exec the closure only makes a system call.
-    unsafe { command.pre_exec(keep) };
-}
-
-/// Makes `source` appear as `name`: a device as a new node, anything else by the returned mount.
-fn place(root: &Root, source: &Path, name: &Path, writable: bool) -> io::Result<Option<Bind>> {
-    let named = |error: io::Error| io::Error::other(format!("{}: {error}", source.display()));
-    let metadata = source.metadata().map_err(named)?;
-    match FileType::from_raw_mode(metadata.mode()) {
-        kind @ (FileType::BlockDevice | FileType::CharacterDevice) => {
-            return root.mknod(name, kind, metadata.rdev()).map(|()| None);
-        }
-        FileType::Directory => root.mkdirs(name)?,
-        _ => rustix::fs::mknodat(root, name, FileType::RegularFile, 0.into(), 0)?,
-    }
-    let mut flags = MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV;
-    flags.set(MountFlags::RDONLY, !writable);
-    let c_string = |path: &Path| CString::new(path.as_os_str().as_bytes());
-    Ok(Some(Bind { source: c_string(source)?, target: c_string(name)?, flags }))
 }
 
 /// Whether a 64-bit ELF program names a dynamic loader.
@@ -198,53 +192,4 @@ fn is_dynamic(program: &Path) -> io::Result<bool> {
     File::open(program)?.read_exact(&mut head)?;
     let count = usize::from(u16::from_ne_bytes([head[56], head[57]]));
     Ok(head[64..].chunks_exact(56).take(count).any(|header| header.starts_with(&PT_INTERP)))
-}
-
-/// Leaves the node's session, so as to outlive it, and enters the sandbox's network.
-fn join(network: &OwnedFd) -> io::Result<()> {
-    rustix::process::setsid()?;
-    rustix::thread::move_into_link_name_space(network.as_fd(), None)?;
-    // Huge pages would make a VMM's small heaps cost 2 MiB apiece.
-    Ok(rustix::thread::disable_transparent_huge_pages(true)?)
-}
-
-fn change_root(root: &OwnedFd, binds: &[Bind]) -> io::Result<()> {
-    // SAFETY: only the mount namespace is unshared, not the descriptor table.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    rustix::mount::mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    // Any folder will do that exists everywhere and holds nothing that is bound below.
-    rustix::mount::move_mount(root, c"", CWD, c"/proc", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-    rustix::process::fchdir(root)?;
-    for bind in binds {
-        rustix::mount::mount_bind(&*bind.source, &*bind.target)?;
-        rustix::mount::mount_remount(&*bind.target, bind.flags, c"")?;
-    }
-    rustix::process::pivot_root(c".", c".")?;
-    Ok(rustix::mount::unmount(c".", UnmountFlags::DETACH)?)
-}
-
-fn drop_privileges(filter: &[libc::sock_filter], largest_file: u64) -> io::Result<()> {
-    let limits = [(Resource::Core, 0), (Resource::Nofile, 1024), (Resource::Fsize, largest_file)];
-    for (resource, limit) in limits {
-        rustix::process::setrlimit(
-            resource,
-            Rlimit { current: Some(limit), maximum: Some(limit) },
-        )?;
-    }
-    let id = uid_of(rustix::process::getpid());
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-    rustix::thread::set_thread_groups(&[Gid::from_raw(coppice_net::TAP_GROUP)])?;
-    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-    rustix::thread::set_thread_res_uid(uid, uid, uid)?;
-    rustix::thread::set_no_new_privs(true)?;
-
-    let len = u16::try_from(filter.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
-    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
-    // SAFETY: `close_range` only marks descriptors, such as any that the node itself inherited.
-    // `program` describes `filter`, which the kernel copies and does not change.
-    let failed = unsafe {
-        libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) < 0
-            || libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) < 0
-    };
-    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

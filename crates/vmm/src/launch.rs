@@ -7,36 +7,15 @@ use std::sync::Arc;
 
 use coppice_net::Namespace;
 use rustix::fs::{FileType, OFlags};
-use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
+use rustix::process::{Signal, WaitOptions};
 
-use crate::cgroup::{Cgroups, Limits};
+use crate::confinement::{Confinement, Entry, Invocation, Label, Spawned};
 use crate::console::Console;
 use crate::engine::{EngineKind, Machine, Start};
-use crate::jail::{self, Bounds, Entry};
+use crate::jail::{self, Jailer};
 use crate::process::Process;
-use crate::root::{CONSOLE, INITRAMFS, KERNEL, LABEL, MEMORY, Root, SPILL};
+use crate::root::{CONSOLE, INITRAMFS, KERNEL, MEMORY};
 use crate::{Baseline, Error, Vm, blocking};
-
-/// Room in a jail for device state.
-const STATE_BYTES: u64 = 32 << 20;
-
-/// What the jails of one node have in common.
-pub struct Jailer {
-    /// Tells them from other nodes' jails.
-    pub node: String,
-    /// Absent on a host that has none to give.
-    pub cgroups: Option<Cgroups>,
-    /// A folder that [`crate::keeps_holes`]. Its files lose their names as soon as a jail has them.
-    pub scratch: Option<PathBuf>,
-}
-
-pub enum Confinement {
-    /// In a jail, where [`Vm::adopt`] finds it again.
-    Jail(Arc<Jailer>),
-    /// Unconfined, in an empty folder. The benchmark compares against this.
-    Bare { dir: PathBuf },
-}
 
 pub struct Launch {
     /// Letters, digits and hyphens.
@@ -46,38 +25,16 @@ pub struct Launch {
     pub machine: Machine,
     /// For a restore, the one that the guest booted with.
     pub baseline: Option<Baseline>,
-    pub confinement: Confinement,
+    pub confinement: Arc<dyn Confinement>,
     pub network: Arc<Namespace>,
     /// Block devices or regular files: the root disk, then those of the first spare drives.
     pub disks: Vec<PathBuf>,
 }
 
-/// What a jail's label holds after the node's name.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Label {
-    version: u32,
-    pub(crate) id: String,
-    pub(crate) engine: EngineKind,
-    pub(crate) machine: Machine,
-}
-
-impl Label {
-    /// Its guest's memory, a saved copy of all of that, and what the VMM and the kernel need for it.
-    fn limits(&self) -> Limits {
-        let (guest, cpus) = (self.machine.memory_bytes(), u64::from(self.machine.cpus));
-        let own = (128 + 8 * u64::from(self.engine.overhead_mib())) << 20;
-        Limits {
-            memory_bytes: 2 * guest + guest / 32 + own,
-            cpu_percent: 100 * cpus + 50,
-            threads: cpus + 128,
-        }
-    }
-}
-
 /// A jailed VMM that has no VM yet. It ends when dropped.
-pub struct Vacant(Vm);
+pub struct IdleVmm(Vm);
 
-impl Vacant {
+impl IdleVmm {
     /// Returns once the VMM takes requests. Its engine must be one that [`EngineKind::can_wait`].
     pub async fn new(launch: Launch) -> Result<Self, Error> {
         const STEP: &str = "start a spare VMM";
@@ -155,62 +112,25 @@ impl Vm {
         let disks = disks.into_iter().zip(&mut drives);
         entries.extend(disks.map(|(source, name)| Entry { name, source, writable: true }));
 
-        let (mut cgroup, mut spill) = (None, None);
-        let (mut command, root) = match confinement {
-            Confinement::Jail(jailer) => {
-                // A snapshot is written into the jail, which so needs room for every page of the
-                // guest.
-                let saved_bytes = machine.memory_bytes() + STATE_BYTES;
-                let root = Root::tmpfs(saved_bytes)?;
-                let text = format!("{}\n{}", jailer.node, serde_json::to_string(&label)?);
-                root.write(LABEL, text.as_bytes(), 0o400)?;
-                // A VM must start on a full disk too, so it does without this file if need be.
-                spill =
-                    jailer.scratch.as_ref().and_then(|it| tempfile::NamedTempFile::new_in(it).ok());
-                if let Some(file) = &spill {
-                    rustix::fs::fchmod(file, 0o666.into())?;
-                    let source = file.path().into();
-                    entries.push(Entry { name: SPILL.into(), source, writable: true });
-                }
-                cgroup = jailer.cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
-                let cgroups = cgroup.as_ref().map(|it| it.make(&label.limits())).transpose()?;
-                let sizes = entries.iter().flat_map(|entry| entry.source.metadata());
-                let largest_file = sizes.map(|file| file.len()).fold(saved_bytes, u64::max);
-                let bounds = Bounds { network, cgroups: cgroups.unwrap_or_default(), largest_file };
-                (jail::jailed(&program, &root, &needs, &entries, bounds)?, root)
-            }
-            Confinement::Bare { dir } => {
-                (jail::bare(&program, &dir, &entries, network)?, Root::open(&dir)?)
-            }
-        };
+        let root = confinement.make_root(&label)?;
         for name in drives {
             root.write(&name, &[], 0o666)?;
         }
         root.mknod(Path::new(CONSOLE), FileType::Fifo, 0)?;
         let console = Console::open(&root)?;
         let output = root.entry(CONSOLE, FileType::Fifo, OFlags::RDWR)?;
-        if !needs.memory_on_stdin {
-            command.stdin(std::process::Stdio::null());
-        }
-        command.args(&needs.args).env_clear().stdout(output.try_clone()?).stderr(output);
-        if let Some(fd) = needs.inherited {
-            jail::inherit(&mut command, fd);
-        }
-        let mut child = command.spawn()?;
-        drop(spill);
-        match Process::new(Pid::from_child(&child), root, console) {
-            Ok(mut process) => {
-                process.cgroup = cgroup;
-                // If the host's OOM killer does fire, one guest is a smaller loss than the node.
-                let _ = std::fs::write(process.proc_path("oom_score_adj"), "500");
-                Ok(Self { label, process })
-            }
-            Err(error) => child.kill().and_then(|()| child.wait()).and(Err(error)),
-        }
+        let invocation = Invocation { program, needs, entries, network, output };
+        let Spawned { pid, cgroup, outcome } = confinement.spawn(&label, &root, invocation)?;
+        let mut process = Process::new(pid, root, console).inspect_err(|_| {
+            let _ = rustix::process::kill_process(pid, Signal::KILL);
+            let _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
+        })?;
+        process.cgroup = cgroup;
+        outcome.map(|()| Self { label, process })
     }
 
     /// Every jailed VM that an earlier run of the node left. A VM may be paused or half started,
-    /// or be a [`Vacant`] VMM.
+    /// or be an [`IdleVmm`].
     pub fn adopt(Jailer { node, cgroups, .. }: &Jailer) -> Result<Vec<Self>, Error> {
         let found = Process::find(&format!("{node}\n")).map_err(Error::at("look for VMs"))?;
         let labelled = |(label, mut process): (String, Process)| {

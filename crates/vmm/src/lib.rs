@@ -6,6 +6,8 @@
 mod arch;
 mod baseline;
 mod cgroup;
+mod confine;
+mod confinement;
 mod console;
 mod engine;
 mod firecracker;
@@ -18,17 +20,23 @@ mod process;
 mod qemu;
 mod root;
 mod seccomp;
+mod spawner;
 mod state;
 mod switch;
 mod vm;
 
 pub use baseline::Baseline;
 pub use cgroup::{Cgroups, Room};
+pub use confine::INHERITED;
+pub use confinement::{Confinement, Invocation, Label, Needs, Spawned};
 pub use engine::{Engine, EngineKind, MAX_DRIVES, Machine, Start};
 pub use host::{Cpu, find_program, find_qemu, kvm_usable, version_of};
-pub use launch::{Confinement, Jailer, Launch, Vacant};
+pub use jail::Jailer;
+pub use launch::{IdleVmm, Launch};
 pub use memory::{Dirty, keeps_holes};
 pub use meter::Meter;
+pub use root::Root;
+pub use spawner::run_spawner;
 pub use switch::{Signal, Switch};
 pub use vm::{Saving, Vm};
 
@@ -39,16 +47,16 @@ pub const PAGE: usize = 4096;
 
 /// A step that failed.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {step}{}", if last_words.is_empty() { String::new() } else { format!(" (the VM said: {last_words})") })]
+#[error("cannot {step}{}", if console_excerpt.is_empty() { String::new() } else { format!(" (the VM said: {console_excerpt})") })]
 pub struct Error {
     step: &'static str,
-    last_words: String,
+    console_excerpt: String,
     source: io::Error,
 }
 
 impl Error {
     fn at(step: &'static str) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self { step, last_words: String::new(), source }
+        move |source| Self { step, console_excerpt: String::new(), source }
     }
 }
 

@@ -194,12 +194,4 @@ impl Dirty {
         }
         Ok(())
     }
-
-    /// Syncs the file that the pages were copied to.
-    pub fn sync(&self) -> io::Result<()> {
-        match &self.pages {
-            Pages::Copied(file) => file.sync_all(),
-            Pages::InPlace(_) => Err(io::ErrorKind::Unsupported.into()),
-        }
-    }
 }

@@ -13,8 +13,8 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
 use crate::cgroup::Cgroup;
+use crate::confine::uid_of;
 use crate::console::Console;
-use crate::jail::uid_of;
 use crate::root::{API, LABEL, Root};
 
 /// Killed when dropped.

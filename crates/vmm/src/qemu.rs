@@ -1,7 +1,6 @@
 //! QEMU in software emulation, driven through QMP.
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
@@ -12,13 +11,13 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
+use crate::confinement::Needs;
 use crate::engine::{Engine, Machine, Start, guest_mac, kernel_args};
-use crate::jail::Needs;
 use crate::launch::Launch;
 use crate::memory::Mapping;
 use crate::process::Process;
-use crate::root::{API, CONSOLE, FULL, INITRAMFS, KERNEL, MEMORY, STATE};
-use crate::{Baseline, arch, blocking};
+use crate::root::{API, CONSOLE, INITRAMFS, KERNEL, MEMORY, STATE};
+use crate::{Baseline, INHERITED, arch, blocking};
 
 const MIGRATION: &str = "migration.sock";
 
@@ -31,7 +30,7 @@ impl Engine for Qemu {
         let start = start.ok_or(io::ErrorKind::Unsupported)?;
         let device = launch.network.open_tap()?;
         let (cpus, memory) = (machine.cpus, machine.memory_mib);
-        let (board, tap) = (arch::QEMU_MACHINE, device.as_raw_fd());
+        let board = arch::QEMU_MACHINE;
         let cpu = launch.baseline.and_then(Baseline::qemu_cpu);
         let mut cpu = cpu.unwrap_or_else(|| arch::QEMU_CPU.to_owned());
         // No guest may run VMs of its own: it would reach much more of the emulator's code.
@@ -47,7 +46,7 @@ impl Engine for Qemu {
              -object memory-backend-file,id=ram,size={memory}M,mem-path={MEMORY},share=off \
              -global migration.send-configuration=off -global virtio-mmio.force-legacy=off \
              -qmp unix:{API},server=on,wait=off -serial file:{CONSOLE} \
-             -netdev tap,id=net,fd={tap} \
+             -netdev tap,id=net,fd={INHERITED} \
              -device virtio-net-device,netdev=net,mac={mac},guest_announce=off"
         );
         // A ublk device would otherwise cache the shared layers once more.
@@ -77,7 +76,7 @@ impl Engine for Qemu {
                 args.extend(boot.map(Into::into));
             }
             Start::Restore { .. } => {
-                args.extend(["-incoming".into(), format!("unix:{MIGRATION}").into()]);
+                args.extend(["-incoming".into(), format!("unix:{MIGRATION}")]);
             }
         }
         // Its firmware and modules lie beside its `bin` folder.
@@ -140,23 +139,6 @@ impl Engine for Qemu {
         _: &str,
     ) -> io::Result<Option<Mapping>> {
         save_devices(process).await.map(Some)
-    }
-
-    async fn save_full(&self, process: &Process) -> io::Result<()> {
-        let mut qmp = Qmp::open(process).await?;
-        let socket = process.proc_path("cwd").join(MIGRATION);
-        process.root.remove(MIGRATION)?;
-        let listener = tokio::net::UnixListener::bind(socket)?;
-        qmp.run("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40})).await?;
-        qmp.run("migrate", json!({"uri": format!("unix:{MIGRATION}")})).await?;
-        let mut stream = listener.accept().await?.0.into_std()?;
-        let mut file = process.root.file(FULL, OFlags::WRONLY | OFlags::CREATE)?;
-        blocking(move || {
-            stream.set_nonblocking(false)?;
-            io::copy(&mut stream, &mut file)?;
-            file.sync_all()
-        })
-        .await
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) const API: &str = "api.sock";
 pub(crate) const CONSOLE: &str = "console";
 pub(crate) const DIRTY: &str = "dirty";
 pub(crate) const DISK: &str = "disk";
-pub(crate) const FULL: &str = "full";
+
 pub(crate) const INITRAMFS: &str = "initramfs";
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const MEMORY: &str = "memory";
@@ -28,7 +28,7 @@ pub(crate) const LABEL: &str = "label";
 const MAX_READ: u64 = 16 << 20;
 
 #[derive(Debug)]
-pub(crate) struct Root(OwnedFd);
+pub struct Root(OwnedFd);
 
 impl Root {
     /// A tmpfs that is mounted nowhere yet, and so goes away by itself.
@@ -41,7 +41,7 @@ impl Root {
         Ok(Self(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?))
     }
 
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Self(rustix::fs::open(path, flags, Mode::empty())?))
     }

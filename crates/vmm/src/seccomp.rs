@@ -9,7 +9,7 @@ use crate::arch;
 
 #[rustfmt::skip]
 const ALLOWED: &[c_long] = { use libc::*; &[
-    // Those that a running VM makes all the time come first.
+    // Those that a running VM makes all the time.
     SYS_ioctl, SYS_futex, SYS_read, SYS_write, SYS_ppoll, SYS_epoll_pwait, SYS_readv, SYS_writev,
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_fsync, SYS_fdatasync,
     // Memory.
@@ -35,6 +35,8 @@ const ALLOWED: &[c_long] = { use libc::*; &[
     SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
 ]};
 
+const GROUP: u8 = 12;
+
 /// Offsets in `struct seccomp_data`; of an argument, its low half on a little-endian machine.
 const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
@@ -48,6 +50,10 @@ fn load(offset: u32) -> sock_filter {
 
 fn jump_if_equal(k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code: 0x15, jt, jf, k }
+}
+
+fn jump_if_above(k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: 0x25, jt, jf, k }
 }
 
 fn jump_if_set(k: u32, jt: u8, jf: u8) -> sock_filter {
@@ -92,11 +98,54 @@ pub(crate) fn filter(memory_on_stdin: bool) -> Vec<sock_filter> {
     let unix = jump_if_equal(libc::AF_UNIX.cast_unsigned(), 0, 1);
     program.extend(by_argument(libc::SYS_socket, FIRST_ARGUMENT, unix, allow, deny));
 
-    let calls = [ALLOWED, arch::EXTRA_SYSCALLS].concat();
-    for (index, &call) in calls.iter().enumerate() {
-        let to_allow = u8::try_from(calls.len() - index).expect("fewer than 256 calls are allowed");
-        program.push(jump_if_equal(number(call), to_allow, 0));
+    // The kernel runs a new filter once for every system call, with interrupts off, and caches the
+    // verdicts. Groups that can be skipped whole make that several times quicker.
+    let mut calls: Vec<_> =
+        ALLOWED.iter().chain(arch::EXTRA_SYSCALLS).copied().map(number).collect();
+    calls.sort_unstable();
+    for group in calls.chunks(GROUP.into()) {
+        let len = u8::try_from(group.len()).unwrap_or(GROUP);
+        program.push(jump_if_above(group[group.len() - 1], len + 2, 0));
+        program.extend(
+            group
+                .iter()
+                .zip((1..=len).rev())
+                .map(|(&call, to_allow)| jump_if_equal(call, to_allow, 0)),
+        );
+        program.extend([deny, allow]);
     }
-    program.extend([deny, allow]);
+    program.push(deny);
     program
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The verdict on a call whose arguments are all 0.
+    fn run(program: &[sock_filter], call: u32) -> u32 {
+        let (mut next, mut value) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[next];
+            next += 1;
+            let jump = |holds| usize::from(if holds { jt } else { jf });
+            match code {
+                0x06 => return k,
+                0x20 if k == ARCH => value = arch::AUDIT_ARCH,
+                0x20 => value = if k == NUMBER { call } else { 0 },
+                0x15 => next += jump(value == k),
+                0x25 => next += jump(value > k),
+                _ => next += jump(value & k != 0),
+            }
+        }
+    }
+
+    #[test]
+    fn it_allows_the_listed_calls_and_no_other() {
+        let (program, listed) = (filter(false), [ALLOWED, arch::EXTRA_SYSCALLS].concat());
+        for call in (0..1024).chain([0x4000_0001, u32::MAX]) {
+            let is_allowed = run(&program, call) == libc::SECCOMP_RET_ALLOW;
+            assert_eq!(is_allowed, listed.contains(&call.into()), "system call {call}");
+        }
+    }
 }

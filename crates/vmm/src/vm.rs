@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 
+use crate::confinement::Label;
 use crate::engine::EngineKind;
-use crate::launch::Label;
 use crate::memory::{Dirty, Pages};
 use crate::meter::Meter;
 use crate::process::Process;
@@ -67,8 +67,8 @@ impl Vm {
     }
 
     /// Lets other VMs have a contended CPU first, or no longer. Without a cgroup it does nothing.
-    pub fn give_way(&self, gives_way: bool) {
-        let _ = self.process.cgroup.as_ref().map(|cgroup| cgroup.give_way(gives_way));
+    pub fn set_low_priority(&self, is_low: bool) {
+        let _ = self.process.cgroup.as_ref().map(|cgroup| cgroup.set_low_priority(is_low));
     }
 
     /// See [`crate::Engine::balloon`].
@@ -142,15 +142,10 @@ impl Vm {
         blocking(forget).await.map_err(Error::at("free saved pages"))
     }
 
-    /// See [`crate::Engine::save_full`].
-    pub async fn save_full(&self) -> Result<(), Error> {
-        self.watch("save the whole VM", self.label.engine.engine().save_full(&self.process)).await
-    }
-
     /// Waits for the VMM to end, and returns the last that it or its guest printed.
     pub async fn exited(&self) -> String {
         self.process.exited().await;
-        self.process.console.last_words()
+        self.process.console.console_excerpt()
     }
 
     /// Ends the VMM and waits until it is gone.
@@ -175,7 +170,7 @@ impl Vm {
             Err(source) => source,
         };
         // A VMM that is dying closes its socket a moment before it is gone.
-        let last_words = tokio::time::timeout(Duration::from_millis(250), self.exited()).await;
-        Err(Error { step, source, last_words: last_words.unwrap_or_default() })
+        let console_excerpt = tokio::time::timeout(Duration::from_millis(250), self.exited()).await;
+        Err(Error { step, source, console_excerpt: console_excerpt.unwrap_or_default() })
     }
 }

@@ -58,10 +58,9 @@ impl Postgres {
         server.args(["-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]).stderr(Stdio::null());
         let url = format!("postgres://coppice:{password}@127.0.0.1:{port}/postgres");
         let this = Self { process: server.spawn()?, url, _folder: folder };
-        for _ in 0..100 {
-            if Catalog::connect(&this.url).await.is_ok() {
-                break;
-            }
+        let mut tries = 1..100;
+        while let Err(error) = Catalog::connect(&this.url).await {
+            ensure!(tries.next().is_some(), "PostgreSQL does not answer: {error}");
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         Ok(this)

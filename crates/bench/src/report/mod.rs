@@ -8,7 +8,7 @@ use coppice_orchestrator::Node;
 use coppice_protocol::watching::{Percentiles, Stage};
 use serde::Serialize;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     engine: String,
     engine_version: String,
@@ -117,11 +117,6 @@ impl Measure {
         (self.limit, self.met) = (Some(rounded(limit)), Some(self.coppice.median <= limit));
     }
 
-    pub(crate) fn with_p99_at_most(&mut self, limit: f64, p99: f64) {
-        self.at_most(limit);
-        self.met = self.met.map(|met| met && self.coppice.percentiles.p99 <= p99);
-    }
-
     pub(crate) fn staged(&mut self, stages: &Stages) -> &mut Self {
         let stage = |([operation, stage], ms): &([&str; 2], Vec<f64>)| Stage {
             operation: (*operation).to_owned(),
@@ -144,23 +139,29 @@ impl Measure {
 }
 
 impl Report {
-    pub(crate) fn new(node: &Node, template: &Manifest, rounds: u32) -> Self {
+    pub(crate) fn new(rounds: u32) -> Self {
         let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
         Self {
             host_cpu_model: model.to_owned(),
             host_kernel: rustix::system::uname().release().to_string_lossy().into(),
-            emulated: node.config.engine == coppice_vmm::EngineKind::Qemu || model.contains("QEMU"),
-            engine: node.config.engine.to_string(),
-            engine_version: node.hypervisor.launcher.host.runtime.engine_version.to_owned(),
-            block: node.config.block.to_string(),
+            emulated: model.contains("QEMU"),
             host_cpus: std::thread::available_parallelism().map_or(1, usize::from),
-            guest_cpus: template.machine.cpus,
-            guest_memory_mib: template.machine.memory_mib,
             rounds,
-            measures: Vec::new(),
-            skipped: Vec::new(),
+            ..Self::default()
+        }
+    }
+
+    /// Notes what the first node to be measured runs on.
+    pub(crate) fn describe(&mut self, node: &Node, template: &Manifest) {
+        if self.engine.is_empty() {
+            self.emulated |= node.config.engine == coppice_vmm::EngineKind::Qemu;
+            self.engine = node.config.engine.to_string();
+            self.engine_version.clone_from(&node.hypervisor.launcher.host.runtime.engine_version);
+            self.block = node.config.block.to_string();
+            (self.guest_cpus, self.guest_memory_mib) =
+                (template.machine.cpus, template.machine.memory_mib);
         }
     }
 

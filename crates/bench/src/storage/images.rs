@@ -31,7 +31,7 @@ pub fn noise(state: &mut u64, mask: u8, buffer: &mut [u8]) {
 }
 
 /// Folders of files under `/opt/data`, each with a list `sums` of their digests.
-fn write_layer(path: &Path, name: &str, mib: u32, mask: u8) -> Result<()> {
+pub fn write_layer(path: &Path, name: &str, mib: u32, mask: u8) -> Result<()> {
     let mut tar = tar::Builder::new(BufWriter::new(File::create(path)?));
     let mut add = |name: String, data: &[u8]| {
         let mut header = tar::Header::new_gnu();

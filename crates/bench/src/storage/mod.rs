@@ -2,6 +2,8 @@
 
 mod blocks;
 mod catalog;
+mod first_start;
+mod guest_disk;
 mod images;
 mod link;
 mod nodes;

@@ -113,7 +113,7 @@ impl Shell {
 
 #[derive(Args)]
 pub struct Run {
-    /// A template, a snapshot, or an image to pull once
+    /// A template, a snapshot, or an image
     image: String,
     #[command(flatten)]
     job: Job,
@@ -121,8 +121,8 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self, client: &Client, signals: &mut Signals) -> Result<u8> {
-        let template_id = signals.guard(images::template_for(client, &self.image)).await?;
-        let new = NewSandbox { template_id, timeout: Some(RUN_LEASE), ..NewSandbox::default() };
+        let new = signals.guard(images::sandbox_of(client, &self.image)).await?;
+        let new = NewSandbox { timeout: Some(RUN_LEASE), ..new };
         let mut creating = pin!(client.create(&new));
         let sandbox = tokio::select! {
             sandbox = &mut creating => sandbox?,

@@ -8,6 +8,7 @@ use clap::Args;
 use coppice_assets::{Digest, Progress};
 use coppice_client::Client;
 use coppice_image::LocalImage;
+use coppice_protocol::api::NewSandbox;
 use coppice_protocol::templates::{self, BASE, Template};
 
 use super::{Action, fail_if_any};
@@ -64,9 +65,10 @@ impl Action for Pull {
     }
 }
 
-/// The template or snapshot of that name, or else the image's template, which is pulled if it is
-/// missing or its tag has moved.
-pub async fn template_for(client: &Client, image: &str) -> Result<String> {
+/// A request for a sandbox of the template or snapshot of that name, or else of the image. If the
+/// image has been pulled, that template is used, and pulled again if its tag has moved.
+pub async fn sandbox_of(client: &Client, image: &str) -> Result<NewSandbox> {
+    let of_template = |name: &str| NewSandbox { template_id: name.into(), ..NewSandbox::default() };
     let exists = async |name: &str| match client.template(name).await {
         Err(error) if error.is_not_found() => Ok(false),
         other => other.map(|_| true),
@@ -74,16 +76,20 @@ pub async fn template_for(client: &Client, image: &str) -> Result<String> {
     let local = LocalImage::parse(image).transpose()?;
     // A missing `base` is for setup to make, and not for a registry to supply.
     if image == BASE || local.is_none() && exists(image).await? {
-        return Ok(image.into());
+        return Ok(of_template(image));
     }
     let name = derived_name(image, local.as_ref());
-    let if_changed = local.is_none();
-    if if_changed || !exists(&name).await? {
+    let (if_changed, is_pulled) = (local.is_none(), exists(&name).await?);
+    if local.is_none() && !is_pulled {
+        let (credentials, image) = (login(image)?, Some(image.into()));
+        return Ok(NewSandbox { image, credentials, ..NewSandbox::default() });
+    }
+    if if_changed || !is_pulled {
         let (image, name) = (image.into(), name.clone());
         let request = templates::Pull { image, name, if_changed, ..Default::default() };
         pull(client, request, local).await?;
     }
-    Ok(name)
+    Ok(of_template(&name))
 }
 
 async fn pull(

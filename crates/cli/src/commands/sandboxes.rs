@@ -66,12 +66,8 @@ fn volume(text: &str) -> Result<api::VolumeMount, &'static str> {
 
 impl Action for Start {
     async fn run(self, client: &Client) -> Result<()> {
-        let template_id = match &self.image {
-            Some(image) => images::template_for(client, image).await?,
-            None => BASE.into(),
-        };
+        let from = images::sandbox_of(client, self.image.as_deref().unwrap_or(BASE)).await?;
         let new = NewSandbox {
-            template_id,
             timeout: Some(self.timeout),
             env_vars: Some(self.variables.all()),
             cpu_count: self.size.cpus,
@@ -89,7 +85,7 @@ impl Action for Start {
             auto_resume: self.auto_resume.then_some(AutoResume { enabled: true }),
             memory: self.reboot.then_some(false),
             checkpoint_seconds: self.checkpoint,
-            ..NewSandbox::default()
+            ..from
         };
         self.format.one(&client.create(&new).await?).await
     }

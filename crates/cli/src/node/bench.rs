@@ -5,13 +5,12 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use coppice_api::Api;
+use anyhow::{Context, Result, ensure};
+
 use coppice_assets::Progress;
-use coppice_model::ids::secret;
-use coppice_orchestrator::Node;
+
+use coppice_orchestrator::{Config, Node};
 use coppice_store::DataDir;
-use tokio_util::sync::CancellationToken;
 
 use super::settings::Settings;
 use super::{front, setup};
@@ -48,43 +47,33 @@ impl Bench {
         std::os::unix::fs::symlink(DataDir::assets(&home), DataDir::assets(data_dir.path()))?;
 
         let (bar, interrupt) = (Arc::new(Bar::new()), super::stop_on_signal()?);
-        let listener = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
-        let (url, key) = (front::local_url(listener.local_addr()?), secret());
+
         let model = front::listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let opening = model.local_addr()?.to_string().parse().map_err(anyhow::Error::msg)?;
         config.network.iter_mut().for_each(|network| network.open = vec![Clone::clone(&opening)]);
         config.webhooks = Default::default();
         config.storage = Default::default();
-        (config.pool, config.spares) = (Some(0), Some(0));
-        let node = Node::open(data_dir, config).await?;
-        let api = Api {
-            node: node.clone(),
-            key: key.as_str().into(),
-            options: Arc::default(),
-            cluster: None,
-            stop: CancellationToken::new(),
-        };
-        let _stop = api.stop.clone().drop_guard();
-        tokio::spawn(coppice_api::serve(vec![(listener, None)], api));
+        let folder = data_dir.path().to_owned();
+        let node = Node::open(data_dir, Config { network: None, ..config.clone() }).await?;
+        let made = interrupt
+            .run_until_cancelled(setup::ensure_base(&node, &settings, &rootfs, &bar))
+            .await;
+        node.close().await?;
+        drop(node);
+        made.ok_or(Stopped(libc::SIGINT))??;
 
         let target = coppice_bench::Target {
-            node: &node,
-            url: &url,
-            key: &key,
+            folder: &folder,
+            config,
+            interrupt: interrupt.clone(),
             model: &model,
             assets: &DataDir::assets(&home),
             rootfs: &rootfs,
         };
-        let measure = async {
-            setup::ensure_base(&node, &settings, &rootfs, &bar).await?;
-            let progress = |step: &str| bar.progress(step, 0, 0);
-            coppice_bench::run(&target, &self.options, scratch.path(), &progress).await
-        };
-        let report = interrupt.run_until_cancelled(measure).await;
-        let tidied = coppice_bench::tidy(&target).await;
-        node.close().await?;
-        let report = report.ok_or(Stopped(libc::SIGINT))??;
-        tidied?;
+        let progress = |step: &str| bar.progress(step, 0, 0);
+        let report = coppice_bench::run(&target, &self.options, scratch.path(), &progress).await;
+        ensure!(!interrupt.is_cancelled(), Stopped(libc::SIGINT));
+        let report = report?;
         bar.clear();
         let json = serde_json::to_string_pretty(&report)? + "\n";
         let wants_json = self.json || !std::io::stdout().is_terminal();

@@ -9,8 +9,8 @@ use coppice_store::DataDir;
 use coppice_vmm::{find_program, find_qemu, kvm_usable, version_of};
 use serde::Serialize;
 
-use super::choice;
 use super::settings::Settings;
+use super::{choice, host_limits};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -88,7 +88,7 @@ fn examine(settings: &Settings) -> Report {
     let version = |path: std::path::PathBuf| version_of(&path).map_err(|error| error.to_string());
     let program = |name| has(find_program(name).is_some(), "on PATH", "not on PATH");
     let data_dir = settings.data_dir.display();
-    let checks = vec![
+    let mut checks = vec![
         check(
             "root",
             true,
@@ -145,18 +145,14 @@ fn examine(settings: &Settings) -> Report {
         ),
         check("nft", true, program("nft"), "install nftables"),
         check(
-            "conntrack",
-            false,
-            connection_table(),
-            "raise the sysctls net.netfilter.nf_conntrack_max and nf_conntrack_buckets to that",
-        ),
-        check(
             "mmdebstrap",
             false,
             program("mmdebstrap"),
             "install mmdebstrap and debian-archive-keyring, which setup needs",
         ),
     ];
+    let limits = host_limits::examine(&settings.data_dir).into_iter();
+    checks.extend(limits.map(|(name, found, advice)| check(name, false, found, advice)));
     let (engine, engine_reason) = outcome(choice::engine(settings.engine, firecracker.map(drop)));
     let (block, block_reason) = outcome(choice::block(settings.block, &settings.data_dir, false));
     let ready = engine.is_some()
@@ -175,28 +171,10 @@ fn outcome(choice: Result<(impl ToString, String)>) -> (Option<String>, String) 
 /// The jail needs `close_range` with its flag for exec, from Linux 5.11.
 fn kernel() -> Result<String, String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let numbers: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
-    if numbers[..] >= [5, 11][..] { Ok(release) } else { Err(format!("{release} is too old")) }
-}
-
-/// Whether the kernel's connection table, which all sandboxes share, suits the host's size.
-pub fn connection_table() -> Result<String, String> {
-    // Until the module is loaded there is no setting. This is its default on all but tiny hosts.
-    const DEFAULT: u64 = 262_144;
-    let setting = std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_max");
-    let entries = setting.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT);
-    let memory = rustix::system::sysinfo();
-    table_suits(entries, memory.totalram * u64::from(memory.mem_unit))
-}
-
-/// It must hold the open connections of a sandbox at the default limit for each GiB of memory, and
-/// well over all that one sandbox can leave in it.
-fn table_suits(entries: u64, memory_bytes: u64) -> Result<String, String> {
-    let wanted = (memory_bytes >> 30).max(16) * u64::from(coppice_net::DEFAULT_CONNECTIONS);
-    match entries {
-        0 => Ok("no limit".to_owned()),
-        _ if entries >= wanted => Ok(format!("{entries} entries")),
-        _ => Err(format!("nf_conntrack_max is {entries}, and this host should have {wanted}")),
+    if host_limits::version(&release)[..] >= [5, 11][..] {
+        Ok(release)
+    } else {
+        Err(format!("{release} is too old"))
     }
 }
 
@@ -216,16 +194,4 @@ fn render(report: &Report) -> String {
     lines.push(format!("\nengine: {}", choice(&report.engine, &report.engine_reason)));
     lines.push(format!("disks:  {}", choice(&report.block, &report.block_reason)));
     lines.join("\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::table_suits;
-
-    #[test]
-    fn a_large_host_needs_more_than_the_default_connection_table() {
-        assert_eq!(table_suits(262_144, 64 << 30).unwrap(), "262144 entries");
-        assert!(table_suits(262_144, 384 << 30).unwrap_err().ends_with("should have 1572864"));
-        assert!(table_suits(8192, 1 << 30).unwrap_err().ends_with("should have 65536"));
-    }
 }

@@ -6,6 +6,7 @@ mod cluster;
 mod doctor;
 mod files;
 mod front;
+mod host_limits;
 mod serve;
 mod settings;
 mod setup;
@@ -42,6 +43,9 @@ pub enum Command {
     /// The block daemon, which a node starts by itself
     #[command(hide = true)]
     Blockd(coppice_blockd::DaemonArgs),
+    /// Starts VMMs for the node that started it
+    #[command(hide = true)]
+    Spawner,
 }
 
 pub fn run(command: Command) -> Result<ExitCode> {
@@ -53,6 +57,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Bench(bench) => as_root(LevelFilter::WARN, bench.run())?,
         Command::Doctor(doctor) => return doctor.run(),
         Command::Blockd(args) => coppice_blockd::run(args)?,
+        Command::Spawner => coppice_vmm::run_spawner()?,
     }
     Ok(ExitCode::SUCCESS)
 }

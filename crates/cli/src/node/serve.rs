@@ -67,14 +67,15 @@ impl Serve {
             // Dropping the node would end the VMs that it has adopted.
             Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),
         };
-        if let Err(why) = super::doctor::connection_table() {
+        if let Err(why) = super::host_limits::connection_table() {
             tracing::warn!("busy sandboxes together may fill the connection table: {why}");
         }
         tracing::info!("listening on {url}; the dashboard is at {url}/dashboard");
         let (key, options) = (key.into(), settings.api_options().into());
         coppice_api::serve(listeners, Api { node: node.clone(), key, options, cluster, stop })
             .await;
-        tracing::info!("stopping; sandboxes that run will go on until the node is back");
+        let running = node.sandboxes.memory().awake;
+        tracing::info!(running, "stopping; VMs that run are left for the next start to adopt");
         Ok(node.close().await?)
     }
 }

@@ -71,6 +71,7 @@ impl Stage {
         if let Some((_, shell)) = &self.vm {
             return Ok(shell.clone());
         }
+        let generic = builds.booter.generic_guest(&self.disk.manifest).await?;
         let (token, _room) = (ids::token(), builds.booter.room_to_build().await?);
         let mut drive = self.disk.manifest.as_drive(UNBOOTED.into(), true);
         // It is thrown away, so none of its layers is worth merging.
@@ -84,8 +85,8 @@ impl Stage {
             adds_no_user: !self.state.is_sdk,
             ..Init::default()
         };
-        let disk = builds.store.snapshot(manifest, Arc::default());
-        let start = Start::new(&disk, Mode::Boot, identity, Some(Policy::default()));
+        let disk = builds.booter.under(&generic, &manifest);
+        let start = Start::new(&disk, Mode::Shared, identity, Some(Policy::default()));
         let instance = builds.booter.hypervisor.start(start).await?;
         let shell = Shell { link: instance.link().clone(), token };
         (self.vm, self.has_run) = (Some((instance, shell.clone())), false);

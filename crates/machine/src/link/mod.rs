@@ -56,10 +56,6 @@ impl Link {
         Self { ports, ended, ingress, idle, usage, urged }
     }
 
-    pub fn ports(&self) -> &Arc<dyn Ports> {
-        &self.ports
-    }
-
     pub fn configure(&self, ingress: &Ingress) {
         self.ingress.get_or_init(|| ingress.clone());
     }

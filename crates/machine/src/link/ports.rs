@@ -1,6 +1,5 @@
 //! Byte streams to a guest, and single requests over them.
 
-use std::any::Any;
 use std::io;
 
 use async_trait::async_trait;
@@ -19,7 +18,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 /// The way to one guest's TCP ports.
 #[async_trait]
-pub trait Ports: Any + Send + Sync {
+pub trait Ports: Send + Sync {
     async fn connect(&self, port: u16) -> io::Result<Box<dyn Duplex>>;
 }
 

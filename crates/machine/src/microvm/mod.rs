@@ -28,6 +28,8 @@ use crate::link::Link;
 use crate::page_cache::ViewFile;
 use crate::parts::Parts;
 
+/// A VMM that has not exited after this long no longer holds up the ends of others.
+const END_TURN: Duration = Duration::from_millis(50);
 const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Dropping it releases everything, in the order of the fields.
@@ -76,6 +78,12 @@ impl MicroVm {
             events: None,
             observer: JoinSet::new(),
         }
+    }
+
+    /// Gives a generic guest, which has not used its root disk, the one of `manifest`.
+    pub(crate) async fn take_disk(&mut self, manifest: &Manifest) -> Result<()> {
+        self.manifest = Manifest { memory: self.manifest.memory.take(), ..manifest.clone() };
+        self.restack(manifest).await
     }
 
     fn view_file(&self) -> Option<ViewFile> {
@@ -176,8 +184,8 @@ impl Instance for MicroVm {
         Ok(Box::new(vm))
     }
 
-    fn give_way(&self, gives_way: bool) {
-        self.vm.give_way(gives_way);
+    fn set_low_priority(&self, is_low: bool) {
+        self.vm.set_low_priority(is_low);
     }
 
     fn uncache(&self, what: Uncache) -> BoxFuture<'static, Result<()>> {
@@ -185,9 +193,11 @@ impl Instance for MicroVm {
         let chain = self.manifest.memory.iter().flat_map(|memory| memory.chain.layers.clone());
         let layers: Vec<_> = chain.chain(view.iter().flat_map(|it| it.layers.clone())).collect();
         let disk = (what >= Uncache::Swap).then(|| self.disks[0].uncache());
+        let Launcher { capacity, uncached_views, .. } = &*self.launcher;
+        let is_due = |view: &ViewFile| !capacity.is_at_ease() || uncached_views.claim(view);
+        let view = view.filter(|view| what >= Uncache::FreeMemory && is_due(view));
         Box::pin(async move {
             blocking(move || {
-                let view = view.filter(|_| what >= Uncache::FreeMemory);
                 view.map(|view| view.uncache_gaps(&dir)).transpose()?;
                 layers.into_iter().for_each(|layer| dir.uncache(layer));
                 Result::Ok(())
@@ -252,12 +262,18 @@ impl Instance for MicroVm {
 
     async fn end(mut self: Box<Self>) {
         self.link.end();
+        // Hundreds of VMMs that exit at once would leave no core for the sandboxes that run on.
+        let tasks = self.launcher.tasks.clone();
+        self.vm.switch().freeze();
+        let turn = tasks.locks.turn("ends".into(), tasks.cores).await;
+        let _ = tokio::time::timeout(END_TURN, self.vm.kill()).await;
+        drop(turn);
         if tokio::time::timeout(KILL_PATIENCE, self.vm.kill()).await.is_err() {
             // It may be in a read that waits for the repository. Releasing its disks ends that.
             self.disks.clear();
             self.vm.kill().await;
         }
-        self.launcher.tasks.clone().spawn(Box::pin(async move {
+        tasks.spawn(Box::pin(async move {
             let Self { disks, view, pins, .. } = *self;
             let mut result = Ok(());
             for disk in disks {

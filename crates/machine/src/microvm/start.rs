@@ -59,8 +59,8 @@ impl MicroVm {
         }
         let mut steps = tasks.steps(mode.operation(snapshot));
         // Before the turn, so that a start that waits for the repository holds up no other.
-        let is_template = matches!(mode, Mode::Shared);
-        let recording = store.prepare(&snapshot.manifest, saved, is_template).await?;
+
+        let recording = store.prepare(&snapshot.manifest, saved, mode.learning()).await?;
         steps.lap("layers");
         // More starts at once would only make each slower. Boots take seconds, so they have a line
         // of their own.
@@ -78,6 +78,7 @@ impl MicroVm {
         let mut has_run = false;
         let run = async {
             let mut vm = Self::launch(launcher, parts, &mut steps).await?;
+
             has_run = true;
             let events = {
                 let mut greeting = std::pin::pin!(vm.greet(identity, limit));

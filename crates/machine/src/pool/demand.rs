@@ -8,7 +8,7 @@ use tokio::time::Instant;
 /// How long a start counts.
 const REMEMBERED: Duration = Duration::from_secs(120);
 /// Most images start one to three sandboxes, and a pool would be wasted on them.
-pub(super) const LEAST_STARTS: usize = 4;
+const LEAST_STARTS: usize = 4;
 /// Starts that come this close together cannot wait for the pool to fill again.
 const BURST: Duration = Duration::from_secs(2);
 const MOST_KEPT: usize = 4096;

@@ -12,6 +12,8 @@ pub use stock::{Item, Pool};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_model::Error;
+use coppice_supervise::catch;
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -39,7 +41,10 @@ impl<T: Item> Pool<T> {
             let (surplus, lacking) = self.plan(may_fill, starts);
             for spec in lacking {
                 let launcher = launcher.clone();
-                making.spawn(async move { (T::make(&launcher, &spec).await, spec) });
+                making.spawn(async move {
+                    let made = catch(T::NAME, T::make(&launcher, &spec)).await;
+                    (made.unwrap_or_else(|| Err(Error::panicked())), spec)
+                });
             }
             join_all(surplus.into_iter().map(T::end)).await;
             let is_unused = self.is_unused();

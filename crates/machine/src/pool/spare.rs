@@ -8,7 +8,7 @@ use coppice_blockd::Disk;
 use coppice_model::{Result, ids};
 use coppice_net::{Attached, Policy};
 use coppice_store::Snapshot;
-use coppice_vmm::{Confinement, Launch, Machine, Vacant};
+use coppice_vmm::{IdleVmm, Launch, Machine};
 use futures_util::FutureExt;
 
 use super::stock::Item;
@@ -20,7 +20,7 @@ use crate::parts::VmSlot;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Shape {
     machine: Machine,
-    disk_bytes: u64,
+    device_bytes: u64,
     program: PathBuf,
 }
 
@@ -30,14 +30,14 @@ impl Shape {
         let runtime = &manifest.memory.as_ref()?.runtime;
         (manifest.drives.is_empty() && launcher.host.misfit(runtime).is_none()).then(|| Self {
             machine: manifest.machine,
-            disk_bytes: manifest.disk_bytes,
+            device_bytes: manifest.device_bytes(),
             program: launcher.host.program(runtime),
         })
     }
 }
 
 pub struct Spare {
-    vmm: Option<Vacant>,
+    vmm: Option<IdleVmm>,
     /// It is on an empty layer, so that no cache can hold anything of another sandbox.
     disk: Disk,
     _empty: Arc<Empty>,
@@ -81,7 +81,7 @@ impl Item for Spare {
     async fn make(launcher: &Arc<Launcher>, shape: &Shape) -> Result<Self> {
         let (id, engine) = (format!("spare-{}", ids::id()), launcher.host.engine());
         let network = launcher.network()?.make().await?;
-        let empty = launcher.empties.get(&launcher.store, shape.disk_bytes).await?;
+        let empty = launcher.empties.get(&launcher.store, shape.device_bytes).await?;
         let disk = launcher.blockd.attach_at(&id, &empty.layers, launcher.disk_rate).await?;
         let launch = Launch {
             id,
@@ -89,11 +89,11 @@ impl Item for Spare {
             program: shape.program.clone(),
             machine: shape.machine,
             baseline: None,
-            confinement: Confinement::Jail(launcher.jailer.clone()),
+            confinement: launcher.jailer.clone(),
             network: network.namespace.clone(),
             disks: vec![disk.path().to_owned()],
         };
-        let vmm = if engine.can_wait() { Some(Vacant::new(launch).await?) } else { None };
+        let vmm = if engine.can_wait() { Some(IdleVmm::new(launch).await?) } else { None };
         Ok(Self { vmm, disk, _empty: empty, network })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use std::time::Duration;
 
 use coppice_model::Result;
@@ -34,7 +34,7 @@ pub trait Item: Sized + Send + 'static {
 }
 
 pub struct Pool<T: Item> {
-    most: AtomicUsize,
+    most: usize,
     buckets: Mutex<HashMap<T::Kind, Bucket<T>>>,
     pub(super) asked: Notify,
 }
@@ -50,44 +50,26 @@ struct Bucket<T: Item> {
 
 impl<T: Item> Pool<T> {
     pub(crate) fn new(most: usize) -> Self {
-        Self { most: most.into(), buckets: Mutex::default(), asked: Notify::new() }
-    }
-
-    pub fn limit(&self, most: usize) {
-        self.most.store(most, Relaxed);
+        Self { most, buckets: Mutex::default(), asked: Notify::new() }
     }
 
     /// Notes a start, and gives it an item if there is one.
     pub(crate) fn take(&self, spec: &T::Spec) -> Option<T> {
-        self.note(spec, 1, |bucket| bucket.ready.pop())?
-    }
-
-    pub(crate) fn take_any(&self) -> Option<T> {
-        self.buckets.lock().values_mut().find_map(|bucket| bucket.ready.pop())
-    }
-
-    /// Notes enough starts at once for `count` items to be wanted.
-    pub fn expect(&self, spec: &T::Spec, count: usize) {
-        self.note(spec, count.max(demand::LEAST_STARTS), |_| ());
-    }
-
-    fn note<R>(
-        &self,
-        spec: &T::Spec,
-        starts: usize,
-        then: impl FnOnce(&mut Bucket<T>) -> R,
-    ) -> Option<R> {
-        if self.most.load(Relaxed) == 0 {
+        if self.most == 0 {
             return None;
         }
         let mut buckets = self.buckets.lock();
         let bucket = buckets.entry(T::kind(spec)).or_insert_with(Bucket::new);
-        (0..starts).for_each(|_| bucket.demand.note(Instant::now()));
+        bucket.demand.note(Instant::now());
         if bucket.demand.is_high() && !bucket.is_barred() {
             bucket.spec.get_or_insert_with(|| spec.clone());
         }
         self.asked.notify_one();
-        Some(then(bucket))
+        bucket.ready.pop()
+    }
+
+    pub(crate) fn take_any(&self) -> Option<T> {
+        self.buckets.lock().values_mut().find_map(|bucket| bucket.ready.pop())
     }
 
     /// Its items end in the next round, and so let go of what they hold.
@@ -115,7 +97,7 @@ impl<T: Item> Pool<T> {
         buckets.retain(|_, it| it.demand.age(now) || it.count() > 0 || it.is_barred());
         let stocked: Vec<_> = buckets.values_mut().filter(|it| it.is_stocked()).collect();
         let wanted = stocked.iter().map(|it| it.spec.as_ref().map_or(0, |_| it.demand.wanted()));
-        let room = if may_fill { self.most.load(Relaxed) } else { 0 };
+        let room = if may_fill { self.most } else { 0 };
         let shares = demand::share(room, &wanted.collect::<Vec<_>>());
         let mut stocked: Vec<_> = stocked.into_iter().zip(shares).collect();
         stocked.sort_by_key(|(bucket, _)| bucket.count());

@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_layers::LayerId;
-use coppice_model::{Context, Egress, Result, ids};
+use coppice_model::{Context, Egress, Error, Result, ids};
 use coppice_net::Policy;
-use coppice_protocol::control::Init;
+use coppice_protocol::control::{Init, REST_ROUTE};
 use coppice_store::Snapshot;
 use coppice_tasks::Tasks;
 use tokio::time::timeout;
 
 use super::stock::Item;
-use crate::exec::Shell;
-use crate::hypervisor::Warm;
+use crate::exec::{Command, Shell};
+use crate::guest;
+use crate::hypervisor::{Source, Warm, WarmSpec};
 use crate::instance::{Instance, Mode};
 use crate::launcher::Launcher;
 use crate::link::Link;
@@ -26,16 +27,20 @@ const LIMIT: Duration = Duration::from_secs(60);
 
 impl Item for Warm {
     const NAME: &str = "warm VM";
-    type Spec = Arc<Snapshot>;
+    type Spec = WarmSpec;
     type Kind = Vec<LayerId>;
 
-    fn kind(snapshot: &Arc<Snapshot>) -> Vec<LayerId> {
-        snapshot.manifest.layers()
+    fn kind(spec: &WarmSpec) -> Vec<LayerId> {
+        spec.snapshot.manifest.layers()
     }
 
-    async fn make(launcher: &Arc<Launcher>, snapshot: &Arc<Snapshot>) -> Result<Self> {
+    async fn make(
+        launcher: &Arc<Launcher>,
+        WarmSpec { snapshot, source }: &WarmSpec,
+    ) -> Result<Self> {
         let id = ids::id();
-        let identity = snapshot.manifest.identity(&id, &ids::token());
+        let mut identity = snapshot.manifest.identity(&id, &ids::token());
+        identity.stays_generic = *source == Source::GenericGuest;
         let network = Box::pin(async {
             let mut network = launcher.network()?.take().await?;
             // It runs before its policy is known.
@@ -47,9 +52,10 @@ impl Item for Warm {
         let mut vm =
             MicroVm::start(launcher, snapshot, Mode::Warm, identity.clone(), network).await?;
         drop(pass);
+
         let mut steps = launcher.tasks.steps("warm");
         let exercise =
-            async { timeout(LIMIT, exercise(&mut vm, identity)).await.step("warm a VM")? };
+            async { timeout(LIMIT, exercise(&mut vm, identity, *source)).await.step("warm a VM")? };
         let exercised = launcher.tasks.until_closing(exercise).await;
         let warm = Self { id, vm };
         if let Err(error) = exercised {
@@ -66,6 +72,11 @@ impl Item for Warm {
 }
 
 impl Warm {
+    /// Whether it is a generic guest, which has yet to get the root disk of `snapshot`.
+    pub(crate) fn lacks_disk_of(&self, snapshot: &Snapshot) -> bool {
+        self.vm.manifest().disk.layers != snapshot.manifest.disk.layers
+    }
+
     /// Lets it run under `policy`, and returns once envd has taken `identity`.
     pub(crate) async fn hand_over(
         self,
@@ -84,17 +95,31 @@ impl Warm {
     }
 }
 
-async fn exercise(vm: &mut MicroVm, identity: Init) -> Result<()> {
-    vm.vm.give_way(true);
+async fn exercise(vm: &mut MicroVm, identity: Init, source: Source) -> Result<()> {
+    if source == Source::Sandbox
+        && !guest::order(vm.link(), REST_ROUTE, Vec::new(), LIMIT).await.step("ask the guest")?
+    {
+        return Err(Error::Conflict("its snapshot has processes".into()));
+    }
+    vm.vm.set_low_priority(true);
     for _ in 0..ROUNDS {
         vm.rename(identity.clone()).await?;
+
         // An identity resets all connections, so the sandbox's own link must have none yet.
         let link = Arc::new(Link::new(vm.network.namespace.clone()));
         let shell = Shell { link, token: identity.access_token.clone() };
-        shell.warm_up().await.step("run a shell")?;
+        match source {
+            Source::Template => shell.warm_up().await.step("run a shell")?,
+            Source::GenericGuest => {}
+            Source::Sandbox => {
+                let argv = ["/bin/bash", "-c", ":"].map(Into::into).into();
+                shell.output(Command { argv, ..Command::default() }).await.step("run a shell")?;
+            }
+        }
     }
+
     vm.vm.pause().await?;
-    vm.vm.give_way(false);
+    vm.vm.set_low_priority(false);
     // Most sandboxes ask for this one, and then have nothing to change.
     Ok(vm.network.enforce(Policy::default()).await?)
 }

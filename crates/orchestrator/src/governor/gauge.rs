@@ -11,7 +11,7 @@ pub(super) fn mib(bytes: u64) -> u32 {
 }
 
 /// The bound that has least left. `None` if the kernel does not say.
-pub(super) fn read(cgroups: Option<&Cgroups>) -> Option<Reading> {
+pub(super) fn read(cgroups: Option<&Cgroups>, cores: usize) -> Option<Reading> {
     let info = read_to_string("/proc/meminfo").ok()?;
     let bytes = |key| {
         let value = info.lines().find_map(|line| line.strip_prefix(key))?;
@@ -24,6 +24,7 @@ pub(super) fn read(cgroups: Option<&Cgroups>) -> Option<Reading> {
         total_mib: mib(room.total),
         available_mib: mib(room.available),
         thrashing_percent: thrashing_percent().unwrap_or(0),
+        cores: cores.try_into().ok()?,
         ..Reading::default()
     })
 }

@@ -27,6 +27,9 @@ const AFTER_REFUSAL_MS: u64 = 15_000;
 const AFTER_BRAKE_MS: u64 = 15_000;
 /// A host whose tasks all wait for memory this much is evicting pages that are in use.
 const THRASHING_PERCENT: u32 = 10;
+/// On a large host a unit is what its guests can fill in a quarter of a second, so that the brake
+/// has the time to notice them and stop them.
+const MIB_FOR_EACH_CORE: u32 = 256;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Rules {
@@ -49,10 +52,12 @@ pub(crate) enum Step {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Reading {
     pub(crate) total_mib: u32,
     pub(crate) available_mib: u32,
     pub(crate) thrashing_percent: u32,
+    pub(crate) cores: u32,
     /// What VMs that have just started are yet to take.
     pub(crate) reserved_mib: u32,
     pub(crate) since_brake_ms: Option<u64>,
@@ -101,7 +106,7 @@ pub(crate) struct Plan {
 
 impl Reading {
     pub(crate) fn unit_mib(&self) -> u32 {
-        (self.total_mib / 20).clamp(64, 4096)
+        (self.total_mib / 20).clamp(64, (self.cores * MIB_FOR_EACH_CORE).max(4096))
     }
 }
 

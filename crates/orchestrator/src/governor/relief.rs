@@ -68,7 +68,7 @@ pub(super) async fn maintain(
     is_hog: Option<bool>,
 ) -> Result<()> {
     if let Some(is_hog) = is_hog {
-        sandboxes.run(&status.record, Command::GiveWay(is_hog)).await?;
+        sandboxes.run(&status.record, Command::SetLowPriority(is_hog)).await?;
     }
     if uncache {
         uncache_for(&sandboxes, &status, Uncache::Layers).await?;

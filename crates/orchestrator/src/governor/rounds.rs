@@ -54,7 +54,8 @@ impl Run {
     fn round(&mut self) -> Duration {
         let launcher = self.governor.launcher.clone();
         let (capacity, engine) = (&launcher.capacity, launcher.host.engine());
-        let Some(host) = super::gauge::read(launcher.jailer.cgroups.as_ref()) else {
+        let Some(host) = super::gauge::read(launcher.jailer.cgroups.as_ref(), launcher.tasks.cores)
+        else {
             return CALM_SURVEY;
         };
         let (rules, (reserved_mib, waiting)) = (self.governor.rules(), capacity.queue.demand());

@@ -35,12 +35,11 @@ impl Sandbox {
     /// Saves a running sandbox durably in the state `to`, and ends its VM. On failure it runs on.
     pub(super) async fn suspend(&mut self, to: State, keep: Keep, flush: Flush) -> Result<()> {
         // A write that is acknowledged after the flush would be lost with the memory.
-        if keep == Keep::Disk {
-            self.hold_requests();
-        }
-        let _turn = self.prepare_capture(flush).await.inspect_err(|_| self.publish())?;
-        self.hold_requests();
-        let (record, state) = self.stop(to, keep).await.inspect_err(|_| self.publish())?;
+        self.hold_requests(self.holds_requests || keep == Keep::Disk);
+        let _turn = self.prepare_capture(flush).await.inspect_err(|_| self.hold_requests(false))?;
+        self.hold_requests(true);
+        let (record, state) =
+            self.stop(to, keep).await.inspect_err(|_| self.hold_requests(false))?;
         let event = if record.is_paused() { Event::Paused } else { Event::Hibernated };
         self.enter(record, state, event).await;
         Ok(())

@@ -59,6 +59,8 @@ pub(crate) struct Sandbox {
     /// A write that failed may have taken effect all the same, so the catalog may lack the device
     /// state that this task has. It is not parked until a later write succeeds.
     is_unconfirmed: bool,
+    /// New proxied requests wait in the queue, until its state changes or they are released.
+    holds_requests: bool,
     checkpoints: Checkpoints,
     health: Health,
 }
@@ -94,6 +96,7 @@ impl Sandbox {
             merging: JoinSet::new(),
             retry_at: Timestamp::MIN,
             is_unconfirmed: false,
+            holds_requests: false,
             checkpoints: Checkpoints::new(),
             health: Health::default(),
         };
@@ -136,7 +139,7 @@ impl Sandbox {
             State::Running(vm) => vm.thaw().await,
             _ => {}
         }
-        self.publish();
+        self.hold_requests(false);
         if let Err(error) = self.confirm().await {
             tracing::warn!(sandbox = self.record.id, error = error_chain(&error), "cannot record");
         }
@@ -255,7 +258,7 @@ impl Sandbox {
                 Ok(())
             }
             Command::Balloon(mib) => self.vm()?.balloon(mib).await,
-            Command::GiveWay(gives_way) => self.vm().map(|vm| vm.give_way(gives_way)),
+            Command::SetLowPriority(is_low) => self.vm().map(|vm| vm.set_low_priority(is_low)),
             Command::Compact => self.compact().await,
             Command::Stall => self.stall().await,
             Command::Spill => self.spill().await,
@@ -282,7 +285,7 @@ impl Sandbox {
         let vm = self.state.vm();
         Status {
             record: self.record.clone(),
-            link: vm.map(|vm| vm.link().clone()),
+            link: vm.filter(|_| !self.holds_requests).map(|vm| vm.link().clone()),
             meter: vm.and_then(|vm| vm.meter()),
             switch: vm.map(|vm| vm.switch()),
             watch: self.watch.clone(),
@@ -293,9 +296,9 @@ impl Sandbox {
         self.services.table.update(self.status());
     }
 
-    /// Makes new proxied requests wait in the queue until the next [`Self::publish`].
-    fn hold_requests(&self) {
-        self.services.table.update(Status { link: None, ..self.status() });
+    fn hold_requests(&mut self, holds: bool) {
+        self.holds_requests = holds;
+        self.publish();
     }
 
     /// Has what happens in a new VM recorded from here on.
@@ -350,7 +353,7 @@ impl Sandbox {
         // Clients whose streams break ask at once whether the sandbox is still there.
         match self.state {
             State::Gone => self.services.table.remove(&self.record),
-            _ => self.publish(),
+            _ => self.hold_requests(false),
         }
         if let State::Running(vm) = before {
             vm.end().await;

@@ -20,7 +20,7 @@ impl Sandbox {
         }
         if let Some((spilled, vm)) = self.state.after(Transition::Spill).zip(self.state.vm()) {
             let link = vm.link().clone();
-            self.hold_requests();
+            self.hold_requests(true);
             let quiet = timeout(LAST_CALL, async {
                 loop {
                     match link.close_if_unused(Duration::ZERO) {
@@ -30,9 +30,7 @@ impl Sandbox {
                 }
             });
             let _closed = quiet.await;
-            self.suspend(spilled, Keep::Everything, Flush::No)
-                .await
-                .inspect_err(|_| self.publish())?;
+            self.suspend(spilled, Keep::Everything, Flush::No).await?;
         }
         self.services.store.publish(self.record.manifest.layers()).await?;
         self.services.ownership.release(&self.record).await?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use coppice_image::Credentials;
 use coppice_library::{Hold, Origin, StartFrom};
-use coppice_machine::Mode;
+use coppice_machine::{Mode, Source, WarmSpec};
 use coppice_model::{
     Drive, Egress, Error, Idempotency, Ingress, Lifecycle, Page, Phase, Record, Result, Selection,
     State, Version, Wanted, clock, ids,
@@ -53,7 +53,7 @@ pub enum Content {
 struct Draft {
     record: Record,
     snapshot: Arc<Snapshot>,
-    is_pristine: bool,
+    warm: WarmSpec,
     /// The volumes that it writes, each locked until it is recorded.
     writes: Vec<(Hold, Exclusive)>,
 }
@@ -80,8 +80,8 @@ impl Sandboxes {
                     .ok_or(Error::Mismatch);
             }
         }
-        let mode = if create.reboot { Mode::Boot } else { Mode::Shared };
-        let (id, timeout, mut draft) = (ids::id(), Some(create.timeout), None);
+        let (id, timeout, reboot, mut draft) =
+            (ids::id(), Some(create.timeout), create.reboot, None);
         // All that is slow comes before the start. A client that gives up on it gets no sandbox.
         let prepare = Box::pin(async {
             draft = Some(self.draft(owner, &id, create).await?);
@@ -90,11 +90,14 @@ impl Sandboxes {
         });
         let mut grant = admission.admit((owner, &id), purpose, Some(prepare)).await?;
         steps.lap("queue");
-        let Draft { mut record, snapshot, is_pristine, writes } =
-            draft.ok_or_else(Error::panicked)?;
-        let is_usual =
-            is_pristine && mode.memory_of(&snapshot).is_some() && record.manifest.drives.is_empty();
-        let warm = is_usual.then(|| hypervisor.take_warm(&snapshot)).flatten();
+        let Draft { mut record, snapshot, warm, writes } = draft.ok_or_else(Error::panicked)?;
+        let mode = match warm.source {
+            _ if reboot => Mode::Boot,
+            Source::GenericGuest => Mode::Image,
+            Source::Template | Source::Sandbox => Mode::Shared,
+        };
+        let is_usual = mode.memory_of(&snapshot).is_some() && record.manifest.drives.is_empty();
+        let warm = is_usual.then(|| hypervisor.take_warm(&warm)).flatten();
         record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
         Span::current().record("sandbox", &record.id);
         let holds;
@@ -112,7 +115,7 @@ impl Sandboxes {
         let library = &self.library;
         let origin =
             library.origin(owner, &create.from, create.size, create.mounts.len(), create.reboot);
-        let Origin { template_id, template_name, snapshot, is_pristine } = origin.await?;
+        let Origin { template_id, template_name, snapshot, warm } = origin.await?;
         let mut record = Record {
             version: Version,
             id: id.to_owned(),
@@ -166,7 +169,7 @@ impl Sandboxes {
         }
         let snapshot =
             self.services.store.snapshot(record.manifest.clone(), snapshot.state.clone());
-        Ok(Draft { record, snapshot, is_pristine, writes })
+        Ok(Draft { record, snapshot, warm, writes })
     }
 
     /// Starts a new sandbox that has been admitted, and its task.

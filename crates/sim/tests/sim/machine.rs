@@ -88,7 +88,7 @@ impl FakeHypervisor {
         saved: Option<&Memory>,
     ) -> Result<FakeInstance> {
         let mut manifest = snapshot.manifest.clone();
-        let fetched = self.store.prepare(&manifest, saved, false).await;
+        let fetched = self.store.prepare(&manifest, saved, coppice_store::Learn::Nothing).await;
         self.step("start", "vm").await?;
         assert!(
             !matches!(fetched, Err(Error::Step { .. })),
@@ -359,7 +359,7 @@ impl Instance for FakeInstance {
         Ok(Box::new(hypervisor.launch(id, saved, saved.manifest.memory.as_ref()).await?))
     }
 
-    fn give_way(&self, _: bool) {}
+    fn set_low_priority(&self, _: bool) {}
 
     async fn balloon(&mut self, _: u32) -> Result<()> {
         Ok(())

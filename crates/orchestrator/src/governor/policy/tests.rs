@@ -165,6 +165,7 @@ proptest! {
     ) {
         let available_mib = total_mib / 100 * percent;
         let reading = Reading {
+cores: 2,
             total_mib, available_mib, reserved_mib, waiting, thrashing_percent, reports_free_pages, guests,
             overhead_mib: 2, since_brake_ms: None,
         };
@@ -180,4 +181,14 @@ proptest! {
         let loads: Vec<_> = loads.collect();
         prop_assert_eq!(simulate(8000, loads.clone()), loads.len());
     }
+}
+
+#[test]
+fn on_a_large_host_the_brake_has_a_fifth_of_a_second() {
+    let host = |cores, gib: u32| Reading { cores, total_mib: gib << 10, ..Reading::default() };
+    for (cores, gib) in [(16, 64), (96, 384), (192, 1536)] {
+        // Each core's guests may fill 1 GiB a second.
+        assert!(host(cores, gib).unit_mib() >= cores * 1024 / 5, "{cores} cores");
+    }
+    assert_eq!(host(8, 512).unit_mib(), 4096);
 }
