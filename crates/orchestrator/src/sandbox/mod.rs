@@ -40,6 +40,7 @@ use crate::table::{Inbox, Status};
 
 /// How long to wait before trying again what failed at a deadline.
 const RETRY_SECONDS: u32 = 10;
+const REWRITE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) type LiveState = State<Box<dyn Instance>, Arc<Snapshot>>;
 
@@ -76,6 +77,8 @@ enum Input {
     Checkpoint(checkpoints::Step),
     /// Whether envd answered.
     Probed(bool),
+    /// It is time to write its record again.
+    Misrecorded,
 }
 
 impl Sandbox {
@@ -131,6 +134,12 @@ impl Sandbox {
             && self.record.deadline().is_none_or(|at| at > Timestamp::now())
     }
 
+    /// Whether the catalog may have a pause that failed and could not be undone there. A restart
+    /// would take the sandbox back to that. A cluster's member reads such records again by itself.
+    fn is_misrecorded(&self) -> bool {
+        self.is_unconfirmed && self.state.vm().is_some() && !self.services.ownership.is_shared()
+    }
+
     /// Leaves the sandbox as a transition that failed would: running if it was, and so recorded.
     async fn recover_from_panic(&mut self) {
         self.retry_at = clock::after(RETRY_SECONDS);
@@ -161,9 +170,11 @@ impl Sandbox {
                 None => std::future::pending().await,
             }
         };
+        let is_misrecorded = self.is_misrecorded();
         tokio::select! {
             biased;
             reason = lost => Input::Lost(reason),
+            () = tokio::time::sleep(REWRITE_INTERVAL), if is_misrecorded => Input::Misrecorded,
             () = deadline => Input::Deadline,
             Some(merged) = self.merging.join_next() => Input::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
             step = self.checkpoints.next(&self.record) => Input::Checkpoint(step),
@@ -191,6 +202,7 @@ impl Sandbox {
                 return self.services.ownership.recheck(&self.record.id);
             }
             Input::Lost(reason) => ("clean up", self.end(EndReason::Lost, Some(reason)).await),
+            Input::Misrecorded => ("write its record again", self.confirm().await),
             Input::Deadline => ("expire or wake", self.meet_deadline().await),
         };
         if let Err(error) = result
@@ -235,7 +247,18 @@ impl Sandbox {
                 drop(reply.send(self.hand_over(only_paused).await))
             }
             Request::Uncache(what, reply) => drop(reply.send(self.vm().map(|vm| vm.uncache(what)))),
-            Request::Leave(reply) => drop(reply.send(Ok(self.leave()))),
+            Request::Leave(reply) => {
+                if self.is_misrecorded()
+                    && let Err(error) = self.confirm().await
+                {
+                    tracing::warn!(
+                        sandbox = self.record.id,
+                        error = error_chain(&error),
+                        "cannot record"
+                    );
+                }
+                drop(reply.send(Ok(self.leave())));
+            }
         }
     }
 
