@@ -27,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "testhost(why): needs the test host")
+    config.addinivalue_line("markers", "ublk: needs the test host, with its disks on ublk")
     config.addinivalue_line("markers", "boots: in the test host, runs only with --long")
     config.addinivalue_line("markers", "long(why): runs only with --long")
     config.addinivalue_line("markers", "frameworks: runs only with --frameworks")
@@ -34,10 +35,13 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     is_long = config.getoption("long") or config.getoption("soak")
+    has_ublk = config.getoption("engine") == "firecracker" and TestHost.block == "ublk"
     for item in items:
         item.add_marker(pytest.mark.timeout(4 * 3600 if is_long else 900))
         if (needs := item.get_closest_marker("testhost")) and config.getoption("engine") == "qemu":
             item.add_marker(pytest.mark.skip(f"runs only in the test host: {needs.args[0]}"))
+        if item.get_closest_marker("ublk") and not has_ublk:
+            item.add_marker(pytest.mark.skip("runs only in the test host, on ublk"))
         if (long := item.get_closest_marker("long")) and not config.getoption("long"):
             item.add_marker(pytest.mark.skip(f"{long.args[0]}: make test-long runs it"))
         is_slow = config.getoption("engine") == "firecracker" and not config.getoption("long")

@@ -135,7 +135,7 @@ def test_a_guest_is_not_offered_nested_virtualisation():
     assert not {"vmx", "svm"} & set(create().files.read("/proc/cpuinfo").split())
 
 
-@pytest.mark.testhost("only ublk devices have a page cache to bypass")
+@pytest.mark.ublk
 def test_every_drive_bypasses_the_page_cache(node, host, scale):
     """With many vCPUs, Firecracker opens its drives after more than 64 other files."""
     volume = Volume.create("direct")

@@ -61,7 +61,7 @@ def test_auto_stops_where_kvm_works_and_firecracker_does_not(node, host):
         host.run(f"rm -r {folder}")
 
 
-@pytest.mark.testhost("it needs ublk")
+@pytest.mark.ublk
 def test_ublk_is_not_tried_again_on_a_kernel_that_it_crashed(node, host):
     marker = f"{node.data}/ublk-trial"
     assert host.run(f"cat {marker}") == host.run("echo $(uname -r) passed")

@@ -101,7 +101,7 @@ def test_a_writer_that_pauses_is_adopted_or_is_lost(node, host, volume):
     assert volume.read_file("/note").split() == ["paused", "adopted", "lost", "down", "unadopted"]
 
 
-@pytest.mark.testhost("it needs ublk")
+@pytest.mark.ublk
 def test_the_host_caches_no_drive_of_a_restored_or_a_booted_vm(host, volume):
     def direct():
         process = f"/proc/{vmm(host, sandbox.sandbox_id)}"

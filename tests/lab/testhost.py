@@ -1,6 +1,7 @@
 """The test host: an emulated PC that has KVM, ublk and cgroup v2 on any machine."""
 
 import lzma
+import os
 import re
 import shutil
 import subprocess
@@ -95,11 +96,11 @@ def load_order(kernel: Path) -> list[bytes]:
 
 
 class TestHost(Host):
-    """Its node runs Firecracker and ublk. `power_off` loses what was not yet on its disk."""
+    """Its node runs Firecracker. `power_off` loses what was not yet on its disk."""
 
     __test__ = False
     engine = "firecracker"
-    block = "ublk"
+    block = os.environ.get("LAB_BLOCK", "ublk")
     home = "/srv"
     memory_mib = 6144
     coppice = "/usr/local/bin/coppice"
