@@ -7,7 +7,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from lab.census import no_leaks, settled_census
+from lab.census import no_leaks, settled_census, vmm
 from lab.guest import MIB, connect, create, mark, marks, sh
 from lab.memory import memory
 from lab.util import PATIENCE, until
@@ -64,6 +64,29 @@ def test_pages_written_to_zero_take_no_space_and_hide_the_old_ones(node):
     assert sum(node.layers_since(before).values()) <= SMALL
     connect(sandbox.sandbox_id)
     assert sh(sandbox, "cmp -n 32M /mnt/ram/big /dev/zero && echo zero") == "zero"
+
+
+@pytest.mark.testhost("QEMU's pages are read in place whatever their number")
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_large_pause_reads_pages_in_place(node, host, scale, is_refused):
+    """Also those that the guest has freed and used again, and those above the gap at 3 GiB."""
+    sandbox = create(memory_mb=scale(1024, 3200))
+    process = f"/proc/{vmm(host, sandbox.sandbox_id)}"
+
+    def parts():
+        return int(host.run(f"grep -c /memory {process}/maps"))
+
+    before = parts()
+    sh(sandbox, "head -c 16M /dev/zero >/dev/shm/freed && rm /dev/shm/freed")
+    until("freed pages to split the mapping", lambda: parts() > before)
+    checksum, written = fill_memory(sandbox, 130), mark(sandbox)
+    if is_refused:
+        with node.fault("fail capture.save"):
+            node.error(500, "POST", f"/sandboxes/{sandbox.sandbox_id}/pause")
+        assert "dirty" not in host.run(f"ls {process}/root").split()
+    sandbox.pause(request_timeout=PATIENCE)
+    connect(sandbox.sandbox_id)
+    assert (read_memory(sandbox), marks(sandbox)) == (checksum, written)
 
 
 def test_a_long_chain_keeps_every_generation(node, scale):

@@ -33,6 +33,8 @@ mod imp {
 
     /// Where in guest memory Firecracker keeps its VMGenID and vmclock, which a load rewrites.
     pub const FIRECRACKER_MEMORY: Range<u64> = 0x9_f000..0xe_0000;
+    /// The offsets in the memory file at which a gap for devices makes it begin another mapping.
+    pub const FIRECRACKER_GAPS: &[u64] = &[3 << 30, 255 << 30];
     pub const FIRECRACKER_READS: &[&str] = &[];
     pub const FIRECRACKER_KERNEL_ARGS: &str =
         "console=ttyS0 reboot=k pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
@@ -85,6 +87,7 @@ mod imp {
     pub const VIRTUALISATION: &[&str] = &[];
 
     pub const FIRECRACKER_MEMORY: Range<u64> = 0..0x20_0000;
+    pub const FIRECRACKER_GAPS: &[u64] = &[254 << 30];
     pub const FIRECRACKER_READS: &[&str] = &["/sys/devices/system/cpu"];
     pub const FIRECRACKER_KERNEL_ARGS: &str = "console=ttyS0 reboot=k pci=off";
 

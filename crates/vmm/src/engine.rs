@@ -160,14 +160,12 @@ pub trait Engine: Send + Sync {
     /// the sparse `file`, keeping the pages that this holds already.
     async fn save(&self, process: &Process, machine: &Machine, file: &str) -> io::Result<()>;
 
-    /// Like [`Self::save`]. An engine whose changed pages can be read where they are, and whose
-    /// next save would find them again, returns their place and does not copy them.
+    /// Like [`Self::save`], but returns the place of all pages that were written since the start,
+    /// and does not copy them. The next save finds them again. `None` if it had to copy after all.
     async fn save_in_place(
         &self,
         process: &Process,
         machine: &Machine,
         file: &str,
-    ) -> io::Result<Option<Mapping>> {
-        self.save(process, machine, file).await.map(|()| None)
-    }
+    ) -> io::Result<Option<Mapping>>;
 }

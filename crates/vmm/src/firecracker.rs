@@ -95,6 +95,27 @@ impl Engine for Firecracker {
         let body = json!({"snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": file});
         call(process, Method::PUT, "/snapshot/create", body).await
     }
+
+    /// Firecracker has no request for the device state alone. But it writes that first, and touches
+    /// neither memory nor its record of dirty pages if it then cannot open the file for them.
+    async fn save_in_place(
+        &self,
+        process: &Process,
+        machine: &Machine,
+        file: &str,
+    ) -> io::Result<Option<Mapping>> {
+        // A VM that has booted has no memory file to tell where its memory is.
+        let mapping = Mapping::of(process).ok();
+        if let Some(mapping) = mapping
+            .and_then(|it| it.with_freed_parts(machine.memory_bytes(), arch::FIRECRACKER_GAPS))
+            && let Err(error) = self.save(process, machine, "/no-folder/memory").await
+            && error.to_string().contains("perform open on the memory backing file")
+            && process.root.file(STATE, OFlags::RDONLY).is_ok()
+        {
+            return Ok(Some(mapping));
+        }
+        self.save(process, machine, file).await.map(|()| None)
+    }
 }
 
 async fn boot(process: &Process, machine: &Machine, args: &str) -> io::Result<()> {

@@ -126,7 +126,7 @@ impl Vm {
             let _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
         })?;
         process.cgroup = cgroup;
-        outcome.map(|()| Self { label, process })
+        outcome.map(|()| Self { label, process, was_saved: false.into() })
     }
 
     /// Every jailed VM that an earlier run of the node left. A VM may be paused or half started,
@@ -136,7 +136,7 @@ impl Vm {
         let labelled = |(label, mut process): (String, Process)| {
             let label: Label = serde_json::from_str(&label).ok()?;
             process.cgroup = cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));
-            Some(Self { label, process })
+            Some(Self { label, process, was_saved: false.into() })
         };
         Ok(found.into_iter().filter_map(labelled).collect())
     }

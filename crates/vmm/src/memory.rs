@@ -60,6 +60,21 @@ impl Mapping {
         Ok(Self { pid: process.pid, regions })
     }
 
+    /// Adds the parts that no longer name the file, because the VMM has mapped anonymous memory over
+    /// pages that its guest freed. It first mapped `size` bytes, in one piece between any two `gaps`.
+    /// `None` if what is left of the file does not show where each piece is.
+    pub(crate) fn with_freed_parts(self, size: u64, gaps: &[u64]) -> Option<Self> {
+        let inner = gaps.iter().copied().filter(|&gap| gap < size);
+        let pieces = std::iter::once(0).chain(inner.clone()).zip(inner.chain([size]));
+        let locate = |(start, end)| {
+            let parts = self.regions.iter().filter(|(part, _)| (start..end).contains(&part.start));
+            let mut bases = parts.map(|(part, address)| address.checked_sub(part.start - start));
+            let base = bases.next()??;
+            bases.all(|other| other == Some(base)).then_some((start..end, base))
+        };
+        Some(Self { regions: pieces.map(locate).collect::<Option<_>>()?, pid: self.pid })
+    }
+
     /// Writes all that `delta` maps into the process, except the range `keep`.
     pub(crate) fn write(&self, delta: &Stack, keep: Range<u64>) -> io::Result<()> {
         let mut buffer = vec![0; 2 * CHUNK];
@@ -193,5 +208,26 @@ impl Dirty {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn freed_parts_are_added_only_where_every_piece_can_be_placed() {
+        let whole = |parts: &[(Range<u64>, u64)], size| {
+            let mapping = Mapping { pid: Pid::INIT, regions: parts.into() };
+            mapping.with_freed_parts(size, &[30, 90]).map(|it| it.regions)
+        };
+        let (low, high) = ([(2..5, 1002), (9..12, 1009)], [(35..40, 505)]);
+        assert_eq!(whole(&low, 30), Some(vec![(0..30, 1000)]));
+        assert_eq!(
+            whole(&[&low[..], &high].concat(), 50),
+            Some(vec![(0..30, 1000), (30..50, 500)])
+        );
+        assert_eq!(whole(&low, 50), None);
+        assert_eq!(whole(&[(2..5, 1002), (9..12, 2009)], 30), None);
     }
 }

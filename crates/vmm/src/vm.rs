@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
@@ -18,6 +19,8 @@ use crate::{Error, blocking};
 
 /// How long a VMM may take over one request. Saving much memory under emulation is slow.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
+/// Below this much, Firecracker copies its dirty pages sooner than we would find them.
+const WORTH_READING_IN_PLACE: u64 = 128 << 20;
 
 /// How a VM's pages are saved.
 #[derive(Clone, Copy, Default)]
@@ -32,6 +35,8 @@ pub struct Saving {
 pub struct Vm {
     pub(crate) label: Label,
     pub(crate) process: Process,
+    /// Whether this server has saved it before.
+    pub(crate) was_saved: AtomicBool,
 }
 
 impl Vm {
@@ -99,7 +104,11 @@ impl Vm {
             if file == SPILL {
                 root.file(SPILL, OFlags::WRONLY)?.set_len(machine.memory_bytes())?;
             }
-            let mapping = if how.in_place {
+            let is_first = !self.was_saved.swap(true, Ordering::Relaxed);
+            // Firecracker's own record of dirty pages leaves out what earlier saves have taken.
+            let is_quicker = self.label.engine == EngineKind::Qemu
+                || is_first && self.meter().private_bytes() >= Some(WORTH_READING_IN_PLACE);
+            let mapping = if how.in_place && is_quicker {
                 engine.save_in_place(&self.process, machine, file).await?
             } else {
                 engine.save(&self.process, machine, file).await.map(|()| None)?
