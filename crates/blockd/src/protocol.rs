@@ -58,7 +58,7 @@ pub enum Request {
     Restack { key: Key, from: Vec<LayerId>, to: Vec<LayerId> },
     /// `Option<String>`.
     WriteErrors { key: Key },
-    /// `()`. The writable layer is flushed, and leaves the page cache.
+    /// `()`. The writable layer is written out, and leaves the page cache.
     Uncache { key: Key },
     /// `Vec<(LayerId, Vec<u64>)>`: the chunks that were read since the last such request.
     Touched,

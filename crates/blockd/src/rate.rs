@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// A disk that has rested may do this much time's work at once.
 const BURST: Duration = Duration::from_millis(250);
 
-/// The most that one disk does in a second. Reads, writes and flushes count together.
+/// The most that one disk does in a second. Reads and writes count together.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Rate {
     pub bytes: Option<NonZeroU64>,

@@ -1,10 +1,10 @@
 //! A writable layer that recovers from its log keeps its content through another crash and a seal.
-//! The input is one byte for the kind of crash, and then the log.
+//! The input is one byte that says whether checksums are corrected, and then the log.
 
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
-use coppice_layers::{Crash, Error, Layer, LayerDir, LayerId, Stack, Writable};
+use coppice_layers::{Error, Layer, LayerDir, LayerId, Stack, Writable};
 
 const ID: LayerId = LayerId::from_bytes([2; 16]);
 const BLOCK: usize = 4096;
@@ -17,7 +17,7 @@ static BASE: LazyLock<Arc<Stack>> = LazyLock::new(|| {
 pub fn run(input: &[u8]) -> bool {
     let Some((kind, log)) = input.split_first() else { return false };
     let mut log = log.to_vec();
-    if kind & 2 == 0 {
+    if kind & 1 == 0 {
         // Changes get past the records' checksums.
         for record in log.as_chunks_mut::<16>().0.iter_mut().skip(1) {
             let crc = crc32c::crc32c(&record[..12]);
@@ -34,8 +34,8 @@ pub fn run(input: &[u8]) -> bool {
     drop(first);
     fs::write(folder.join(format!("{ID}.log")), log).expect("a write");
 
-    let reopen = |crash| Writable::reopen(folder, ID, BASE.clone(), &dir, crash);
-    let layer = match reopen(if kind & 1 == 0 { Crash::Process } else { Crash::Power }) {
+    let reopen = || Writable::reopen(folder, ID, BASE.clone(), &dir);
+    let layer = match reopen() {
         Ok(layer) => layer,
         Err(Error::Damaged { .. }) => return false,
         Err(error) => panic!("{error:?}"),
@@ -44,7 +44,7 @@ pub fn run(input: &[u8]) -> bool {
     expected[6000..9000].fill(0xee);
     layer.write_at(&expected[6000..9000], 6000).expect("a write");
     drop(layer);
-    let layer = reopen(Crash::Process).expect("a second recovery");
+    let layer = reopen().expect("a second recovery");
     assert!(content(&layer) == expected, "a second recovery changes the content");
     layer.seal(&dir, |_, _| Ok(())).expect("a seal");
     assert!(content(&layer) == expected, "the seal changes the content");
@@ -62,8 +62,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let layer = Writable::new(folder.path(), ID, BASE.clone()).expect("a writable layer");
     for (byte, offset) in [(1, 0), (0, 20_480), (3, 24_576)] {
         layer.write_at(&[byte; 2 * BLOCK], offset).expect("a write");
-        layer.flush().expect("a flush");
     }
     let log = fs::read(folder.path().join(format!("{ID}.log"))).expect("the log");
-    (0..4).map(|kind| [&[kind], &log[..]].concat()).collect()
+    (0..2).map(|kind| [&[kind], &log[..]].concat()).collect()
 }

@@ -30,7 +30,7 @@ pub use layer::{Layer, has_block_checksums};
 pub use source::{FileSource, Source};
 pub use sparse::{CHUNK, CachedFile, Fetch, REPAIRS, Wanted, chunks_of};
 pub use stack::{Extent, MAX_LAYERS, Stack};
-pub use writable::{Crash, Usage, Writable};
+pub use writable::{Usage, Writable};
 pub use writer::LayerWriter;
 
 /// The unit of allocation and of checksums, in bytes.

@@ -124,12 +124,12 @@ impl Disk {
         Ok(())
     }
 
-    /// The first write or flush that failed since this was last asked.
+    /// The first write that failed since this was last asked.
     pub async fn write_errors(&self) -> Result<Option<String>> {
         self.claim.client.call(&Request::WriteErrors { key: self.claim.key }).await
     }
 
-    /// Flushes what has been written since the last seal, and drops it from the page cache.
+    /// Writes out what has been written since the last seal, and drops it from the page cache.
     pub fn uncache(&self) -> impl Future<Output = Result<()>> + use<> {
         let (client, key) = (self.claim.client.clone(), self.claim.key);
         async move { client.call(&Request::Uncache { key }).await }

@@ -10,7 +10,7 @@ use std::{
     sync::Arc,
 };
 
-use coppice_layers::{Crash, LayerDir, LayerId, Writable};
+use coppice_layers::{LayerDir, LayerId, Writable};
 use coppice_protocol::error_chain;
 use parking_lot::Mutex;
 
@@ -133,7 +133,7 @@ impl Service {
             }
             Served::Disk { writable, ublk, rate } => {
                 let (folder, base) = (&self.writable_folder, self.cache.stack(&record.layers)?);
-                let writable = Writable::reopen(folder, writable, base, &self.dir, Crash::Process)?;
+                let writable = Writable::reopen(folder, writable, base, &self.dir)?;
                 let volume = Volume::new(&record.name, writable, rate, &self.supplier, &self.gauge);
                 let frontend = match ublk {
                     Some(id) => Frontend::Device(

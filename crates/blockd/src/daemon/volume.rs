@@ -188,10 +188,6 @@ impl Volume {
         if offset.saturating_add(len) <= self.writable.size() { Ok(()) } else { Err(Errno::IO) }
     }
 
-    pub fn flush(&self) -> Result<(), Errno> {
-        self.change(&|| (), || self.writable.flush())
-    }
-
     pub fn usage(&self, key: Key) -> DiskUsage {
         let usage = self.writable.usage();
         DiskUsage {

@@ -15,7 +15,6 @@ pub const READ: u32 = 15;
 pub const WRITE: u32 = 16;
 pub const STATFS: u32 = 17;
 pub const RELEASE: u32 = 18;
-pub const FSYNC: u32 = 20;
 pub const INIT: u32 = 26;
 pub const OPENDIR: u32 = 27;
 pub const READDIR: u32 = 28;

@@ -161,10 +161,6 @@ impl Server {
                 )?;
                 self.reply_paced(unique, &volume, 0, &[]);
             }
-            abi::FSYNC => match file()? {
-                Content::Disk(volume) => self.flush(unique, volume),
-                Content::View(..) => self.reply_with(unique, &()),
-            },
             abi::LOOKUP => {
                 let key = body.strip_suffix(&[0]).and_then(Key::parse).ok_or(Errno::NOENT)?;
                 let entry = abi::EntryOut {
@@ -209,22 +205,11 @@ impl Server {
                 self.reply_with(unique, &());
             }
             abi::FORGET | abi::BATCH_FORGET => {}
-            // The kernel remembers this answer, and stops asking for flushes and attributes.
+            // The kernel remembers this answer, and stops asking for attributes and syncs. It then
+            // reports each sync as done, which is all that a writable layer needs.
             _ => return Err(Errno::NOSYS),
         }
         Ok(())
-    }
-
-    /// Syncs on a thread of its own, so that slow disks cannot hold up page faults.
-    fn flush(self: &Arc<Self>, unique: u64, volume: Arc<Volume>) {
-        let server = self.clone();
-        let flush = move || {
-            thread::sleep(volume.pacer.delay(0).unwrap_or_default());
-            server.reply(unique, volume.flush().map(|()| &[][..]));
-        };
-        if thread::Builder::new().name("flush".into()).spawn(flush.clone()).is_err() {
-            flush();
-        }
     }
 
     /// A disk that is over its rate waits on a thread of its own, and holds up no other.

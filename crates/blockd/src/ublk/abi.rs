@@ -23,12 +23,10 @@ pub const F_NO_AUTO_PART_SCAN: u64 = 1 << 18;
 
 pub const OP_READ: u8 = 0;
 pub const OP_WRITE: u8 = 1;
-pub const OP_FLUSH: u8 = 2;
 pub const OP_DISCARD: u8 = 3;
 
 pub const PARAMS_BASIC: u32 = 1;
 pub const PARAMS_DISCARD: u32 = 1 << 1;
-pub const ATTR_VOLATILE_CACHE: u32 = 1 << 2;
 
 /// Where the data of request `tag` is, in the character device.
 pub fn data_position(tag: u16) -> u64 {

@@ -89,8 +89,7 @@ impl Devices {
         let mut params = abi::Params {
             len: size_of::<abi::Params>().try_into().map_err(io::Error::other)?,
             types: abi::PARAMS_BASIC | abi::PARAMS_DISCARD,
-            // Without this the kernel would not pass flushes on.
-            attributes: abi::ATTR_VOLATILE_CACHE,
+            // It claims no volatile cache, so the kernel answers flushes by itself.
             shifts: [9, 12, 12, 12],
             max_sectors: queue::MAX_TRANSFER / 512,
             sectors: volume.writable.size() / 512,

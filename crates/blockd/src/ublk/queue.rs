@@ -126,9 +126,6 @@ impl Queue {
         // descriptor alone from the fetch until the commit.
         let request = unsafe { self.descriptors.add(tag.into()).read_volatile() };
         let operation = request.operation.to_le_bytes()[0];
-        if operation == abi::OP_FLUSH {
-            return volume.flush().map(|()| 0);
-        }
         let (offset, position) =
             (request.start_sector.saturating_mul(512), abi::data_position(tag));
         if operation == abi::OP_DISCARD {

@@ -5,8 +5,7 @@
 //! after its data and never changed. A block keeps its slot, so it gets at most two records: one
 //! when it is first zeroed and one when it first holds data.
 //!
-//! A killed process loses no write, so every record counts. A power cut may keep a record and lose
-//! its data, so a flush syncs the data and then adds a mark that vouches for the records so far.
+//! A killed process loses no write, so every record counts. Neither file is valid after a power cut.
 
 use std::{
     fs::{self, File, Permissions},
@@ -17,16 +16,12 @@ use std::{
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U32};
 
-use super::{
-    Crash,
-    map::{Place, Run},
-};
+use super::map::{Place, Run};
 use crate::{LayerId, disk::remove_if_present, error::ensure, lsmt::Record};
 
 const MAGIC: [u8; 16] = *b"CPCEWLOG\x01\0\0\0\0\0\0\0";
 pub const WRITABLE_MODE: u32 = 0o600;
 
-/// A run, or with a `count` of 0 a mark that vouches for the first `block` records.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct LogRecord {
@@ -48,13 +43,7 @@ impl LogRecord {
 
 pub struct Files {
     pub data: File,
-    pub log: File,
-}
-
-/// What a log says.
-pub struct Replay {
-    pub runs: Vec<Run>,
-    pub records: u32,
+    log: File,
 }
 
 fn paths(folder: &Path, id: LayerId) -> [PathBuf; 2] {
@@ -72,31 +61,18 @@ impl Files {
         Ok(files)
     }
 
-    /// Opens what a crash left, and cuts the log to the records that can be trusted.
-    pub fn reopen(folder: &Path, id: LayerId, crash: Crash) -> io::Result<Option<(Self, Replay)>> {
+    /// Opens what a crash left, and returns the runs in its log.
+    pub fn reopen(folder: &Path, id: LayerId) -> io::Result<Option<(Self, Vec<Run>)>> {
         let [data, log] = paths(folder, id);
         let bytes = match fs::read(&log) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => bytes?,
         };
-        let Some((magic, body)) = bytes.split_first_chunk().filter(|(magic, _)| **magic != [0; 16])
-        else {
-            return Ok(None);
-        };
+        let Some((magic, body)) = bytes.split_first_chunk() else { return Ok(None) };
         ensure(*magic == MAGIC, "its log has an unknown format")?;
-        let stored = body.as_chunks::<16>().0;
-        let mut records: Vec<LogRecord> = (stored.iter())
-            .map(|&bytes| zerocopy::transmute!(bytes))
-            .take_while(|record: &LogRecord| record.crc == record.crc())
-            .collect();
-        let written = records.len();
-        match crash {
-            Crash::Process => ensure(written == stored.len(), "its log fails its checksum")?,
-            Crash::Power => {
-                let mark = records.iter().rfind(|record| record.count == 0);
-                records.truncate(mark.map_or(0, |mark| mark.block.get() as usize));
-            }
-        }
+        let records: Vec<LogRecord> =
+            body.as_chunks::<16>().0.iter().map(|&bytes| zerocopy::transmute!(bytes)).collect();
+        ensure(records.iter().all(|it| it.crc == it.crc()), "its log fails its checksum")?;
         if records.is_empty() {
             return Ok(None);
         }
@@ -105,20 +81,12 @@ impl Files {
         fs::set_permissions(&data, Permissions::from_mode(WRITABLE_MODE))?;
         let open = |path| File::options().read(true).write(true).open(path);
         let files = Self { data: open(data)?, log: open(log)? };
-        let mut count = u32::try_from(records.len()).map_err(io::Error::other)?;
-        if crash == Crash::Power {
-            // The mark may have gone with the records that it did not vouch for.
-            files.mark(count, count)?;
-            count += 1;
-            files.log.set_len(LogRecord::offset(count))?;
-            files.log.sync_data()?;
-        }
-        let runs = records.iter().filter(|record| record.count != 0).map(|record| Run {
+        let runs = records.iter().map(|record| Run {
             block: record.block.get(),
             count: record.count.get(),
             place: Place::decode(record.place.get()),
         });
-        Ok(Some((files, Replay { runs: runs.collect(), records: count })))
+        Ok(Some((files, runs.collect())))
     }
 
     /// Writes `run` as record `number`.
@@ -127,11 +95,6 @@ impl Files {
         let mut record = LogRecord { block, count, place, crc: U32::ZERO };
         record.crc = record.crc();
         self.log.write_all_at(record.as_bytes(), LogRecord::offset(number))
-    }
-
-    /// Writes, as record `number`, that the data of the first `vouched` records is synced.
-    pub fn mark(&self, number: u32, vouched: u32) -> io::Result<()> {
-        self.record(number, Run { block: vouched, count: 0, place: Place::Below })
     }
 
     pub fn remove(folder: &Path, id: LayerId) -> io::Result<()> {

@@ -4,6 +4,9 @@
 //! file never outgrows the device and sealing only has to append an index. Checksums are kept in
 //! memory until then: no order of writes could keep stored ones in step with data that is
 //! overwritten in place. Blocks written before a crash get theirs when the layer is sealed.
+//!
+//! It survives the death of its process, and not a power cut, which ends its VM too. So there is no
+//! flush: only a layer that has been sealed and synced is meant to last.
 
 mod backlog;
 mod files;
@@ -11,7 +14,6 @@ mod map;
 mod upper;
 
 use std::{
-    fs::File,
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -29,19 +31,10 @@ use self::{
 };
 use crate::{
     BLOCK, BLOCK_LEN, Error, LayerDir, LayerId, Result, Stack, check_range, check_size,
-    disk::{start_writeback, sync_folder},
+    disk::start_writeback,
     lsmt::{MAX_ENTRIES, Record, Segment},
     to_usize,
 };
-
-/// How the last user of a writable layer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Crash {
-    /// The host kept running. Every write that returned is recovered.
-    Process,
-    /// The host went down. Every write that a flush followed is recovered.
-    Power,
-}
 
 /// What a writable layer has done to the file system's space, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +53,6 @@ pub struct Writable {
     folder: PathBuf,
     size: AtomicU64,
     state: RwLock<State>,
-    flushing: Mutex<()>,
     backlog: Mutex<Backlog>,
 }
 
@@ -81,22 +73,15 @@ impl Writable {
             folder: folder.to_owned(),
             size: base.size().into(),
             state: RwLock::new(State { id, base, upper: None, sealed_bytes: 0, discarded: false }),
-            flushing: Mutex::new(()),
             backlog: Mutex::new(Backlog::new(Instant::now())),
         })
     }
 
     /// Takes up layer `id` again, undoing a seal into `dir` that was not committed.
-    pub fn reopen(
-        folder: &Path,
-        id: LayerId,
-        base: Arc<Stack>,
-        dir: &LayerDir,
-        crash: Crash,
-    ) -> Result<Self> {
+    pub fn reopen(folder: &Path, id: LayerId, base: Arc<Stack>, dir: &LayerDir) -> Result<Self> {
         let mut writable = Self::new(folder, id, base)?;
         withdraw(dir, id)?;
-        writable.state.get_mut().upper = Upper::reopen(folder, id, writable.size(), crash)
+        writable.state.get_mut().upper = Upper::reopen(folder, id, writable.size())
             .map_err(|error| Error::reading(id, error))?;
         Ok(writable)
     }
@@ -197,45 +182,12 @@ impl Writable {
         }
     }
 
-    /// Flushes, and drops what has been written from the page cache.
+    /// Sends what has been written to the disk, and drops it from the page cache.
     pub fn uncache(&self) -> Result<()> {
-        self.flush()?;
         let files = self.state.read().upper.as_ref().map(|upper| upper.files.clone());
-        files.iter().for_each(|files| crate::disk::uncache(&files.data));
-        Ok(())
-    }
-
-    /// Makes every write since the last seal survive a power cut. Reads and writes go on meanwhile.
-    pub fn flush(&self) -> Result<()> {
-        let _turn = self.flushing.lock();
-        self.try_flush().map_err(|error| Error::io("flush", self.id(), error))
-    }
-
-    fn try_flush(&self) -> io::Result<()> {
-        let seen = |upper: &Upper| (upper.files.clone(), upper.records, upper.flushed_records);
-        let Some((files, mut records, flushed)) = self.state.read().upper.as_ref().map(seen) else {
-            return Ok(());
-        };
-        // After a failed sync the kernel may drop the data, and report the next sync as good. So
-        // this error must not pass for a lack of space, which callers wait out.
-        let sync = |file: &File| file.sync_data().map_err(io::Error::other);
-        sync(&files.data)?;
-        if records == flushed {
-            return Ok(());
-        }
-        if flushed == 0 {
-            sync_folder(&self.folder)?;
-        }
-        // The layer may have been sealed meanwhile, and then its log no longer matters.
-        let same = |upper: &&mut Upper| Arc::ptr_eq(&upper.files, &files);
-        if let Some(upper) = self.state.write().upper.as_mut().filter(same) {
-            files.mark(upper.records, records)?;
-            records += u32::from(upper.records == records);
-            upper.records += 1;
-        }
-        sync(&files.log)?;
-        if let Some(upper) = self.state.write().upper.as_mut().filter(same) {
-            upper.flushed_records = records;
+        if let Some(files) = files {
+            files.data.sync_data().map_err(|error| Error::io("sync", self.id(), error))?;
+            crate::disk::uncache(&files.data);
         }
         Ok(())
     }

@@ -13,7 +13,6 @@ use rustix::fs::FallocateFlags;
 use zerocopy::little_endian::U32;
 
 use super::{
-    Crash,
     files::{Files, WRITABLE_MODE},
     map::{BlockMap, Place, Run, position},
 };
@@ -58,9 +57,8 @@ pub struct Upper {
     holes: u64,
     /// How many blocks of the stack below have been discarded, since this was opened.
     pub hidden: u64,
-    /// The length of the log, and how much of it a flush has made safe.
-    pub records: u32,
-    pub flushed_records: u32,
+    /// The length of the log.
+    records: u32,
 }
 
 impl Upper {
@@ -70,15 +68,15 @@ impl Upper {
 
     fn new(files: Files, records: u32) -> Self {
         let (files, map) = (Arc::new(files), BlockMap::default());
-        Self { files, map, slots: Vec::new(), holes: 0, hidden: 0, records, flushed_records: 0 }
+        Self { files, map, slots: Vec::new(), holes: 0, hidden: 0, records }
     }
 
     /// Reads only the log, so that guests go on at once however much they wrote.
-    pub fn reopen(folder: &Path, id: LayerId, size: u64, crash: Crash) -> io::Result<Option<Self>> {
-        let Some((files, replay)) = Files::reopen(folder, id, crash)? else { return Ok(None) };
-        let mut upper = Self::new(files, replay.records);
-        for run in replay.runs {
-            let fits = u64::from(run.block) + u64::from(run.count) <= size / BLOCK;
+    pub fn reopen(folder: &Path, id: LayerId, size: u64) -> io::Result<Option<Self>> {
+        let Some((files, runs)) = Files::reopen(folder, id)? else { return Ok(None) };
+        let mut upper = Self::new(files, runs.len().try_into().map_err(io::Error::other)?);
+        for run in runs {
+            let fits = run.count > 0 && u64::from(run.block) + u64::from(run.count) <= size / BLOCK;
             let in_order = run.place == Place::Zeroed || run.place == upper.next_slot();
             ensure(fits && in_order, "its log does not fit the device")?;
             if run.place != Place::Zeroed {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use coppice_layers::{Crash, LayerDir, LayerId, Result, Stack, Writable};
+use coppice_layers::{LayerDir, LayerId, Result, Stack, Writable};
 use tempfile::TempDir;
 
 pub const BLOCK: usize = 4096;
@@ -38,8 +38,8 @@ impl Store {
         Writable::new(self.scratch.path(), LayerId::random(), self.stack(ids)).expect("a writable")
     }
 
-    pub fn reopen(&self, id: LayerId, ids: &[LayerId], crash: Crash) -> Result<Writable> {
-        Writable::reopen(self.scratch.path(), id, self.stack(ids), &self.dir, crash)
+    pub fn reopen(&self, id: LayerId, ids: &[LayerId]) -> Result<Writable> {
+        Writable::reopen(self.scratch.path(), id, self.stack(ids), &self.dir)
     }
 
     /// One of a writable layer's files.

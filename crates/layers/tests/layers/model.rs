@@ -1,7 +1,7 @@
 //! Random histories of a disk, held against a plain byte array.
 
 use crate::common::{BLOCK, Store, pattern, read};
-use coppice_layers::{Crash, LayerId};
+use coppice_layers::LayerId;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 /// A little over one chunk of the writable layer's map.
@@ -24,10 +24,10 @@ enum Step {
         at: usize,
         len: usize,
     },
-    Flush,
+    Uncache,
     Seal,
     FailedSeal,
-    Reopen(Crash),
+    Reopen,
     Merge {
         from: usize,
         count: usize,
@@ -49,10 +49,10 @@ fn step() -> impl Strategy<Value = Step> {
         12 => (range(), seed()).prop_map(|((at, len), seed)| Step::Write { at, len, seed }),
         4 => range().prop_map(|(at, len)| Step::Read { at, len }),
         4 => range().prop_map(|(at, len)| Step::Zero { at, len }),
-        1 => Just(Step::Flush),
+        1 => Just(Step::Uncache),
         3 => Just(Step::Seal),
         1 => Just(Step::FailedSeal),
-        2 => prop_oneof![Just(Crash::Process), Just(Crash::Power)].prop_map(Step::Reopen),
+        2 => Just(Step::Reopen),
         1 => (0..8usize, 1..6usize).prop_map(|(from, count)| Step::Merge { from, count }),
         1 => prop::collection::vec((0..BLOCKS, seed()), 0..60).prop_map(Step::Import),
     ]
@@ -82,18 +82,13 @@ fn run(steps: Vec<Step>) -> coppice_layers::Result<()> {
                 model[at..at + len].fill(0);
                 disk.zero(at as u64, len as u64)?;
             }
-            Step::Flush => disk.flush()?,
+            Step::Uncache => disk.uncache()?,
             Step::Seal => ids.extend(disk.seal(&store.dir, |_, _| Ok(()))?),
             Step::FailedSeal => {
                 let sealed = disk.seal(&store.dir, |_, _| Err(std::io::Error::other("no")));
                 assert_eq!(sealed.unwrap_or_default(), []);
             }
-            Step::Reopen(crash) => {
-                if crash == Crash::Power {
-                    disk.flush()?;
-                }
-                disk = store.reopen(disk.id(), &ids, crash)?;
-            }
+            Step::Reopen => disk = store.reopen(disk.id(), &ids)?,
             Step::Merge { from, count } => {
                 let run = from % ids.len()..ids.len().min(from % ids.len() + count);
                 let merged = store.dir.merge(&ids[run.clone()])?;

@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::MetadataExt, panic, thread};
 
 use crate::common::{BLOCK, Store, overwrite, pattern, read, skip};
-use coppice_layers::{Crash, LayerDir, LayerId, Usage, Writable};
+use coppice_layers::{LayerDir, LayerId, Usage, Writable};
 
 const SIZE: u64 = 1 << 20;
 
@@ -17,7 +17,7 @@ fn setup() -> (Store, LayerId, Writable) {
 #[test]
 fn an_untouched_layer_has_no_files() {
     let (store, base, disk) = setup();
-    disk.flush().unwrap();
+    disk.uncache().unwrap();
     assert_eq!(disk.seal(&store.dir, |_, _| panic!("nothing to commit")).unwrap(), []);
     assert_eq!(store.scratch.path().read_dir().unwrap().count(), 1);
     assert_eq!(store.dir.list().unwrap(), [base]);
@@ -71,25 +71,6 @@ fn a_new_layer_stops_at_the_space_that_is_kept_free() {
 }
 
 #[test]
-fn a_power_cut_keeps_what_was_flushed_and_exposes_no_lost_data() {
-    let (store, base, disk) = setup();
-    disk.write_at(&pattern(2, BLOCK), 0).unwrap();
-    disk.flush().unwrap();
-    let synced = fs::read(store.file(disk.id(), "data")).unwrap();
-    disk.write_at(&pattern(3, 512), 4096).unwrap();
-    // The last record reached the disk, as did half of another, but their data did not.
-    overwrite(&store.file(disk.id(), "data"), &[synced, vec![0; BLOCK]].concat());
-    let log = fs::read(store.file(disk.id(), "log")).unwrap();
-    overwrite(&store.file(disk.id(), "log"), &[log, vec![0x55; 24]].concat());
-
-    let expected = [&pattern(2, BLOCK), &pattern(1, 2 * BLOCK)[BLOCK..]].concat();
-    for crash in [Crash::Power, Crash::Power, Crash::Process] {
-        let disk = store.reopen(disk.id(), &[base], crash).unwrap();
-        assert_eq!(read(2 * BLOCK, |buf| disk.read_at(buf, 0)), expected);
-    }
-}
-
-#[test]
 fn a_crash_before_the_commit_undoes_the_seal() {
     let (store, base, disk) = setup();
     disk.write_at(&pattern(2, BLOCK), 0).unwrap();
@@ -97,7 +78,7 @@ fn a_crash_before_the_commit_undoes_the_seal() {
     panic::catch_unwind(panic::AssertUnwindSafe(seal)).unwrap_err();
     assert!(store.dir.contains(disk.id()));
 
-    let disk = store.reopen(disk.id(), &[base], Crash::Process).unwrap();
+    let disk = store.reopen(disk.id(), &[base]).unwrap();
     assert_eq!(store.dir.list().unwrap(), [base]);
     disk.write_at(&pattern(3, BLOCK), 4096).unwrap();
     let stack = store.stack(&disk.seal(&store.dir, |_, _| Ok(())).unwrap());
@@ -115,7 +96,7 @@ fn damage_is_found_in_data_and_log() {
         bytes[at] ^= 1;
         overwrite(&store.file(id, extension), &bytes);
     }
-    let reopened = store.reopen(id, &[base], Crash::Process);
+    let reopened = store.reopen(id, &[base]);
     for error in [disk.read_at(&mut [0; 512], 0).err(), reopened.err()] {
         assert!(error.unwrap().to_string().starts_with(&format!("layer {id} is damaged")));
     }
@@ -177,7 +158,7 @@ fn threads_that_share_blocks_lose_no_sector_across_seals() {
                     }
                     disk.write_at(&[round; 512], offset).unwrap();
                     match (sector, round % 16) {
-                        (0, 0) => disk.flush().unwrap(),
+                        (0, 0) => disk.uncache().unwrap(),
                         _ => thread::yield_now(),
                     }
                 }

@@ -64,9 +64,9 @@ impl MicroVm {
         then: Then,
         steps: &mut Steps,
     ) -> Result<Arc<Snapshot>> {
-        // Firecracker only logs it when the flush in its snapshot fails.
+        // The guest may not have been told of a write that failed as it was being stopped.
         if let Some(error) = self.write_errors().await? {
-            return Err(error).step("flush the disk");
+            return Err(error).step("write to the disk");
         }
         let mut manifest = self.manifest.clone();
         let (Some((state, dirty)), Some(memory)) = (saved, &mut manifest.memory) else {

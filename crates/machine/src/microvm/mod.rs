@@ -91,7 +91,7 @@ impl MicroVm {
         Some(ViewFile { path: view.path().into(), layers: view.layers() })
     }
 
-    /// The first write or flush that failed since this was last asked.
+    /// The first write that failed since this was last asked.
     async fn write_errors(&self) -> Result<Option<String>> {
         let mut first = None;
         for disk in &self.disks {
