@@ -52,6 +52,9 @@ def test_a_new_image_needs_no_boot_and_stores_little(node, host, image):
     began = int(host.run("date +%s"))
     sandbox = connect(node.cli(f"start -q {new} --cpus 1 --memory 256").strip())
     assert sh(sandbox, "cat /name") == "new"
+    # Firecracker reads scattered pages one at a time, which would be 8 sectors a request.
+    reads, _, sectors, *_ = map(int, sandbox.files.read("/sys/block/vda/stat").split())
+    assert sectors >= 24 * reads
     assert (count(node, "boot"), node.templates()) == (boots, templates)
     assert sum(node.layers_since(layers).values()) < 8 << 20
     # What envd adds to the image has today's date, and not the generic guest's.

@@ -15,8 +15,9 @@ from .util import COPPICE, SEED, asset, call, program
 DISK = "24G"
 # Emulated AMD-V does not tell KVM which register sets a guest turns on. With only SSE, a guest
 # then uses XSAVE and loses its vector registers. With protection keys left on, it finds its XSAVE
-# sizes wrong and does without. AVX needs XSAVE, so it must not be offered.
-CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off"
+# sizes wrong and does without. AVX needs XSAVE, so it must not be offered. Without the leaves up
+# to 0x8000001e, a guest reads nonsense for the size of its cache lines.
+CPU = "max,avx=off,avx2=off,fma=off,f16c=off,vaes=off,xlevel=0x8000001e"
 KERNEL_ARGS = "console=ttyS0 loglevel=5 panic=-1 mitigations=off tsc=reliable"
 PROGRAMS = ["nft", "docker-registry"]
 MODULES = [

@@ -1,7 +1,7 @@
 //! From a create or a resume to the end of the first command: alone, warm, and in a crowd.
 
 use anyhow::Result;
-use coppice_protocol::api::NewSnapshot;
+use coppice_protocol::api::{NewSandbox, NewSnapshot};
 use coppice_protocol::templates::BASE;
 use futures_util::future::{join_all, try_join_all};
 
@@ -15,7 +15,7 @@ const RESUMED_TOGETHER: u32 = 10;
 /// Each round of a burst takes a minute in emulation.
 const MOST_BURSTS: u32 = 3;
 /// More starts than a template needs to get warm VMs.
-const DEMAND: u32 = 5;
+pub(crate) const DEMAND: u32 = 5;
 
 #[derive(Clone, Copy)]
 enum Begin {
@@ -37,7 +37,7 @@ impl Run<'_> {
     }
 
     pub(crate) async fn pool(&mut self) -> Result<()> {
-        self.make_demand(BASE, DEMAND).await?;
+        self.make_demand(&from_template(BASE), DEMAND).await?;
         let (coppice, bare, stages) = self.create_rounds(BASE).await?;
         self.report.add("create, pool warm", "ms", &coppice[0]).against("bare engine", &bare[0]);
         let measure = self.report.add("create and command, pool warm", "ms", &coppice[3]);
@@ -46,7 +46,7 @@ impl Run<'_> {
         let source = self.coppice.used().await?.sandbox_id;
         let snapshot =
             self.coppice.client.snapshot(&source, &NewSnapshot::default()).await?.snapshot_id;
-        self.make_demand(&snapshot, DEMAND).await?;
+        self.make_demand(&from_template(&snapshot), DEMAND).await?;
         let (coppice, bare, stages) = self.create_rounds(&snapshot).await?;
         let measure = self.report.add("the same from a snapshot", "ms", &coppice[3]);
         measure.staged(&stages).against("bare engine", &bare[3]);
@@ -66,8 +66,8 @@ impl Run<'_> {
     }
 
     /// Starts `count` at once and ends them, as the group before would have in a training run.
-    pub(crate) async fn make_demand(&self, template: &str, count: u32) -> Result<()> {
-        let creates = (0..count).map(|_| self.coppice.create_as(from_template(template)));
+    pub(crate) async fn make_demand(&self, wanted: &NewSandbox, count: u32) -> Result<()> {
+        let creates = (0..count).map(|_| self.coppice.create_as(wanted.clone()));
         let sandboxes = try_join_all(creates).await?;
         self.several(&sandboxes, |sandbox| self.coppice.kill(sandbox)).await.map(drop)
     }
@@ -103,7 +103,7 @@ impl Run<'_> {
             }
         };
         let paused = self.several(0..count, prepare).await?;
-        self.make_demand(BASE, count.max(2 * DEMAND)).await?;
+        self.make_demand(&from_template(BASE), count.max(2 * DEMAND)).await?;
         self.served.await_pools().await?;
         let starts = paused.iter().map(async |paused| match paused {
             Some(sandbox) => {

@@ -5,6 +5,7 @@ use coppice_protocol::templates::BASE;
 use futures_util::future::try_join_all;
 
 use crate::report::columns;
+use crate::subject::from_template;
 use crate::{Run, sample, timed};
 
 const AT_ONCE: u32 = 50;
@@ -14,7 +15,7 @@ const MOST_FORKS: u32 = 3;
 impl Run<'_> {
     pub(crate) async fn headline(&mut self) -> Result<()> {
         let (coppice, mut rows) = (self.coppice, Vec::new());
-        self.make_demand(BASE, AT_ONCE).await?;
+        self.make_demand(&from_template(BASE), AT_ONCE).await?;
         self.served.await_pools().await?;
         let crowd = try_join_all((0..AT_ONCE).map(|_| timed(coppice.create()))).await?;
         coppice.tidy().await?;

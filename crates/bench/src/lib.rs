@@ -159,6 +159,7 @@ impl Run<'_> {
             Group::Headline => self.headline().await,
             Group::Create => self.create().await,
             Group::FirstStart => self.first_start().await,
+            Group::FirstStartPool => self.first_start_from_pool().await,
             Group::Pool => self.pool().await,
             Group::Burst => self.burst().await,
             Group::Resume => self.resume().await,

@@ -51,10 +51,12 @@ pub(crate) enum Group {
     Headline,
     /// Create, first command, next command, with the pool off
     Create,
-    /// The same from an image that has been converted and never started
-    FirstStart,
     /// The same from the pool
     Pool,
+    /// Create and first command of an image that has been converted and never started, pool off
+    FirstStart,
+    /// The same when a generic guest is warm
+    FirstStartPool,
     /// The node's own cost, with a stand-in for the VMM that runs no guest
     Own,
     /// 50 creates and commands at once
@@ -131,14 +133,17 @@ impl fmt::Display for Group {
 impl Group {
     /// Whether its node keeps warm VMs and spares, as one does by default.
     pub(crate) fn has_pools(self) -> bool {
-        matches!(self, Self::Headline | Self::Pool | Self::Burst | Self::Resume)
+        matches!(
+            self,
+            Self::Headline | Self::Pool | Self::FirstStartPool | Self::Burst | Self::Resume
+        )
     }
 
     /// The first program that it needs and that is not installed.
     pub(crate) fn lacks(self) -> Option<&'static str> {
         let needed: &[_] = match self {
             Self::Own => return (!Path::new("/dev/kvm").exists()).then_some("/dev/kvm"),
-            Self::FirstStart | Self::ImageMemory => &["docker-registry"],
+            Self::FirstStart | Self::FirstStartPool | Self::ImageMemory => &["docker-registry"],
             Self::Images => &["docker-registry", "skopeo", "umoci"],
             Self::Restore | Self::Base | Self::Cache => {
                 &["docker-registry", "skopeo", "umoci", "minio"]

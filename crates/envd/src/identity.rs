@@ -61,6 +61,19 @@ impl Identity {
         identity
     }
 
+    /// Lets the node warm a generic guest up, with commands that use the guest tools alone.
+    pub fn generic(token: String) -> Self {
+        Self {
+            token,
+            env: BTreeMap::new(),
+            user: "root".into(),
+            workdir: None,
+            needs_tools: true,
+            hostname: None,
+            first_accounts: Rc::new(Accounts::load().with_standard(false)),
+        }
+    }
+
     fn make_workdir(&self) -> io::Result<()> {
         if self
             .workdir

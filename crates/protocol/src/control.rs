@@ -82,7 +82,7 @@ pub struct Init {
     pub building: bool,
     /// Leaves out the account `user`, whose name or number a Dockerfile may want for itself.
     pub adds_no_user: bool,
-    /// Only the clock and the randomness are taken. envd mounts the root disk for the first
+    /// Only the clock, the randomness and the token are taken. envd mounts the root disk for the first
     /// identity that lacks this, so until then the disk's content may be replaced.
     pub stays_generic: bool,
 }

@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use super::images::write_layer;
 use super::servers::Server;
 use super::{from_image, space};
+use crate::create::DEMAND;
 use crate::report::{Stages, columns};
 use crate::{Run, host};
 
@@ -106,6 +107,27 @@ impl Run<'_> {
         self.report
             .add("stored by that start", "MiB", &[stored.into_iter().fold(0.0, f64::max)])
             .at_most(8.0);
+        Ok(())
+    }
+
+    /// This node has no `base` with the pool off to compare with, and the bare engine is no slower.
+    pub(crate) async fn first_start_from_pool(&mut self) -> Result<()> {
+        let (mut rows, mut stages) = (Vec::new(), Stages::default());
+        let registry = Registry::start(self).await?;
+        let mut earlier = registry.converted().await?;
+        for _ in 0..self.options.rounds {
+            let image = registry.converted().await?;
+            self.make_demand(&std::mem::replace(&mut earlier, image.clone()), DEMAND).await?;
+            self.served.await_pools().await?;
+            let (first, sandbox) =
+                self.staged(&mut stages, self.coppice.start(image, "true")).await?;
+            self.coppice.kill(&sandbox).await?;
+            self.served.await_pools().await?;
+            rows.push([first, self.bare_round().await?[3]]);
+        }
+        let [first, bare] = columns(&rows);
+        let measure = self.report.add("first start and a command, pool warm", "ms", &first);
+        measure.staged(&stages).against("base on the bare engine", &bare).within(2.0);
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use coppice_model::OPERATOR;
 use coppice_protocol::api::{NewSnapshot, Sandbox};
 
@@ -45,9 +45,10 @@ async fn rates(run: impl AsyncFn(&str) -> Result<String>) -> Result<[f64; 7]> {
     let mut rates = Vec::new();
     for (_, job, field) in JOBS {
         let said = sample(run(&format!("{FIO} {job}"))).await?.1;
-        rates.push(
-            said.split(';').nth(field).context("fio said too little")?.parse::<f64>()? / 1024.0,
-        );
+        let kib: f64 = said.split(';').nth(field).context("fio said too little")?.parse()?;
+        // It exits with 0 even if its job has crashed.
+        ensure!(kib > 0.0, "fio moved no data with {job}");
+        rates.push(kib / 1024.0);
     }
     for (_, task) in TASKS {
         rates.push(60e3 / sample(run(task)).await?.0);

@@ -3,6 +3,7 @@
 //! [`boot`] does all that needs no image, and leaves a generic guest, which the node can capture
 //! and restore for any image. [`Guest::enter_image`] does the rest.
 
+mod free_pages;
 mod image;
 mod mounts;
 mod netlink;
@@ -53,6 +54,7 @@ pub fn boot() -> Result<Guest> {
     warn(reserve::raise_limits());
     warn(reserve::prefer_this_thread());
     reserve::tune();
+    warn(free_pages::sort().step("sort the free pages"));
     #[cfg(target_arch = "x86_64")]
     timer::stop_unused();
     Ok(Guest {

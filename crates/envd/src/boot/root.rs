@@ -16,7 +16,9 @@ const MOUNT_POINT: &str = "/disk";
 pub fn enter() -> Result<File> {
     make_directory(MOUNT_POINT).step("make a mount point for the root disk")?;
     // With `discard`, each journal commit gives the blocks that it frees back to the host.
-    mount::mount(DISK, MOUNT_POINT, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")
+    // Reading ahead in the inode tables would take Firecracker a request for each block.
+    let options = c"noinit_itable,discard,inode_readahead_blks=0";
+    mount::mount(DISK, MOUNT_POINT, "ext4", MountFlags::NOATIME, options)
         .step(format_args!("mount the root disk {DISK} as ext4"))?;
     switch_root().step("switch to the root disk")?;
     // From here on the image's links resolve within the image.

@@ -104,6 +104,7 @@ impl Connection {
         let failed = |status| move |error| Failure::new(status, error_chain(&error));
         refresh_kernel(&init).map_err(failed(500))?;
         if init.stays_generic {
+            self.daemon.identity.replace(Some(Rc::new(Identity::generic(init.access_token))));
             return Ok(http::streamed(200, self.daemon.journal.follow()));
         }
         let image = self.daemon.guest.enter_image().map_err(failed(500))?;

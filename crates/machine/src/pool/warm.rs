@@ -108,14 +108,16 @@ async fn exercise(vm: &mut MicroVm, identity: Init, source: Source) -> Result<()
         // An identity resets all connections, so the sandbox's own link must have none yet.
         let link = Arc::new(Link::new(vm.network.namespace.clone()));
         let shell = Shell { link, token: identity.access_token.clone() };
-        match source {
-            Source::Template => shell.warm_up().await.step("run a shell")?,
-            Source::GenericGuest => {}
+        let run = async |command| shell.output(command).await.map(drop);
+        let ran = match source {
+            Source::Template => shell.warm_up().await,
+            Source::GenericGuest => run(Command::script("env true", &[])).await,
             Source::Sandbox => {
                 let argv = ["/bin/bash", "-c", ":"].map(Into::into).into();
-                shell.output(Command { argv, ..Command::default() }).await.step("run a shell")?;
+                run(Command { argv, ..Command::default() }).await
             }
-        }
+        };
+        ran.step("run a shell")?;
     }
 
     vm.vm.pause().await?;
