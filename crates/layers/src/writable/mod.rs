@@ -17,7 +17,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
 
@@ -54,6 +54,8 @@ pub struct Writable {
     size: AtomicU64,
     state: RwLock<State>,
     backlog: Mutex<Backlog>,
+    /// After a failed sync the kernel may drop the data, and report the next sync as good.
+    has_lost_data: AtomicBool,
 }
 
 struct State {
@@ -74,6 +76,7 @@ impl Writable {
             size: base.size().into(),
             state: RwLock::new(State { id, base, upper: None, sealed_bytes: 0, discarded: false }),
             backlog: Mutex::new(Backlog::new(Instant::now())),
+            has_lost_data: AtomicBool::new(false),
         })
     }
 
@@ -186,7 +189,9 @@ impl Writable {
     pub fn uncache(&self) -> Result<()> {
         let files = self.state.read().upper.as_ref().map(|upper| upper.files.clone());
         if let Some(files) = files {
-            files.data.sync_data().map_err(|error| Error::io("sync", self.id(), error))?;
+            let synced = files.data.sync_data();
+            self.has_lost_data.fetch_or(synced.is_err(), Relaxed);
+            synced.map_err(|error| Error::io("sync", self.id(), error))?;
             crate::disk::uncache(&files.data);
         }
         Ok(())
@@ -204,6 +209,10 @@ impl Writable {
     ) -> Result<Vec<LayerId>> {
         let mut state = self.state.write();
         let (id, next) = (state.id, LayerId::random());
+        if self.has_lost_data.load(Relaxed) {
+            let reason = io::Error::other("the host's disk has failed to store part of it");
+            return Err(Error::io("seal", id, reason));
+        }
         let Some(upper) = state.upper.as_mut().filter(|upper| !upper.map.is_empty()) else {
             return Ok(Vec::new());
         };

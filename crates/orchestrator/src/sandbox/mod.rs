@@ -60,6 +60,8 @@ pub(crate) struct Sandbox {
     /// A write that failed may have taken effect all the same, so the catalog may lack the device
     /// state that this task has. It is not parked until a later write succeeds.
     is_unconfirmed: bool,
+    /// When a record that is known to be wrong may next be written again.
+    rewrite_at: tokio::time::Instant,
     /// New proxied requests wait in the queue, until its state changes or they are released.
     holds_requests: bool,
     checkpoints: Checkpoints,
@@ -98,6 +100,7 @@ impl Sandbox {
             watch,
             merging: JoinSet::new(),
             retry_at: Timestamp::MIN,
+            rewrite_at: tokio::time::Instant::now(),
             is_unconfirmed: false,
             holds_requests: false,
             checkpoints: Checkpoints::new(),
@@ -174,7 +177,7 @@ impl Sandbox {
         tokio::select! {
             biased;
             reason = lost => Input::Lost(reason),
-            () = tokio::time::sleep(REWRITE_INTERVAL), if is_misrecorded => Input::Misrecorded,
+            () = tokio::time::sleep_until(self.rewrite_at), if is_misrecorded => Input::Misrecorded,
             () = deadline => Input::Deadline,
             Some(merged) = self.merging.join_next() => Input::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
             step = self.checkpoints.next(&self.record) => Input::Checkpoint(step),
@@ -202,7 +205,11 @@ impl Sandbox {
                 return self.services.ownership.recheck(&self.record.id);
             }
             Input::Lost(reason) => ("clean up", self.end(EndReason::Lost, Some(reason)).await),
-            Input::Misrecorded => ("write its record again", self.confirm().await),
+            Input::Misrecorded => {
+                let written = self.confirm().await;
+                self.rewrite_at = tokio::time::Instant::now() + REWRITE_INTERVAL;
+                ("write its record again", written)
+            }
             Input::Deadline => ("expire or wake", self.meet_deadline().await),
         };
         if let Err(error) = result
