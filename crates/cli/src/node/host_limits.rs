@@ -29,7 +29,7 @@ pub fn examine(data_dir: &Path) -> Vec<(&'static str, Finding, &'static str)> {
         (
             "open files",
             files,
-            "raise it with `ulimit -Hn`, LimitNOFILE in the unit, or that sysctl",
+            "raise it with `ulimit -Hn`, LimitNOFILE in the unit, or the sysctl fs.file-max",
         ),
         (
             "threads",
