@@ -41,7 +41,7 @@ impl Repeat {
             | ["templates"]
             | ["templates", "tags"]
             | ["templates", _, "builds", _] => Self::KeyWithAnswer,
-            ["volumes" | "keys"] => Self::Harmful,
+            ["volumes" | "keys" | "networks"] => Self::Harmful,
             _ => Self::Harmless,
         }
     }

@@ -1,17 +1,16 @@
-//! The routes that make templates from images, and that convert and publish images.
+//! The routes that make templates from images, and that keep, convert and publish images.
 
-use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
+use axum::http::StatusCode;
+use axum::response::Response;
 use coppice_image::Credentials;
-use coppice_library::{Pushed as What, Source};
+use coppice_library::{Progress, Pushed as What, Source};
 use coppice_model::Wanted;
+use coppice_protocol::images::{Image, ImageQuery, PullImage, TagImage};
 use coppice_protocol::storage::{Convert, Converted, Push, Pushed};
 use coppice_protocol::templates::{self, Pull, PullEvent};
 use futures_util::{StreamExt, stream};
@@ -69,14 +68,26 @@ async fn build(Caller { node, owner, .. }: Caller, pull: Pull, source: Source) -
     let size =
         Wanted { cpus: pull.cpu_count, memory_mib: pull.memory_mb, disk_mib: pull.disk_size_mb }
             .or(node.config.library.size);
-    // Only the latest progress is kept, so a slow client does not slow the build.
-    let (latest, mut progress) = watch::channel(None);
+    let (report, progress) = reporter();
+    let work = node.library.pull(&owner, &pull.name, size, pull.image, source, report).await?;
+    Ok(with_progress(progress, async move {
+        Ok(PullEvent::Done(views::alone(&node, &work.await?, views::template).await?.into()))
+    }))
+}
+
+/// Only the latest progress is kept, so a slow client does not slow the work.
+fn reporter() -> (Progress, watch::Receiver<Option<PullEvent>>) {
+    let (latest, progress) = watch::channel(None);
     let report = move |step: &str, done, total| {
         latest.send_replace(Some(PullEvent::Progress { step: step.to_owned(), done, total }));
     };
-    let work =
-        node.library.pull(&owner, &pull.name, size, pull.image, source, Arc::new(report)).await?;
+    (Arc::new(report), progress)
+}
 
+fn with_progress(
+    mut progress: watch::Receiver<Option<PullEvent>>,
+    work: impl Future<Output = Result<PullEvent>> + Send + 'static,
+) -> Response {
     let (events, mut lines) = mpsc::channel(1);
     tokio::spawn(async move {
         let follow = async {
@@ -87,17 +98,45 @@ async fn build(Caller { node, owner, .. }: Caller, pull: Pull, source: Source) -
             }
             std::future::pending().await
         };
-        let work = async { views::alone(&node, &work.await?, views::template).await };
-        let last = match tokio::select! { result = work => result, never = follow => never } {
-            Ok(template) => PullEvent::Done(Box::new(template)),
-            Err(error) => PullEvent::Error(ApiError::from(error).into_body()),
-        };
-        let _ = events.send(Some(last)).await;
+        let last = tokio::select! { result = work => result, never = follow => never };
+        let _ = events.send(Some(last.unwrap_or_else(|it| PullEvent::Error(it.into_body())))).await;
     });
-    let lines = stream::poll_fn(move |cx| lines.poll_recv(cx))
-        .map(|event| Ok::<_, Infallible>(Bytes::from(format!("{}\n", serde_json::json!(event)))));
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines))
-        .into_response())
+    views::lines(stream::poll_fn(move |cx| lines.poll_recv(cx)))
+}
+
+pub(crate) async fn pull(
+    Caller { node, owner, .. }: Caller,
+    Body(pull): Body<PullImage>,
+) -> Response {
+    let ((report, progress), login) = (reporter(), credentials(pull.credentials));
+    with_progress(progress, async move {
+        Ok(PullEvent::Image(
+            node.library.images.pull_named(owner, pull.image, login, report).await?.into(),
+        ))
+    })
+}
+
+pub(crate) async fn list(
+    Caller { node, owner, .. }: Caller,
+    Query(query): Query<ImageQuery>,
+) -> Result<Json<Vec<Image>>> {
+    Ok(Json(node.library.images.list(&owner, query.name.as_deref()).await?))
+}
+
+pub(crate) async fn tag(
+    Caller { node, owner, .. }: Caller,
+    Body(tag): Body<TagImage>,
+) -> Result<Json<Image>> {
+    Ok(Json(node.library.images.tag(owner, tag.image, &tag.name).await?))
+}
+
+pub(crate) async fn remove(
+    Caller { node, owner, .. }: Caller,
+    Query(query): Query<ImageQuery>,
+) -> Result<StatusCode> {
+    let name = query.name.ok_or_else(|| ApiError::invalid("name is missing"))?;
+    node.library.images.remove(owner, name).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn convert(

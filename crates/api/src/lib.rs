@@ -3,6 +3,7 @@
 mod auth;
 mod builds;
 mod cluster;
+mod containers;
 mod dashboard;
 mod error;
 mod extract;
@@ -10,6 +11,7 @@ mod idempotency;
 mod images;
 mod listing;
 mod metrics;
+mod networks;
 mod new_sandbox;
 mod node;
 mod openapi;

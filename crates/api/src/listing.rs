@@ -25,6 +25,8 @@ pub(crate) struct SandboxQuery {
     started_after: Option<Timestamp>,
     template: Option<String>,
     metadata: Option<String>,
+    /// Coppice's own: only containers.
+    containers: Option<bool>,
     limit: Option<u16>,
     next_token: Option<String>,
 }
@@ -148,6 +150,7 @@ async fn selection(caller: &Caller, query: &SandboxQuery) -> Result<Selection> {
         is_paused: states.first().copied().filter(|first| !states.contains(&!first)),
         template_id,
         since: query.started_after,
+        only_containers: query.containers == Some(true),
         ..Selection::all_of(&caller.owner)
     })
 }

@@ -1,14 +1,18 @@
 //! Checks a request for a sandbox. What the node does not do is refused, never ignored.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use axum::http::HeaderMap;
 use coppice_library::StartFrom;
 use coppice_model::ids::digest;
-use coppice_model::{Egress, Idempotency, Ingress, Lifecycle, Wanted};
-use coppice_orchestrator::{Content, Create, Mount};
-use coppice_protocol::api::{AttachedDrive, Network, NewSandbox, StringMap, VolumeMount};
+use coppice_model::{Egress, Idempotency, Ingress, Lifecycle, Wanted, boot_args};
+use coppice_orchestrator::{Content, Create, Mount, OwnDefaults};
+use coppice_protocol::api::{
+    AttachedDrive, Network, NewContainer, NewSandbox, StringMap, VolumeMount,
+};
 use coppice_protocol::envd;
+use coppice_protocol::networks::Join;
 use coppice_protocol::templates::BASE;
 use serde_json::{Value, json};
 
@@ -18,6 +22,8 @@ use crate::{Options, idempotency};
 
 /// For the SDKs, which cannot send `checkpointSeconds`.
 const CHECKPOINT_KEY: &str = "coppice.checkpointSeconds";
+/// Nor `networks`. It has `NETWORK` or `NETWORK:ALIAS`, or several with commas between them.
+const NETWORKS_KEY: &str = "coppice.networks";
 const RETENTION_SECONDS: RangeInclusive<u64> = 3600..=100 * 366 * 86400;
 /// Linux passes a program no variable above 128 KiB, and little more than 2 MiB in all.
 const MAX_VARIABLE: usize = 127 << 10;
@@ -39,6 +45,10 @@ fn check_size(field: &str, map: &StringMap, (most, most_bytes): (usize, usize)) 
              {most_bytes} bytes"
         ),
     )
+}
+
+pub(crate) fn check_metadata(metadata: &StringMap) -> Result<()> {
+    check_size("metadata", metadata, MAX_METADATA)
 }
 
 fn check_length(what: &str, text: &str, most: usize) -> Result<()> {
@@ -67,7 +77,7 @@ pub(crate) fn check(
     }
     check_size("envVars", &env, MAX_ENV)?;
     let metadata = request.metadata.unwrap_or_default();
-    check_size("metadata", &metadata, MAX_METADATA)?;
+    check_metadata(&metadata)?;
     let labelled = metadata.get(CHECKPOINT_KEY).map(|seconds| seconds.parse().unwrap_or(0));
     let checkpoint_seconds = request.checkpoint_seconds.or(labelled);
     ensure(
@@ -87,6 +97,24 @@ pub(crate) fn check(
     // The SDKs send `base` when their caller names no template.
     let labelled = options.image_key.as_ref().and_then(|key| metadata.get(key)).cloned();
     let from = match (request.image, &*request.template_id, labelled) {
+        (label, "", _) if let Some(container) = &request.container => {
+            check_container(container)?;
+            let (id, has_own) = (
+                container.image_id.clone(),
+                request.init.is_some() || request.extra_boot_args.is_some(),
+            );
+            ensure(
+                !has_own && request.credentials.is_none(),
+                "container excludes init, extraBootArgs and credentials",
+            )?;
+            label
+                .iter()
+                .try_for_each(|label| check_length("the image's name", label, MAX_IMAGE))?;
+            StartFrom::Named { label: label.unwrap_or_else(|| id.clone()), id }
+        }
+        _ if request.container.is_some() => {
+            return Err(ApiError::invalid("container excludes templateID"));
+        }
         (Some(image), "", _) | (None, "" | BASE, Some(image)) => {
             check_length("the image's name", &image, MAX_IMAGE)?;
             StartFrom::Image(image, credentials(request.credentials))
@@ -107,19 +135,66 @@ pub(crate) fn check(
         .collect::<Result<_>>()?;
     let mut network = request.network.unwrap_or_default();
     network.allow_internet_access = request.allow_internet_access.or(network.allow_internet_access);
+    let is_container = request.container.is_some();
+    if is_container {
+        // As in Docker, its ports are open only to those who are given them.
+        network.allow_public_traffic.get_or_insert(false);
+    }
+    let join = |text: &str| {
+        let mut names = text.split(':').map(|name| name.trim().to_owned());
+        Join { name: names.next().unwrap_or_default(), aliases: names.collect(), address: None }
+    };
+    let labelled =
+        metadata.get(NETWORKS_KEY).into_iter().flat_map(|list| list.split_terminator(','));
+    let networks = request.networks.into_iter().flatten().chain(labelled.map(join)).collect();
+    let is_path =
+        |path: &String| path.starts_with('/') && path.len() < 4096 && !path.contains('\0');
+    ensure(request.init.iter().all(is_path), "init must be an absolute path, such as /sbin/init")?;
+    let boot_args = request.extra_boot_args.as_deref().map(boot_args::check).transpose()?;
+    let boot_args = boot_args.filter(|args| !args.is_empty());
     Ok(Create {
         from,
         size,
         mounts,
-        timeout: request.timeout.unwrap_or(default_timeout),
+        timeout: request.timeout.unwrap_or(if is_container { u32::MAX } else { default_timeout }),
         metadata,
         env,
         policy,
         ingress: take_ingress(&mut network)?,
         egress: check_egress(network)?,
         idempotency,
-        reboot: request.memory == Some(false),
+        reboot: request.memory == Some(false) || boot_args.is_some(),
+        networks,
+        container: request.container,
+        defaults: OwnDefaults {
+            init: request.init,
+            boot_args,
+            extension_params: request.custom_extension_params,
+        },
     })
+}
+
+fn check_container(container: &NewContainer) -> Result<()> {
+    let main = &container.main;
+    if let Some(field) = main.other.keys().next() {
+        return Err(ApiError::invalid(format!("unknown field `container.{field:.64}`")));
+    }
+    ensure(main.command.first().is_some_and(|it| !it.is_empty()), "no command specified")?;
+    let is_word = |text: &String| {
+        (1..=253).contains(&text.len()) && text.bytes().all(|it| it.is_ascii_graphic())
+    };
+    ensure(
+        main.hostname.iter().all(|it| is_word(it) && it.len() <= 64),
+        "a host name is one word of up to 64 characters",
+    )?;
+    let is_line =
+        |(address, name): &(String, String)| address.parse::<IpAddr>().is_ok() && is_word(name);
+    ensure(main.hosts.iter().all(is_line), "each of a container's hosts is an address and a name")?;
+    let paths = main.tmpfs.keys().chain(&main.binds).chain(&main.folders).chain(&container.workdir);
+    match paths.into_iter().find(|path| !path.starts_with('/')) {
+        Some(path) => Err(ApiError::invalid(format!("the path `{path:.200}` must be absolute"))),
+        None => Ok(()),
+    }
 }
 
 /// On a node with no classes, `size` is a label like any other.

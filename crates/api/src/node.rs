@@ -3,9 +3,10 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use coppice_cluster::Report;
 use coppice_model::{Elsewhere, Error};
 use coppice_protocol::api::{Drained, NodeInfo};
-use coppice_protocol::cluster::{Drain, Member};
+use coppice_protocol::cluster::{Drain, Member, NodeState};
 use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::storage::{Collect, Collected, NodeStorage};
@@ -16,12 +17,18 @@ use crate::error::{ApiError, Result};
 use crate::extract::{Body, Id};
 use crate::{Api, Cluster};
 
+/// The name of a node that is in no cluster.
+const ALONE: &str = "local";
+
 pub(crate) async fn info(Caller { node, options, .. }: Caller) -> Json<NodeInfo> {
     Json(NodeInfo {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         engine: node.config.engine.to_string(),
         block: node.config.block.to_string(),
         domain: options.domain.clone(),
+        architecture: coppice_protocol::templates::architecture().into(),
+        cpu_count: node.store.tasks.cores,
+        memory_mb: coppice_model::host_mib(),
     })
 }
 
@@ -58,12 +65,21 @@ fn cluster(api: &Api) -> Result<&Cluster> {
         .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "this node is in no cluster"))
 }
 
+/// All, or the one with this name. A node by itself is its own only member.
+async fn find_members(api: &Api, id: Option<&str>) -> Result<Vec<Member>> {
+    if let Some(cluster) = &api.cluster {
+        return Ok(cluster.front.members(id).await?);
+    }
+    let own = Report::of(&api.node.sandboxes).into_member(ALONE.into(), NodeState::Ready);
+    Ok(id.is_none_or(|id| id == ALONE).then_some(own).into_iter().collect())
+}
+
 pub(crate) async fn members(Operator(api): Operator) -> Result<Json<Vec<Member>>> {
-    Ok(Json(cluster(&api)?.front.members(None).await?))
+    Ok(Json(find_members(&api, None).await?))
 }
 
 pub(crate) async fn member(Operator(api): Operator, Id(id): Id) -> Result<Json<Member>> {
-    let found = cluster(&api)?.front.members(Some(&id)).await?.pop();
+    let found = find_members(&api, Some(&id)).await?.pop();
     Ok(Json(found.ok_or(coppice_cluster::RoutingError::NoSuchNode(id))?))
 }
 

@@ -19,12 +19,18 @@ use serde_json::json;
 use crate::error::{ApiError, Result};
 use crate::extract::boxed;
 use crate::same_secret;
-use crate::target::{By, Target, file_query, signed_by};
+use crate::target::{By, Target, below_prefix, file_query, signed_by};
 
 const NOT_FOUND: &str = "The sandbox was not found";
 const PORT_CLOSED: &str = "The sandbox is running but port is not open";
 
-pub(crate) async fn forward(node: &Node, (by, target): Target, request: Request) -> Response {
+pub(crate) async fn forward(node: &Node, (by, target): Target, mut request: Request) -> Response {
+    let whole = request.uri().path_and_query().map_or("", |it| it.as_str());
+    if let Some(rest) = below_prefix(whole).filter(|_| by != By::Host)
+        && let Ok(uri) = format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).parse()
+    {
+        *request.uri_mut() = uri;
+    }
     let (id, port) = match target {
         Ok(target) => target,
         Err(error) => return error.into_response(),
@@ -62,7 +68,8 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
         admit(&status.record.ingress, port, request.headers_mut())?;
     }
     // envd checks its token itself, but it cannot before it is resumed.
-    let may_resume = status.record.policy.auto_resume && !status.record.is_hibernated();
+    let resumes = status.record.policy.auto_resume || status.record.container.is_some();
+    let may_resume = resumes && !status.record.is_hibernated();
     if port == envd::PORT && status.link.is_none() && may_resume {
         let token = request.headers().get(envd::TOKEN_HEADER);
         let has_token =

@@ -5,16 +5,18 @@ use std::sync::{Arc, OnceLock};
 use axum::http::{Method, StatusCode, Uri};
 use axum::{Json, Router};
 use coppice_protocol::api::{
-    Connect, Drained, Fork, Forked, Killed, Network, NewSandbox, NewSnapshot, NodeInfo, Pause,
-    Refresh, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
+    Connect, Drained, Fork, Forked, JsonMap, Killed, Network, NewSandbox, NewSnapshot, NodeInfo,
+    Pause, Refresh, Rename, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
 };
 use coppice_protocol::builds::{
     AssignTags, BuildInfo, BuildStatus, NewBuild, RemoveTags, Reserved, StartBuild, Tag, Tagged,
     UploadLink,
 };
 use coppice_protocol::cluster::{Drain, Member};
+use coppice_protocol::images::{Commit, Image, ImageQuery, PullImage, TagImage};
 use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::memory::NodeMemory;
+use coppice_protocol::networks::{NewNetwork, PrivateNetwork, SetNetworks};
 use coppice_protocol::records::{Logs, Metric, Report, Summary};
 use coppice_protocol::storage::{
     Collect, Collected, Convert, Converted, NodeStorage, Push, Pushed,
@@ -29,14 +31,15 @@ use crate::error::ApiError;
 use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
 use crate::{
-    Api, builds, dashboard, idempotency, images, metrics, node, records, sandboxes, templates,
-    traffic, volumes,
+    Api, builds, containers, dashboard, idempotency, images, metrics, networks, node, records,
+    sandboxes, templates, traffic, volumes,
 };
 
 pub(crate) fn router(api: Api) -> Router {
     let mut routes = Routes::new();
     for add in [
         sandbox_routes,
+        container_routes,
         record_routes,
         template_routes,
         volume_routes,
@@ -89,6 +92,26 @@ fn sandbox_routes(r: &mut Routes) {
     r.add("POST /sandboxes/{id}/rollback", sandboxes::rollback, "Go back to a snapshot").body::<Rollback>().gives::<Sandbox>(200);
     r.add("GET /sandboxes/{id}/tcp/{port}", sandboxes::tunnel, "With `Upgrade: tcp`, a byte stream to a port").ends(101);
     r.add("GET /snapshots", listing::snapshots, "List snapshots").query::<TemplateQuery>().gives::<Vec<SnapshotInfo>>(200);
+    r.add("GET /snapshots/{id}", templates::snapshot, "Describe a snapshot").gives::<SnapshotInfo>(200);
+    r.add("GET /sandboxes/{id}/custom-extension-params", sandboxes::params, "Its parameters for the hooks").gives::<JsonMap>(200);
+    r.add("PATCH /sandboxes/{id}/custom-extension-params", sandboxes::patch_params, "Change those").body::<JsonMap>().gives::<JsonMap>(200);
+    r.add("PUT /sandboxes/{id}/networks", networks::set, "Replace the private networks that it has joined").body::<SetNetworks>().ends(204);
+    r.add("POST /networks", networks::create, "Create a private network").body::<NewNetwork>().gives::<PrivateNetwork>(201);
+    r.add("GET /networks", networks::list, "List private networks").gives::<Vec<PrivateNetwork>>(200);
+    r.add("GET /networks/{id}", networks::info, "Describe one").gives::<PrivateNetwork>(200);
+    r.add("DELETE /networks/{id}", networks::remove, "Remove one").ends(204);
+}
+
+#[rustfmt::skip]
+fn container_routes(r: &mut Routes) {
+    r.add("GET /containers/{id}", containers::find, "Find a container by its name").gives::<SandboxInfo>(200);
+    r.add("GET /sandboxes/{id}/watch", containers::follow, "Describe a sandbox at each change, a line each time").ends(200);
+    r.add("POST /sandboxes/{id}/rename", containers::rename, "Rename a container").body::<Rename>().ends(204);
+    r.add("POST /sandboxes/{id}/commit", containers::commit, "Make an image of a container").body::<Commit>().gives::<Image>(201);
+    r.add("GET /images", images::list, "List the key's images, or find one").query::<ImageQuery>().gives::<Vec<Image>>(200);
+    r.add("POST /images/pull", images::pull, "Keep a registry's image").body::<PullImage>().ends(200);
+    r.add("POST /images/tag", images::tag, "Give an image another name").body::<TagImage>().gives::<Image>(200);
+    r.add("DELETE /images", images::remove, "Remove an image's name").query::<ImageQuery>().ends(204);
 }
 
 #[rustfmt::skip]
@@ -150,7 +173,7 @@ fn volume_routes(r: &mut Routes) {
 fn node_routes(r: &mut Routes) {
     r.add("GET /health", async || Json(json!({"status": "ok"})), "Is the node up").keyless(None).gives::<Value>(200);
     r.add("GET /ready", node::ready, "Does it take new sandboxes").keyless(None).gives::<Value>(200);
-    r.add("GET /nodes", node::members, "List a cluster's nodes").gives::<Vec<Member>>(200);
+    r.add("GET /nodes", node::members, "List the nodes").gives::<Vec<Member>>(200);
     r.add("GET /nodes/{id}", node::member, "Describe one of them").gives::<Member>(200);
     r.add("POST /nodes/{id}/drain", node::vacate, "Empty it, and stop it").body::<Drain>().gives::<Drained>(200);
     r.add("GET /node", node::info, "Describe the node").gives::<NodeInfo>(200);

@@ -7,8 +7,8 @@ use axum::response::IntoResponse;
 use coppice_model::{Error, Page, Selection, Wanted};
 use coppice_orchestrator::{Command, Resume};
 use coppice_protocol::api::{
-    Connect, Fork, Forked, Killed, Network, NewSandbox, NewSnapshot, Pause, Refresh, Rollback,
-    Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
+    AGENTENV_ID_HEADER, Connect, Fork, Forked, JsonMap, Killed, Network, NewSandbox, NewSnapshot,
+    Pause, Refresh, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
 };
 use futures_util::{StreamExt, stream};
 use hyper_util::rt::TokioIo;
@@ -32,10 +32,14 @@ pub(crate) async fn create<const TIMEOUT: u32>(
     Caller { node, owner, options }: Caller,
     headers: HeaderMap,
     Body(request): Body<NewSandbox>,
-) -> Answer<Sandbox> {
+) -> Result<impl IntoResponse> {
     let create = new_sandbox::check(request, &headers, &options, TIMEOUT)?;
     let record = node.sandboxes.create(&owner, create).await?;
-    Ok((StatusCode::CREATED, Json(views::sandbox(&record, &options))))
+    Ok((
+        StatusCode::CREATED,
+        [(AGENTENV_ID_HEADER, record.id.clone())],
+        Json(views::sandbox(&record, &options)),
+    ))
 }
 
 pub(crate) async fn info(
@@ -43,10 +47,9 @@ pub(crate) async fn info(
     Id(id): Id,
 ) -> Result<Json<SandboxInfo>> {
     let record = node.sandboxes.info(&owner, &id)?;
-    let envd_access_token = Some(record.access_token.clone());
     let paused = record.is_paused().then_some(&record.manifest);
     let safety = node.store.safety(paused.into_iter().collect()).await?;
-    Ok(Json(SandboxInfo { envd_access_token, ..views::listed(&record, &options, Some(&safety)) }))
+    Ok(Json(views::with_token(&record, &options, Some(&safety))))
 }
 
 pub(crate) async fn kill(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<StatusCode> {
@@ -101,6 +104,7 @@ pub(crate) async fn connect(
         timeout: request.timeout.unwrap_or(DEFAULT_TIMEOUT),
         reboot: request.memory == Some(false),
         auto_pause: request.auto_pause,
+        is_visit: false,
     };
     let (record, resumed) = node.sandboxes.connect(&owner, &id, resume).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
@@ -132,6 +136,22 @@ pub(crate) async fn set_network(
     let egress = new_sandbox::check_egress(network)?;
     node.sandboxes.command(&owner, &id, Command::SetEgress(egress)).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn params(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+) -> Result<Json<JsonMap>> {
+    Ok(Json(node.sandboxes.info(&owner, &id)?.extension_params.clone().unwrap_or_default()))
+}
+
+pub(crate) async fn patch_params(
+    caller: Caller,
+    id: Id,
+    Body(patch): Body<JsonMap>,
+) -> Result<Json<JsonMap>> {
+    caller.node.sandboxes.command(&caller.owner, &id.0, Command::PatchParams(patch)).await?;
+    params(caller, id).await
 }
 
 pub(crate) async fn tunnel(

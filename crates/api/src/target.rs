@@ -3,7 +3,9 @@
 use axum::extract::{Query, Request};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use coppice_orchestrator::Node;
-use coppice_protocol::api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
+use coppice_protocol::api::{
+    AGENTENV_ID_HEADER, AGENTENV_PORT_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER,
+};
 use coppice_protocol::envd;
 use coppice_protocol::envd::files::{self, Operation};
 
@@ -12,6 +14,9 @@ use crate::same_secret;
 
 /// Shorter than any sandbox's ID, and longer than the `node` in a host name like `1-node`.
 const MIN_ID_IN_HOST: usize = 16;
+
+const ID_HEADERS: [&str; 2] = [SANDBOX_ID_HEADER, AGENTENV_ID_HEADER];
+const PORT_HEADERS: [&str; 2] = [SANDBOX_PORT_HEADER, AGENTENV_PORT_HEADER];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum By {
@@ -27,8 +32,10 @@ pub(crate) fn of<'a>(
     node: &'a Node,
     request: &Request,
 ) -> impl Future<Output = Option<Target>> + use<'a> {
-    let named = named(request.headers());
-    let is_signed = named.is_none() && request.uri().path() == files::ROUTE;
+    let (named, inner) = (named(request.headers()), below_prefix(request.uri().path()));
+    let is_signed = named.is_none() && inner.unwrap_or(request.uri().path()) == files::ROUTE;
+    // It is no route of the control plane, so the answer says what is missing.
+    let named = named.or_else(|| inner.map(|_| (By::Headers, by_headers(request.headers()))));
     let signature = is_signed.then(|| file_query(request).signature.map(|_| signed_by(request)));
     async move {
         match signature {
@@ -40,11 +47,16 @@ pub(crate) fn of<'a>(
     }
 }
 
+/// What follows `/proxy` in a path that starts so, as AgentENV's clients' do.
+pub(crate) fn below_prefix(path: &str) -> Option<&str> {
+    path.strip_prefix("/proxy").filter(|rest| rest.is_empty() || rest.starts_with(['/', '?']))
+}
+
 /// The host name comes first, so that a sandbox's page cannot load another's into its origin.
 pub(crate) fn named(headers: &HeaderMap) -> Option<Target> {
     if let Some(target) = by_host(headers) {
         Some((By::Host, Ok(target)))
-    } else if headers.contains_key(SANDBOX_ID_HEADER) || headers.contains_key(SANDBOX_PORT_HEADER) {
+    } else if ID_HEADERS.iter().chain(&PORT_HEADERS).any(|name| headers.contains_key(*name)) {
         Some((By::Headers, by_headers(headers)))
     } else {
         None
@@ -63,12 +75,11 @@ fn by_host(headers: &HeaderMap) -> Option<(String, u16)> {
 }
 
 fn by_headers(headers: &HeaderMap) -> Result<(String, u16)> {
-    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    let id = text(SANDBOX_ID_HEADER).filter(|id| is_id(id));
+    let text = |names: [&str; 2]| names.iter().find_map(|name| headers.get(*name))?.to_str().ok();
+    let id = text(ID_HEADERS).filter(|id| is_id(id));
     let id =
         id.ok_or_else(|| ApiError::invalid("the header E2b-Sandbox-Id must be a sandbox ID"))?;
-    let port =
-        text(SANDBOX_PORT_HEADER).and_then(|port| port.parse().ok()).filter(|&port| port != 0);
+    let port = text(PORT_HEADERS).and_then(|port| port.parse().ok()).filter(|&port| port != 0);
     let port =
         port.ok_or_else(|| ApiError::invalid("the header E2b-Sandbox-Port must be a port"))?;
     Ok((id.to_owned(), port))

@@ -84,3 +84,17 @@ pub(crate) async fn remove_tags(
     node.library.templates.remove_tags(&owner, &request.name, &request.tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }
+
+pub(crate) async fn snapshot(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+) -> Result<Json<coppice_protocol::api::SnapshotInfo>> {
+    let found = node.library.templates.look_up(&owner, &id).await?;
+    if found.source.is_none() {
+        return Err(coppice_model::Error::NotFound(format!(
+            "`{id}` is a template, and no snapshot"
+        ))
+        .into());
+    }
+    Ok(Json(views::alone(&node, &found, views::snapshot).await?))
+}

@@ -1,5 +1,10 @@
 //! Records as clients see them.
 
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use coppice_library::Template;
 use coppice_model::{Record, Result};
 use coppice_orchestrator::Node;
@@ -10,7 +15,9 @@ use coppice_protocol::api::{
 use coppice_protocol::templates::BASE;
 use coppice_protocol::{envd, templates};
 use coppice_store::Safety;
+use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
+use serde::Serialize;
 
 use crate::Options;
 
@@ -31,6 +38,23 @@ pub(crate) fn sandbox(record: &Record, options: &Options) -> Sandbox {
         memory_mb: record.manifest.machine.memory_mib,
         node_id: record.node.clone(),
         image_digest: record.manifest.image_digest.clone(),
+    }
+}
+
+/// A stream of JSON values, one a line.
+pub(crate) fn lines(values: impl Stream<Item = impl Serialize> + Send + 'static) -> Response {
+    let lines = values.map(|value| Ok::<_, Infallible>(format!("{}\n", serde_json::json!(value))));
+    ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
+}
+
+pub(crate) fn with_token(
+    record: &Record,
+    options: &Options,
+    safety: Option<&Safety>,
+) -> SandboxInfo {
+    SandboxInfo {
+        envd_access_token: Some(record.access_token.clone()),
+        ..listed(record, options, safety)
     }
 }
 
@@ -80,6 +104,8 @@ pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>
         recovered_from: record.recovered_from,
         image_digest: manifest.image_digest.clone(),
         unresponsive_since: record.unresponsive_since(),
+        networks: record.networks.clone(),
+        container: record.container.as_deref().cloned(),
     }
 }
 

@@ -34,14 +34,20 @@ pub(crate) struct ContentError {
 }
 
 fn view(volume: coppice_library::Volume) -> Volume {
-    Volume { volume_id: volume.id, name: volume.name, token: Some(volume.token) }
+    Volume {
+        volume_id: volume.id,
+        name: volume.name,
+        token: Some(volume.token),
+        metadata: volume.metadata,
+    }
 }
 
 pub(crate) async fn create(
     Caller { node, owner, .. }: Caller,
     Body(new): Body<NewVolume>,
 ) -> Result<(StatusCode, Json<Volume>)> {
-    let volume = node.library.volumes.create(&owner, new.name, new.size_mb).await?;
+    crate::new_sandbox::check_metadata(&new.metadata)?;
+    let volume = node.library.volumes.create(&owner, new).await?;
     Ok((StatusCode::CREATED, Json(view(volume))))
 }
 

@@ -57,7 +57,7 @@ impl Run<'_> {
 
         let ours = wake_ups(&vmms).await;
         self.coppice.tidy().await?;
-        let stock = self.bare.boot(self.node.hypervisor.launcher.host.boot("")).await?;
+        let stock = self.bare.boot(self.node.hypervisor.launcher.host.boot(String::new())).await?;
         stock.run("true").await?;
         sleep(SETTLE).await;
         let theirs = wake_ups(&[stock.vm.meter()]).await;

@@ -10,6 +10,7 @@ mod cluster;
 mod cpu;
 mod create;
 mod crowd;
+mod docker;
 mod headline;
 mod host;
 mod lifecycle;
@@ -160,6 +161,7 @@ impl Run<'_> {
             Group::Create => self.create().await,
             Group::FirstStart => self.first_start().await,
             Group::FirstStartPool => self.first_start_from_pool().await,
+            Group::Docker => self.docker().await,
             Group::Pool => self.pool().await,
             Group::Burst => self.burst().await,
             Group::Resume => self.resume().await,

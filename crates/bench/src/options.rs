@@ -19,7 +19,7 @@ pub struct Options {
     /// How many work before they idle, for `sharing` and `overcommit`
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) working: u32,
-    /// How many idle, for `cpu` and `crowd`
+    /// How many idle, for `cpu`, `crowd` and `docker`
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) idle: u32,
     /// How many stand-ins are alive in `own`
@@ -57,6 +57,8 @@ pub(crate) enum Group {
     FirstStart,
     /// The same when a generic guest is warm
     FirstStartPool,
+    /// Containers through Docker's API, beside sandboxes: a start, an exec, and idle memory
+    Docker,
     /// The node's own cost, with a stand-in for the VMM that runs no guest
     Own,
     /// 50 creates and commands at once
@@ -143,7 +145,9 @@ impl Group {
     pub(crate) fn lacks(self) -> Option<&'static str> {
         let needed: &[_] = match self {
             Self::Own => return (!Path::new("/dev/kvm").exists()).then_some("/dev/kvm"),
-            Self::FirstStart | Self::FirstStartPool | Self::ImageMemory => &["docker-registry"],
+            Self::FirstStart | Self::FirstStartPool | Self::ImageMemory | Self::Docker => {
+                &["docker-registry"]
+            }
             Self::Images => &["docker-registry", "skopeo", "umoci"],
             Self::Restore | Self::Base | Self::Cache => {
                 &["docker-registry", "skopeo", "umoci", "minio"]

@@ -15,6 +15,7 @@ mod notices;
 mod postgres;
 mod query;
 mod requests;
+mod resources;
 mod sandboxes;
 mod settings;
 mod sqlite;
@@ -27,6 +28,7 @@ pub use histories::{EventRow, HistoryRow};
 pub use keys::KeyRow;
 pub use notices::NoticeRow;
 pub use query::{Interceptor, Statement};
+pub use resources::Kind;
 pub use sandboxes::SandboxRow;
 pub use templates::{Cursor, Filter, TemplateKey, TemplateRow, Usage};
 

@@ -13,8 +13,11 @@ use crate::{Error, Result};
 const FIRST_FORMAT: u32 = 3;
 /// The script that makes [`FIRST_FORMAT`], and then one for each later format. The database's
 /// `user_version` is its format, or 0 while it is empty.
-const MIGRATIONS: &[&str] =
-    &[include_str!("../migrations/3.sql"), include_str!("../migrations/4.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/3.sql"),
+    include_str!("../migrations/4.sql"),
+    include_str!("../migrations/5.sql"),
+];
 
 pub(crate) struct Sqlite {
     pub(crate) db: Mutex<SqliteConnection>,

@@ -2,6 +2,7 @@
 
 mod commands;
 mod exit;
+#[cfg(target_os = "linux")]
 mod node;
 mod output;
 mod pipe;
@@ -24,6 +25,7 @@ pub const DEFAULT_DATA_DIR: &str = "/var/lib/coppice";
 #[command(name = "coppice", version)]
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Cli {
+    #[cfg(target_os = "linux")]
     #[command(flatten)]
     Node(node::Command),
     #[command(flatten)]
@@ -32,12 +34,14 @@ enum Cli {
 
 fn main() -> ExitCode {
     // Parse again only if a file of settings is named: flags such as --env-file may read a pipe.
-    let given = Cli::command().get_matches();
-    let matches = match node::with_file_defaults(Cli::command, &given) {
-        Ok(merged) => merged.map_or(given, clap::Command::get_matches),
+    let matches = Cli::command().get_matches();
+    #[cfg(target_os = "linux")]
+    let matches = match node::with_file_defaults(Cli::command, &matches) {
+        Ok(merged) => merged.map_or(matches, clap::Command::get_matches),
         Err(error) => return exit::report(&error, 1),
     };
     match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+        #[cfg(target_os = "linux")]
         Cli::Node(command) => node::run(command).unwrap_or_else(|error| exit::report(&error, 1)),
         Cli::Client(command) => {
             let failure = command.failure_status();

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::io::{IsTerminal, Write, stderr};
 use std::time::Duration;
 
-use coppice_assets::Progress;
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
@@ -37,10 +36,9 @@ impl Bar {
             bar.finish_and_clear();
         }
     }
-}
 
-impl Progress for Bar {
-    fn progress(&self, step: &str, done: u64, total: u64) {
+    /// `done` of `total` bytes of `step`. A `total` of 0 means that it is not known.
+    pub fn progress(&self, step: &str, done: u64, total: u64) {
         let mut state = self.state.lock();
         if !stderr().is_terminal() {
             if !self.terminal_only && state.printed.insert(step.into()) {
@@ -65,6 +63,13 @@ impl Progress for Bar {
             bar.set_length(total);
         }
         bar.set_position(done);
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl coppice_assets::Progress for Bar {
+    fn progress(&self, step: &str, done: u64, total: u64) {
+        self.progress(step, done, total);
     }
 }
 

@@ -42,7 +42,7 @@ pub async fn run(envd: &Envd, command: &Command, signals: &mut Signals) -> Resul
     };
     drop(raw);
     match outcome {
-        Ok(end) => Ok(exit::of_command(&end)),
+        Ok(end) => Ok(end.shell_status()),
         Err(error) if error.downcast_ref().is_some_and(Error::is_deadline) => {
             exit::print_error(&error);
             Ok(exit::TIMED_OUT)

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_client::Client;
-use coppice_store::DataDir;
+use coppice_protocol::paths::{KEY_FILE, URL_FILE};
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";
@@ -47,8 +47,7 @@ impl Target {
     pub fn find(&self, login: impl FnOnce() -> Result<Option<Login>>) -> Result<Found> {
         let [url, key] = [&self.url, &self.api_key].map(|v| v.as_deref().filter(|v| !v.is_empty()));
         let login = if url.is_some() && key.is_some() { None } else { login()? };
-        let local_url =
-            line(&self.data_dir.join(DataDir::URL_FILE)).unwrap_or_else(|_| DEFAULT_URL.into());
+        let local_url = line(&self.data_dir.join(URL_FILE)).unwrap_or_else(|_| DEFAULT_URL.into());
         let url = url.or(login.as_ref().map(|login| login.url.as_str())).unwrap_or(&local_url);
         let url = url.trim_end_matches('/').to_owned();
 
@@ -58,9 +57,7 @@ impl Target {
         let key = match (key, login) {
             (Some(key), _) => Ok(key.into()),
             (None, Some(login)) if is_target(&login.url) => Ok(login.api_key),
-            _ if is_target(&local_url) => {
-                line(&self.data_dir.join(DataDir::KEY_FILE)).context(missing)
-            }
+            _ if is_target(&local_url) => line(&self.data_dir.join(KEY_FILE)).context(missing),
             _ => Err(anyhow!(missing)),
         };
         Ok(Found { url, key })

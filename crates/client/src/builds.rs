@@ -1,9 +1,15 @@
 //! The routes that build templates.
 
-use coppice_protocol::builds::{BuildStatus, NewBuild, Reserved, StartBuild, UploadLink};
+use std::time::Duration;
+
+use coppice_protocol::builds::{
+    BuildLog, BuildState, BuildStatus, NewBuild, Reserved, StartBuild, UploadLink,
+};
 use reqwest::{Body, Method, RequestBuilder};
 
 use crate::{Client, Result};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 impl Client {
     pub async fn reserve_build(&self, new: &NewBuild) -> Result<Reserved> {
@@ -31,9 +37,29 @@ impl Client {
     }
 
     /// With the log entries from `offset` on.
-    pub async fn build_status(&self, build: &Reserved, offset: usize) -> Result<BuildStatus> {
+    async fn build_status(&self, build: &Reserved, offset: usize) -> Result<BuildStatus> {
         let path = ["templates", &build.template_id, "builds", &build.build_id, "status"];
         self.node.call(self.get(&path).query(&[("logsOffset", offset)])).await
+    }
+
+    /// Hands each line of a build's log to `show`, and returns how the build ended.
+    pub async fn follow_build(
+        &self,
+        build: &Reserved,
+        mut show: impl FnMut(&BuildLog),
+    ) -> Result<BuildStatus> {
+        let mut offset = 0;
+        loop {
+            let status = self.build_status(build, offset).await?;
+            offset += status.log_entries.len();
+            // That line is the start of the status's reason.
+            status.log_entries.iter().filter(|entry| entry.level != "error").for_each(&mut show);
+            match status.status {
+                _ if !status.log_entries.is_empty() => {}
+                BuildState::Ready | BuildState::Error => return Ok(status),
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
     }
 
     fn on_build(&self, method: Method, build: &Reserved) -> RequestBuilder {

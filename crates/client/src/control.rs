@@ -30,6 +30,8 @@ pub struct SandboxFilter {
     /// Every pair must match.
     #[serde(serialize_with = "encode_metadata", skip_serializing_if = "StringMap::is_empty")]
     pub metadata: StringMap,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub containers: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]

@@ -7,7 +7,7 @@ use coppice_protocol::api::StringMap;
 use coppice_protocol::envd::connect::{self, Decoder, Frame};
 use coppice_protocol::envd::filesystem::{Entry, EntryResponse, PathRequest};
 use coppice_protocol::envd::process::{
-    Config, End, Event, EventResponse, Input, Output, Pty, SelectRequest, Selector,
+    Config, End, Event, EventResponse, Exec, Input, Output, Pty, SelectRequest, Selector,
     SendInputRequest, SendSignalRequest, Signal, Size, StartRequest, UpdateRequest,
 };
 use coppice_protocol::envd::{Empty, files};
@@ -24,7 +24,7 @@ const FILESYSTEM: &str = "filesystem.Filesystem";
 /// Clones share their connections.
 #[derive(Clone, Debug)]
 pub struct Envd {
-    transport: Transport,
+    pub(crate) transport: Transport,
     user: Option<String>,
 }
 
@@ -40,6 +40,7 @@ pub struct Command {
     pub pty: Option<Size>,
     /// Kills it after this long, which shows as [`crate::Error::is_deadline`].
     pub timeout: Option<Duration>,
+    pub exec: Option<Exec>,
 }
 
 impl Command {
@@ -86,19 +87,33 @@ impl Envd {
     }
 
     pub async fn start(&self, command: &Command) -> Result<Process> {
-        let Command { program, args, env, cwd, stdin, pty, timeout } = command.clone();
+        let Command { program, args, env, cwd, stdin, pty, timeout, exec } = command.clone();
         let start = StartRequest {
             process: Config { cmd: program, args, envs: env, cwd },
             pty: pty.map(|size| Pty { size }),
             tag: None,
             stdin: Some(stdin),
+            exec,
         };
         let mut request = self.rpc(PROCESS, "Start");
         if let Some(timeout) = timeout {
             request = request.header(connect::TIMEOUT_HEADER, timeout.as_millis().to_string());
         }
+        self.subscribe(request, &start).await
+    }
+
+    /// Goes on with a command's output from where an earlier stream broke.
+    pub async fn reattach(&self, pid: u32) -> Result<Process> {
+        self.subscribe(self.rpc(PROCESS, "Connect"), &SelectRequest { process: pid.into() }).await
+    }
+
+    async fn subscribe(
+        &self,
+        request: RequestBuilder,
+        message: &impl Serialize,
+    ) -> Result<Process> {
         let request = request.header(CONTENT_TYPE, connect::STREAM_TYPE);
-        let response = self.transport.send(request.body(connect::encode(&start))).await?;
+        let response = self.transport.send(request.body(connect::encode(message))).await?;
         let transport = self.transport.clone();
         let mut process =
             Process { pid: 0, transport, response, frames: Decoder::default(), end: None };
@@ -108,20 +123,20 @@ impl Envd {
         }
     }
 
-    pub async fn send_input(&self, pid: u32, input: Input) -> Result<()> {
-        self.tell("SendInput", &SendInputRequest { process: Selector::Pid(pid), input }).await
+    pub async fn send_input(&self, process: impl Into<Selector>, input: Input) -> Result<()> {
+        self.tell("SendInput", &SendInputRequest { process: process.into(), input }).await
     }
 
-    pub async fn close_stdin(&self, pid: u32) -> Result<()> {
-        self.tell("CloseStdin", &SelectRequest { process: Selector::Pid(pid) }).await
+    pub async fn close_stdin(&self, process: impl Into<Selector>) -> Result<()> {
+        self.tell("CloseStdin", &SelectRequest { process: process.into() }).await
     }
 
     pub async fn signal(&self, pid: u32, signal: Signal) -> Result<()> {
         self.tell("SendSignal", &SendSignalRequest { process: Selector::Pid(pid), signal }).await
     }
 
-    pub async fn resize(&self, pid: u32, size: Size) -> Result<()> {
-        self.tell("Update", &UpdateRequest { process: Selector::Pid(pid), pty: Some(Pty { size }) })
+    pub async fn resize(&self, process: impl Into<Selector>, size: Size) -> Result<()> {
+        self.tell("Update", &UpdateRequest { process: process.into(), pty: Some(Pty { size }) })
             .await
     }
 
@@ -147,7 +162,11 @@ impl Envd {
     }
 
     pub async fn download(&self, path: &str) -> Result<Download> {
-        let response = self.transport.send(self.file(Method::GET, path)).await?;
+        self.stream(self.file(Method::GET, path)).await
+    }
+
+    pub(crate) async fn stream(&self, request: RequestBuilder) -> Result<Download> {
+        let response = self.transport.send(request).await?;
         Ok(Download { transport: self.transport.clone(), response })
     }
 
@@ -230,7 +249,7 @@ impl Process {
     }
 }
 
-/// The content of a file, as it arrives.
+/// The content of a file, a tar or a log, as it arrives.
 #[derive(Debug)]
 pub struct Download {
     transport: Transport,

@@ -1,10 +1,14 @@
 //! A typed client for a Coppice node ([`Client`]) and for the envd of a sandbox ([`Envd`]).
 
 mod builds;
+mod containers;
 mod control;
 mod duplex;
 mod envd;
 mod error;
+mod forward;
+mod lines;
+mod main_process;
 mod pull;
 mod storage;
 mod transport;
@@ -12,4 +16,5 @@ mod transport;
 pub use control::{Client, SandboxFilter, SnapshotFilter};
 pub use envd::{Command, Download, Envd, Finished, Process, ProcessEvent};
 pub use error::{Error, Result};
+pub use lines::Lines;
 pub use reqwest::Body;

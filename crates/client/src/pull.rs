@@ -1,10 +1,10 @@
-//! Making templates from images. The node answers with a stream of events, one a line.
+//! Pulling images, and making templates of them. The node answers with a stream of events, one a line.
 
-use coppice_protocol::envd::connect::MAX_MESSAGE;
+use coppice_protocol::images::{Image, PullImage};
 use coppice_protocol::templates::{Pull, PullEvent, Template};
 use reqwest::{Body, Method, Response};
 
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Lines, Result};
 
 impl Client {
     /// Has the node pull from a registry. `progress` gets a step, and bytes done and in all.
@@ -29,28 +29,49 @@ impl Client {
         self.follow(self.node.send_duplex(request.query(&query).body(image)).await?, progress).await
     }
 
+    /// Has the node keep a registry's image among the key's named images.
+    pub async fn pull_image(
+        &self,
+        pull: &PullImage,
+        progress: impl FnMut(&str, u64, u64),
+    ) -> Result<Image> {
+        match self
+            .last_event(self.node.send(self.post(&["images", "pull"], pull)).await?, progress)
+            .await?
+        {
+            PullEvent::Image(image) => Ok(*image),
+            _ => Err(self.node.malformed("it has no image")),
+        }
+    }
+
     async fn follow(
         &self,
-        mut response: Response,
-        mut progress: impl FnMut(&str, u64, u64),
+        response: Response,
+        progress: impl FnMut(&str, u64, u64),
     ) -> Result<Template> {
-        let mut line = Vec::new();
-        while let Some(chunk) = self.node.chunk(&mut response).await? {
-            for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
-                line.extend_from_slice(piece);
-                if !line.ends_with(b"\n") && line.len() <= MAX_MESSAGE {
-                    continue;
+        match self.last_event(response, progress).await? {
+            PullEvent::Done(template) => Ok(*template),
+            _ => Err(self.node.malformed("it has no template")),
+        }
+    }
+
+    async fn last_event(
+        &self,
+        response: Response,
+        mut progress: impl FnMut(&str, u64, u64),
+    ) -> Result<PullEvent> {
+        let mut events = Lines::new(&self.node, response);
+        loop {
+            match events.next().await? {
+                Some(PullEvent::Progress { step, done, total }) => progress(&step, done, total),
+                Some(PullEvent::Error(error)) => {
+                    return Err(Error::Status { status: error.code, message: error.message });
                 }
-                match serde_json::from_slice(&line).map_err(|error| self.node.malformed(error))? {
-                    PullEvent::Progress { step, done, total } => progress(&step, done, total),
-                    PullEvent::Done(template) => return Ok(*template),
-                    PullEvent::Error(error) => {
-                        return Err(Error::Status { status: error.code, message: error.message });
-                    }
+                Some(last) => return Ok(last),
+                None => {
+                    return Err(self.node.broken("the answer ended before the template was ready"));
                 }
-                line.clear();
             }
         }
-        Err(self.node.broken("the answer ended before the template was ready"))
     }
 }

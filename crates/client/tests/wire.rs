@@ -60,7 +60,7 @@ async fn filters_and_names_are_encoded_as_the_sdks_do() {
     let (url, requests) = server(vec![answer("200 OK", "[]"), answer("204 No Content", "")]);
     let client = Client::new(&format!("{url}/"), "key").unwrap();
     let metadata = [("a b".into(), "c&d".into())].into();
-    let filter = SandboxFilter { state: Some(State::Paused), template: None, metadata };
+    let filter = SandboxFilter { state: Some(State::Paused), metadata, ..Default::default() };
     client.sandboxes(&filter).await.unwrap();
     client.remove_template("ns/a?").await.unwrap();
     let requests = requests.join().unwrap();

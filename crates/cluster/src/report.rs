@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use coppice_model::Runtime;
 use coppice_orchestrator::{Sandboxes, Services};
+use coppice_protocol::cluster::{Member, NodeState};
 use coppice_protocol::memory::NodeMemory;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,24 @@ impl Report {
             paused: count(table.paused_count()),
             starting: capacity.gate.inside(),
             warm: Vec::new(),
+        }
+    }
+
+    pub fn into_member(self, node_id: String, state: NodeState) -> Member {
+        let Self { version, url, runtime, cores, memory, paused, starting, .. } = self;
+        Member {
+            node_id,
+            state,
+            url,
+            version,
+            engine: runtime.engine.to_string(),
+            cpu_count: cores,
+            cpu_model: runtime.cpu.model.clone(),
+            cpu_baseline: runtime.cpu.baseline.map(|it| it.to_string()),
+            running: memory.awake + memory.hibernated,
+            paused,
+            starting,
+            memory,
         }
     }
 }

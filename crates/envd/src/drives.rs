@@ -1,13 +1,17 @@
 //! Mounts the disks that the node has put behind the spare drives.
 
 use std::cell::RefCell;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use coppice_protocol::control::Mount;
 use rustix::mount::MountFlags;
 
 use crate::accounts::read_text;
+use crate::files::{archive, blocking};
 use crate::{Result, Step};
 
 /// Where each drive is mounted. A clone inherits its source's.
@@ -15,7 +19,8 @@ use crate::{Result, Step};
 pub struct Drives(RefCell<Vec<PathBuf>>);
 
 impl Drives {
-    pub async fn mount(&self, mounts: &[Mount]) -> Result<()> {
+    /// If it `fills`, a writable drive that is empty gets what it covers, as Docker's volumes do.
+    pub async fn mount(&self, mounts: &[Mount], fills: bool) -> Result<()> {
         let mounted = self.0.borrow().len();
         for (Mount { path, read_only }, letter) in mounts.iter().zip('b'..='z').skip(mounted) {
             // The driver learns a drive's new size in the background.
@@ -28,16 +33,31 @@ impl Drives {
             let mut flags = MountFlags::NOATIME;
             flags.set(MountFlags::RDONLY, *read_only);
             let device = format!("/dev/vd{letter}");
-            std::fs::create_dir_all(path).step(format_args!("make the mount point {path}"))?;
+            fs::create_dir_all(path).step(format_args!("make the mount point {path}"))?;
+            let covered = File::open(path).ok().filter(|_| fills && !read_only);
             // With `discard`, each journal commit gives the blocks that it frees back to the host.
             rustix::mount::mount(device, path, "ext4", flags, c"noinit_itable,discard")
                 .step(format_args!("mount a drive at {path}"))?;
             self.0.borrow_mut().push(path.into());
+            if let Some((covered, drive)) = covered.map(|it| (it, PathBuf::from(path))) {
+                let filled =
+                    blocking(move || fill(&drive, &covered)).await.map_err(io::Error::other);
+                filled.flatten().step(format_args!("fill the volume at {path}"))?;
+            }
         }
         Ok(())
     }
 
     pub fn path(&self, index: usize) -> Option<PathBuf> {
         self.0.borrow().get(index).cloned()
+    }
+}
+
+fn fill(drive: &Path, covered: &File) -> io::Result<()> {
+    // Databases refuse a folder that is not empty.
+    let _ = fs::remove_dir(drive.join("lost+found"));
+    match fs::read_dir(drive)?.next() {
+        Some(_) => Ok(()),
+        None => archive::copy(format!("proc/self/fd/{}/", covered.as_raw_fd()).as_ref(), drive),
     }
 }

@@ -22,6 +22,8 @@ pub struct Identity {
     user: String,
     workdir: Option<String>,
     needs_tools: bool,
+    /// Its commands get Docker's variables, and no others.
+    is_container: bool,
     /// The value of `HOSTNAME`, which the steps of a build do not have.
     hostname: Option<String>,
     first_accounts: Rc<Accounts>,
@@ -33,8 +35,10 @@ impl Identity {
         // A sandbox that resumes is the machine that it was, and a clone is a new one.
         let previous = guest.sandbox_id.replace(Some(init.sandbox_id.clone()));
         let is_new = previous.as_ref() != Some(&init.sandbox_id);
+        let main = init.container.as_ref().map(|container| &container.main);
+        let hostname = main.and_then(|main| main.hostname.clone()).unwrap_or(init.sandbox_id);
         if is_new {
-            image.names.set(&init.sandbox_id);
+            image.names.set(&hostname, main.map_or(&[], |main| &main.hosts));
         }
         let first_accounts = guest.first_accounts.get_or_init(|| {
             if !init.adds_no_user {
@@ -52,7 +56,8 @@ impl Identity {
             user: init.user.filter(given).unwrap_or_else(|| DEFAULT_USER.into()),
             workdir: init.workdir.filter(given),
             needs_tools: image.needs_tools,
-            hostname: (!init.building).then_some(init.sandbox_id),
+            is_container: main.is_some(),
+            hostname: (!init.building).then_some(hostname),
             first_accounts: first_accounts.clone(),
         };
         if is_new {
@@ -69,6 +74,7 @@ impl Identity {
             user: "root".into(),
             workdir: None,
             needs_tools: true,
+            is_container: false,
             hostname: None,
             first_accounts: Rc::new(Accounts::load().with_standard(false)),
         }
@@ -84,13 +90,23 @@ impl Identity {
         }
         // An unknown default user is reported to each request that needs it.
         let caller = self.caller("").or_else(|_| self.caller("0")).map_err(io::Error::other)?;
-        files::make_directories(&caller.resolve("").map_err(io::Error::other)?, &caller.user)
+        let path = caller.resolve("").map_err(io::Error::other)?;
+        match self.is_container {
+            true => std::fs::create_dir_all(path),
+            false => files::make_directories(&path, &caller.user),
+        }
     }
 
     /// The user that a request names, or the default one if `name` is empty.
     pub fn caller(&self, name: &str) -> Result<Caller, Error> {
         let name = if name.is_empty() { &self.user } else { name };
-        let unknown = || Error::new(Code::Unauthenticated, format!("invalid username: '{name}'"));
+        let unknown = || {
+            let message = match self.is_container {
+                true => format!("unable to find user {name}: no matching entries in passwd file"),
+                false => format!("invalid username: '{name}'"),
+            };
+            Error::new(Code::Unauthenticated, message)
+        };
         let accounts = Accounts::load();
         // Commands must still run when root has removed or wrecked `/etc/passwd`.
         let is_standard = [self.user.as_str(), DEFAULT_USER, "root"].contains(&name);
@@ -115,8 +131,12 @@ impl Identity {
         let given = self.env.iter().chain(own).map(|(name, value)| (name.as_str(), value.as_str()));
         let mut env = BTreeMap::<String, String>::new();
         let hostname = self.hostname.as_deref().map(|name| ("HOSTNAME", name));
-        for (name, value) in base.into_iter().chain(hostname).chain(given) {
+        let base = &base[..if self.is_container { 2 } else { base.len() }];
+        for (name, value) in base.iter().copied().chain(hostname).chain(given) {
             env.insert(name.into(), value.into());
+        }
+        if self.is_container {
+            return env;
         }
         for (tools, wanted) in [(TOOLKIT, Path::new(TOOLKIT).is_dir()), (TOOLS, self.needs_tools)] {
             if let Some(path) = env.get_mut("PATH").filter(|path| wanted && !path.contains(tools)) {
@@ -228,6 +248,7 @@ mod tests {
             user: String::new(),
             workdir: None,
             needs_tools: true,
+            is_container: false,
             hostname: None,
             first_accounts: Accounts::load().into(),
         };

@@ -11,10 +11,12 @@
 
 mod accounts;
 mod boot;
+mod container;
 mod copy_tool;
 mod drives;
 mod files;
 mod identity;
+mod init_tool;
 mod journal;
 mod metrics;
 mod names;
@@ -61,6 +63,9 @@ fn warn(result: Result<()>) {
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == init_tool::WORD) {
+        return init_tool::run(std::env::args_os().skip(2));
+    }
     if !rustix::process::getpid().is_init() {
         let mut args = std::env::args_os();
         if args.next().is_some_and(|name| std::path::Path::new(&name).ends_with("sudo")) {

@@ -3,8 +3,10 @@
 //! Each is a file in memory that is bound over the usual path, so a restore writes no disk block.
 //! envd keeps them open, and so can write them whatever has become of those paths.
 
+use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
+use std::net::Ipv4Addr;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -31,6 +33,10 @@ pub struct Names {
     hosts: Option<File>,
     hostname: Option<File>,
     boot_id: Option<File>,
+    /// The host name, and more addresses and names for `hosts`.
+    own: RefCell<(String, Vec<(String, String)>)>,
+    /// What the host name stands for in a private network.
+    address: Cell<Option<Ipv4Addr>>,
 }
 
 impl Names {
@@ -40,16 +46,31 @@ impl Names {
             hostname: optional(mount_over("/etc/hostname", 0o644, "")),
             // The kernel draws its own once, and all clones of a snapshot would share that.
             boot_id: optional(mount_over("/proc/sys/kernel/random/boot_id", 0o444, "")),
+            own: RefCell::default(),
+            address: Cell::default(),
         }
     }
 
     /// Makes the guest a new machine called `host`. The kernel's generator must be fresh.
-    pub fn set(&self, host: &str) {
+    pub fn set(&self, host: &str, others: &[(String, String)]) {
+        self.own.replace((host.into(), others.into()));
         warn(rustix::system::sethostname(host.as_bytes()).step("set the host name"));
-        warn(edit(&self.hosts, |old| renamed(old, host)).step("write /etc/hosts"));
+        self.write_hosts();
         warn(edit(&self.hostname, |_| format!("{host}\n")).step("write /etc/hostname"));
         let boot_id = |_: &str| read_text("proc/sys/kernel/random/uuid");
         warn(edit(&self.boot_id, boot_id).step("write the boot ID"));
+    }
+
+    pub fn set_address(&self, address: Option<Ipv4Addr>) {
+        if self.address.replace(address) != address {
+            self.write_hosts();
+        }
+    }
+
+    fn write_hosts(&self) {
+        let (host, mut lines) = self.own.borrow().clone();
+        lines.push((self.address.get().unwrap_or(GUEST).to_string(), host));
+        warn(edit(&self.hosts, |old| renamed(old, &lines)).step("write /etc/hosts"));
     }
 }
 
@@ -88,10 +109,11 @@ fn completed(hosts: String) -> String {
     missing.map(|(address, names)| format!("{address}\t{names}\n")).collect::<String>() + &hosts
 }
 
-/// Replaces the sandbox's own line, and keeps the others.
-fn renamed(hosts: &str, host: &str) -> String {
+/// Replaces the sandbox's own lines, and keeps the others.
+fn renamed(hosts: &str, own: &[(String, String)]) -> String {
     let others = hosts.lines().filter(|line| !line.ends_with(MARK)).flat_map(|line| [line, "\n"]);
-    others.collect::<String>() + &format!("{GUEST}\t{host}{MARK}\n")
+    let own = own.iter().map(|(address, name)| format!("{address}\t{name}{MARK}\n"));
+    others.map(String::from).chain(own).collect()
 }
 
 #[cfg(test)]
@@ -100,6 +122,7 @@ mod tests {
 
     #[test]
     fn a_new_name_replaces_the_old_one_and_keeps_additions() {
+        let renamed = |old: &str, host: &str| renamed(old, &[(GUEST.to_string(), host.into())]);
         let edited = renamed("127.0.0.1 localhost", "parent") + "127.0.0.9 db\n";
         let expected = "127.0.0.1 localhost\n127.0.0.9 db\n169.254.0.2\tchild # this sandbox\n";
         assert_eq!(renamed(&edited, "child"), expected);

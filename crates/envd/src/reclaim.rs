@@ -9,24 +9,36 @@ use tokio::task::spawn_blocking;
 
 use crate::accounts::read_text;
 use crate::boot::Guest;
+use crate::container::keep_alive;
 use crate::metrics::meminfo;
+use crate::process::Command;
 
 /// A guest that goes back to work waits for at most this much to be written.
 const STEP: u64 = 16 << 20;
 /// One part in this many of a cgroup's memory stays: the most recently used.
 const KEPT: u64 = 16;
 
-/// Whether anything but envd and the kernel's own threads is there, asleep or not.
-pub fn has_processes() -> bool {
+/// Whether anything but envd and the kernel's own threads is there, asleep or not. Processes that
+/// only keep the container of `main` alive do not count.
+pub fn has_work(main: Option<&Command>) -> bool {
     const KERNEL_THREAD: u64 = 0x20_0000;
-    let Ok(entries) = fs::read_dir("proc") else { return true };
+    let newest = || read_text("proc/loadavg").rsplit(' ').next().map(str::to_owned);
+    let (before, Ok(entries)) = (newest(), fs::read_dir("proc")) else { return true };
     let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|&pid: &u32| pid != 1).any(|pid| {
+    let is_idle = |pid: u32| {
         let stat = read_text(format!("proc/{pid}/stat"));
-        let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
         // A process that has just ended counts too: it may have left a child that is not listed.
-        flags.and_then(|flags| flags.parse::<u64>().ok()).is_none_or(|it| it & KERNEL_THREAD == 0)
-    })
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.splitn(8, ' ').collect();
+        let [state, _, _, session, _, _, flags, _] = fields[..] else { return None };
+        let is_kept = |main: &Command| match state {
+            // A keep-alive reaps no orphan. One that had forked meanwhile shows in `newest`.
+            "Z" => newest() == before,
+            "S" => session.parse() == Ok(main.pid.as_raw_pid()) && keep_alive::is_one(pid, main),
+            _ => false,
+        };
+        Some(flags.parse::<u64>().ok()? & KERNEL_THREAD != 0 || main.is_some_and(is_kept))
+    };
+    pids.filter(|&pid| pid != 1).any(|pid| is_idle(pid) != Some(true))
 }
 
 /// Fails if something besides this thread wants a CPU at each of a few looks.

@@ -5,7 +5,6 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use rustix::fs::FallocateFlags;
@@ -20,30 +19,26 @@ const SHARE: u64 = 4;
 /// `SWAP_FLAG_DISCARD | SWAP_FLAG_DISCARD_PAGES`: swap that is no longer used goes back to the host.
 const DISCARD_FREED_PAGES: libc::c_int = 0x1_0000 | 0x4_0000;
 
-pub struct Swap(File);
+/// With the path of their folder.
+pub struct Swap(String);
 
 impl Swap {
     /// Removes the files that an earlier boot left in `folder`.
-    pub fn new(folder: File) -> io::Result<Self> {
-        let swap = Self(folder);
-        for entry in fs::read_dir(swap.folder())? {
+    pub fn new(folder: String) -> io::Result<Self> {
+        for entry in fs::read_dir(&folder)? {
             let entry = entry?;
             if entry.file_name().to_string_lossy().starts_with(PREFIX) {
                 fs::remove_file(entry.path())?;
             }
         }
-        Ok(swap)
-    }
-
-    fn folder(&self) -> String {
-        format!("proc/self/fd/{}", self.0.as_raw_fd())
+        Ok(Self(folder))
     }
 
     /// Makes room for `bytes` more, as far as the disk allows.
     pub fn provide(&self, bytes: u64) -> io::Result<()> {
         let memory = read_text("proc/meminfo");
         let (total, free) = (meminfo(&memory, "SwapTotal"), meminfo(&memory, "SwapFree"));
-        let disk = rustix::fs::fstatvfs(&self.0)?;
+        let disk = rustix::fs::statvfs(&self.0)?;
         let allowed = ((disk.f_bavail * disk.f_frsize + total) / SHARE).saturating_sub(total);
         // Doubling keeps the files few: the kernel takes fewer than thirty.
         let size = bytes.saturating_sub(free).max(total).next_multiple_of(SMALLEST);
@@ -51,7 +46,7 @@ impl Swap {
         if bytes <= free || size == 0 {
             return Ok(());
         }
-        let path = format!("{}/{PREFIX}{total}", self.folder());
+        let path = format!("{}/{PREFIX}{total}", self.0);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         activate(&file, &path, size).inspect_err(|_| drop(fs::remove_file(&path)))
     }

@@ -9,20 +9,13 @@
 mod access;
 mod archive;
 mod auth;
-mod blob;
 mod convert;
-mod credentials;
-mod digest;
 mod disk;
 mod download;
-mod error;
 mod fetcher;
-mod local;
-mod manifest;
 mod overlaybd;
 mod pull;
 mod push;
-mod reference;
 mod registry;
 mod remote;
 mod retry;
@@ -30,14 +23,13 @@ mod sparse;
 mod stream;
 mod unpack;
 
-use std::collections::BTreeMap;
-
 use coppice_layers::LayerId;
+use coppice_oci::{blob, credentials, digest, error, local, manifest, reference};
 use futures_util::future::BoxFuture;
-use serde::{Deserialize, Serialize};
 
 pub use access::{Access, Mirror, read_certificates};
 pub use convert::empty;
+pub use coppice_oci::Config;
 pub use credentials::{Credentials, docker_credentials};
 pub use disk::{add_files, count_converted, grow};
 pub use error::{Error, ErrorKind};
@@ -55,23 +47,6 @@ pub mod fuzzing {
     pub use crate::archive::Archive;
     pub use crate::blob::{Budget, MAX_UNPACKED};
     pub use crate::unpack::unpack;
-}
-
-/// How an image asks for its programs to be run.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Config {
-    pub env: BTreeMap<String, String>,
-    pub user: Option<String>,
-    pub workdir: Option<String>,
-    pub entrypoint: Vec<String>,
-    pub cmd: Vec<String>,
-    /// What runs a Dockerfile's `RUN`, if the image names its own.
-    pub shell: Vec<String>,
-    /// Its `ONBUILD` instructions.
-    pub on_build: Vec<String>,
-    /// Its `HEALTHCHECK`, as Docker stores it: `CMD`, `CMD-SHELL` or `NONE`, then the command.
-    pub healthcheck: Vec<String>,
 }
 
 /// An image as a disk. Its file system is nearly full: see [`grow`].

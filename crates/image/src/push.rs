@@ -17,9 +17,9 @@ use crate::access::Access;
 use crate::digest::{Digest, Hashing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::manifest::Image;
-use crate::overlaybd::ANNOTATIONS;
 use crate::reference::Reference;
 use crate::registry::Registry;
+use coppice_oci::overlaybd::ANNOTATIONS;
 
 const MEDIA: &str = "application/vnd.oci.image";
 const BLOCK_SIZE: u32 = 32 << 10;

@@ -18,7 +18,7 @@ mod volumes;
 
 pub use config::Config;
 pub use coppice_catalog::Filter;
-pub use images::Source;
+pub use images::{Progress, Source};
 pub use library::Library;
 pub use origin::{Origin, StartFrom};
 pub use push::Pushed;

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use coppice_image::Credentials;
 use coppice_machine::{Source, WarmSpec};
-use coppice_model::{Chain, Error, Manifest, Result, Wanted, ids};
+use coppice_model::{Chain, Defaults, Error, Manifest, Result, Wanted, ids};
 use coppice_protocol::error_chain;
+use coppice_protocol::images::template_id;
 use coppice_recipe::Startup;
 use coppice_store::Snapshot;
 use coppice_vmm::{MAX_DRIVES, Machine};
@@ -21,6 +22,11 @@ const HOT_STARTS: u32 = 20;
 pub enum StartFrom {
     Template(String),
     Image(String, Option<Credentials>),
+    /// One of the owner's named images, for a container. Only its disk is made ready.
+    Named {
+        id: String,
+        label: String,
+    },
 }
 
 /// What a sandbox starts from.
@@ -65,10 +71,28 @@ impl Library {
                 let disk = self.store.to_boot(&disk, machine);
                 let (snapshot, warm) = match reboot {
                     true => (disk.clone(), WarmSpec { snapshot: disk, source: Source::Template }),
-                    false => self.image_to_start(owner, disk).await?,
+                    false => self.image_to_start(owner, disk, Startup::default()).await?,
                 };
                 let template_id = format!("image{:.16}", ids::digest(label));
                 Ok(Origin { template_id, template_name: Some(label.clone()), snapshot, warm })
+            }
+            StartFrom::Named { id, label } => {
+                let disk = self.images.named_disk(owner, id, size.disk_mib).await?;
+                let mut manifest =
+                    Manifest { machine: Machine::new(1, 0), ..disk.manifest.clone() };
+                manifest.machine = machine(&manifest)?;
+                manifest.disk.base = manifest.disk.layers.len();
+                // A container names its own, and these serve only to warm a hot image up.
+                manifest.defaults =
+                    Defaults { user: Some("root".into()), ..Defaults::default() }.into();
+                let snapshot = self.store.snapshot(manifest, Arc::default());
+                let warm = WarmSpec { snapshot: snapshot.clone(), source: Source::Template };
+                Ok(Origin {
+                    template_id: template_id(id),
+                    template_name: Some(label.clone()),
+                    snapshot,
+                    warm,
+                })
             }
             StartFrom::Template(reference) => {
                 let (template, snapshot) = self.booter.runnable(owner, reference).await?;
@@ -86,15 +110,28 @@ impl Library {
         }
     }
 
+    /// What a stopped container starts from. The snapshot has none of its drives.
+    pub async fn container_to_start(
+        self: &Arc<Self>,
+        owner: &str,
+        stopped: &Manifest,
+    ) -> Result<(Arc<Snapshot>, WarmSpec)> {
+        let disk =
+            self.store.snapshot(Manifest { drives: Vec::new(), ..stopped.clone() }, Arc::default());
+        self.image_to_start(owner, disk, Startup { adds_no_user: true, ..Startup::default() }).await
+    }
+
     /// An image starts under a generic guest, unless it has been hot and so has a snapshot of its
     /// own. Sandboxes of that share what a shell reads, and their first command is quicker.
     async fn image_to_start(
         self: &Arc<Self>,
         owner: &str,
         disk: Arc<Snapshot>,
+        startup: Startup,
     ) -> Result<(Arc<Snapshot>, WarmSpec)> {
         let Manifest { disk: Chain { layers, .. }, machine, .. } = &disk.manifest;
-        let key = self.cache.boot_key(json!(["boot", layers, machine]));
+        let kind = if startup.adds_no_user { "container" } else { "boot" };
+        let key = self.cache.boot_key(json!([kind, layers, machine]));
         if let Some(own) = self.cache.recall(owner, &key).await? {
             return Ok((own.clone(), WarmSpec { snapshot: own, source: Source::Template }));
         }
@@ -105,7 +142,7 @@ impl Library {
         if starts == HOT_STARTS {
             let (booter, cache, owner) =
                 (self.booter.clone(), self.cache.clone(), owner.to_owned());
-            let boot = async move { booter.boot(&disk, &Startup::default(), &|_| {}).await };
+            let boot = async move { booter.boot(&disk, &startup, &|_| {}).await };
             self.tasks.spawn(Box::pin(async move {
                 if let Err(error) = cache.get_or_make(&owner, key, Box::pin(boot)).await {
                     tracing::info!(error = error_chain(&error), "a hot image gets no snapshot");

@@ -49,7 +49,7 @@ impl Library {
             Pushed::Template(reference) => {
                 let (template, _pins) = self.templates.get(owner, &reference).await?;
                 let disk = self.booter.unbooted(&template, None).await?;
-                let Defaults { env, user, workdir } = Defaults::clone(&disk.manifest.defaults);
+                let Defaults { env, user, workdir, .. } = Defaults::clone(&disk.manifest.defaults);
                 let disk = self.tasks.until_closing(Box::pin(self.files_only(disk))).await?;
                 (disk, Config { env, user, workdir, ..Config::default() })
             }

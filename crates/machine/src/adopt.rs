@@ -90,7 +90,7 @@ async fn adopt(
 async fn resume(launcher: &Launcher, record: &Record, vm: &Vm) -> Result<Attached> {
     launcher.tasks.steps("adopt").fails_at("begin")?;
     let namespace = Namespace::from_fd(vm.network()?);
-    let network = launcher.network()?.attach(namespace, record.egress.policy()?)?;
+    let network = launcher.network()?.attach(namespace, record.network_policy()?)?;
     // The node may have died while a capture had the VM stopped, or its balloon was full.
     vm.switch().thaw();
     vm.resume().await?;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use coppice_model::{Context, Result, ids};
+use coppice_model::{Context, Error, Result, ids};
 use coppice_protocol::control::{self, Init};
 use coppice_protocol::envd;
+use coppice_protocol::networks::Endpoint;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode};
@@ -73,6 +74,20 @@ pub async fn set_clock(link: Arc<Link>) {
     for _ in 0..2 {
         let _ =
             order(&link, control::CLOCK_ROUTE, now_nanos().to_string().into(), CLOCK_LIMIT).await;
+    }
+}
+
+/// Gives a guest its addresses in private networks, in place of those that it had.
+pub async fn set_addresses(link: &Link, networks: &[Endpoint]) -> Result<()> {
+    let addresses = networks.iter().map(|it| (it.address.addr(), it.address.prefix_len()));
+    let body = serde_json::json!(addresses.collect::<Vec<_>>()).to_string().into();
+    match order(link, control::ADDRESSES_ROUTE, body, CLOCK_LIMIT).await {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => Err(Error::Invalid(
+            "its guest tools are too old for private networks: run `coppice setup` for `base`, build \
+             any other template again, or start with `memory: false`"
+                .into(),
+        )),
+        answer => answer.map(drop).step("give the guest its addresses"),
     }
 }
 
@@ -155,5 +170,10 @@ async fn refusal(response: Response<Incoming>) -> io::Error {
     let status = response.status();
     let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await.unwrap_or_default();
     let text: String = String::from_utf8_lossy(&body.to_bytes()).chars().take(300).collect();
-    io::Error::other(format!("envd answered {status}: {}", text.escape_debug()))
+    let kind = if status == StatusCode::NOT_FOUND {
+        io::ErrorKind::Unsupported
+    } else {
+        io::ErrorKind::Other
+    };
+    io::Error::new(kind, format!("envd answered {status}: {}", text.escape_debug()))
 }

@@ -51,7 +51,7 @@ impl Host {
     }
 
     /// See [`Start::Boot`].
-    pub fn boot(&self, args: &'static str) -> Start {
+    pub fn boot(&self, args: String) -> Start {
         let Runtime { kernel, initramfs, .. } = &*self.runtime;
         let (kernel, initramfs) = (self.assets.path(kernel), self.assets.path(initramfs));
         Start::Boot { kernel, initramfs, args }

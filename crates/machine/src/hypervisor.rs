@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use coppice_model::{Drive, Error, Record, Result};
-use coppice_net::Policy;
+use coppice_net::{Namespace, Policy};
 use coppice_protocol::control::Init;
 use coppice_store::{Pins, Snapshot};
+use futures_util::future::BoxFuture;
 
 use crate::host::Host;
 use crate::instance::{Instance, Mode};
@@ -21,11 +22,17 @@ pub struct Start<'a> {
     pub warm: Option<Warm>,
     /// Told why a warm VM or a spare failed, if the start then went on without it.
     pub on_unfit: &'a (dyn Fn(&Error) + Sync),
+    /// Called once the VM's namespace is there, and before the VM is. No pool serves such a start.
+    pub on_namespace: Option<OnNamespace<'a>>,
 }
+
+/// Returns more words for the kernel's command line. If there are any, the disk is booted.
+pub type OnNamespace<'a> =
+    Box<dyn FnOnce(Arc<Namespace>) -> BoxFuture<'a, Result<String>> + Send + 'a>;
 
 impl<'a> Start<'a> {
     pub fn new(snapshot: &'a Snapshot, mode: Mode, identity: Init, policy: Option<Policy>) -> Self {
-        Self { snapshot, mode, identity, policy, warm: None, on_unfit: &|_| {} }
+        Self { snapshot, mode, identity, policy, warm: None, on_unfit: &|_| {}, on_namespace: None }
     }
 }
 
@@ -34,6 +41,13 @@ impl<'a> Start<'a> {
 pub struct WarmSpec {
     pub snapshot: Arc<Snapshot>,
     pub source: Source,
+}
+
+impl WarmSpec {
+    /// How a sandbox starts from it.
+    pub fn mode(&self) -> Mode {
+        if self.source == Source::GenericGuest { Mode::Image } else { Mode::Shared }
+    }
 }
 
 /// What a snapshot is of, which decides how much a VM may run before it is a sandbox.

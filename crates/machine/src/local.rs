@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use crate::adopt;
 use crate::host::Host;
 use crate::hypervisor::{Adopted, Hypervisor, Start, Warm, WarmSpec};
-use crate::instance::Instance;
+use crate::instance::{Instance, Mode};
 use crate::launcher::Launcher;
 use crate::microvm::{Failure, MicroVm};
 use crate::parts::VmSlot;
@@ -104,8 +104,15 @@ impl LocalHypervisor {
     }
 
     async fn start_connected(&self, start: Start<'_>, policy: Policy) -> Result<MicroVm> {
-        let (Start { snapshot, mode, identity, warm, on_unfit, .. }, launcher) =
+        let (Start { snapshot, mode, identity, warm, on_unfit, on_namespace, .. }, launcher) =
             (start, &self.launcher);
+        if let Some(tell) = on_namespace {
+            let mut slot = self.namespace(policy).await?;
+            slot.boot_args = tell(slot.network.namespace.clone()).await?;
+            let mode = if slot.boot_args.is_empty() { mode } else { Mode::Boot };
+            let slot = async { Ok(slot) }.boxed();
+            return Ok(MicroVm::start(launcher, snapshot, mode, identity, slot).boxed().await?);
+        }
         let warm = match warm {
             Some(generic) if generic.lacks_disk_of(snapshot) => {
                 self.give_disk(generic, snapshot).await?

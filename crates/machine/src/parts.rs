@@ -30,11 +30,13 @@ pub(crate) struct VmSlot {
     pub(crate) vmm: Option<IdleVmm>,
     /// It already has the snapshot's layers. Its name is the VM's.
     pub(crate) disk: Option<Disk>,
+    /// What a hook has added to the kernel's command line, for this boot alone.
+    pub(crate) boot_args: String,
 }
 
 impl From<Attached> for VmSlot {
     fn from(network: Attached) -> Self {
-        Self { network, vmm: None, disk: None }
+        Self { network, vmm: None, disk: None, boot_args: String::new() }
     }
 }
 
@@ -58,7 +60,7 @@ impl Parts {
         sandbox_id: &str,
         snapshot: &Snapshot,
         mode: Mode,
-        VmSlot { network, vmm, disk }: VmSlot,
+        VmSlot { network, vmm, disk, boot_args }: VmSlot,
         steps: &mut Steps,
     ) -> Result<Self> {
         let mut manifest = snapshot.manifest.clone();
@@ -76,7 +78,7 @@ impl Parts {
             steps.done("disk")
         };
         let ((), (memory, view, start)) =
-            tokio::try_join!(attach, memory_of(launcher, &name, snapshot, mode))?;
+            tokio::try_join!(attach, memory_of(launcher, &name, snapshot, mode, &boot_args))?;
         steps.done("memory")?;
 
         let launch = || Launch {
@@ -101,11 +103,13 @@ async fn memory_of(
     name: &str,
     snapshot: &Snapshot,
     mode: Mode,
+    boot_args: &str,
 ) -> Result<(Memory, Option<View>, Start)> {
     let Some(mut memory) = mode.memory_of(snapshot).cloned() else {
         let runtime = launcher.host.runtime.clone();
         let memory = Memory { chain: Chain::default(), mapped: 0, runtime };
-        return Ok((memory, None, launcher.host.boot(QUIET_ARGS)));
+        let args = [QUIET_ARGS, &snapshot.manifest.defaults.boot_args, boot_args].join(" ");
+        return Ok((memory, None, launcher.host.boot(args)));
     };
     let delta = private_delta(&launcher.store.dir, &mut memory, mode).await?;
     let view = launcher.blockd.view(name, &memory.chain.layers[..memory.mapped]).await?;

@@ -1,6 +1,7 @@
 //! What the node's other crates agree on: records, manifests, IDs, errors, and the states of a
 //! sandbox with their legal transitions. Nothing here waits, or touches a file.
 
+pub mod boot_args;
 pub mod clock;
 mod error;
 pub mod ids;
@@ -18,7 +19,7 @@ pub use record::{Checkpoint, Egress, ForkBatch, Idempotency, Ingress, Lifecycle,
 pub use reference::Reference;
 pub use runtime::Runtime;
 pub use selection::{Page, Position, Selection};
-pub use size::{Size, Wanted};
+pub use size::{Size, Wanted, host_mib};
 pub use state::{Phase, State, Transition};
 
 /// Owns what the node's own key makes.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_layers::LayerId;
-use coppice_protocol::api::StringMap;
+use coppice_protocol::api::{JsonMap, StringMap};
 use coppice_protocol::control::{Init, Mount};
 use coppice_vmm::Machine;
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,7 @@ impl Manifest {
             env: self.defaults.env.clone(),
             user: self.defaults.user.clone(),
             workdir: self.defaults.workdir.clone(),
+            init: self.defaults.init.clone(),
             mounts: self.drives.iter().map(mount).collect(),
             ..Init::default()
         }
@@ -138,10 +139,19 @@ pub struct Defaults {
     pub env: StringMap,
     pub user: Option<String>,
     pub workdir: Option<String>,
+    /// The image's own init, if that is to run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub init: Option<String>,
+    /// More words for the kernel's command line, at each boot.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub boot_args: String,
+    /// For the operator's hooks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extension_params: Option<JsonMap>,
 }
 
 impl From<coppice_image::Config> for Defaults {
     fn from(coppice_image::Config { env, user, workdir, .. }: coppice_image::Config) -> Self {
-        Self { env, user, workdir }
+        Self { env, user, workdir, ..Self::default() }
     }
 }

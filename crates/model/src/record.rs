@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use coppice_catalog::{Held, SandboxRow};
 use coppice_layers::LayerId;
-use coppice_protocol::api::StringMap;
-use coppice_protocol::control::Init;
+use coppice_net::{Membership, Policy};
+use coppice_protocol::api::{Container, JsonMap, StringMap};
+use coppice_protocol::container::{self, Status};
+use coppice_protocol::control::{self, Init};
+use coppice_protocol::networks::Endpoint;
 use coppice_protocol::records::Summary;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -44,6 +47,15 @@ pub struct Record {
     /// The time of the checkpoint that it last came back from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovered_from: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Box<Container>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<Endpoint>,
+    /// For the operator's hooks, like the ID of its latest start, which it has only if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extension_params: Option<JsonMap>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
     /// In a cluster, who holds it, and the number that the catalog takes that one's writes under.
     /// It is 0 before the first.
     #[serde(skip)]
@@ -85,10 +97,10 @@ pub struct Egress {
 }
 
 impl Egress {
-    pub fn policy(&self) -> Result<coppice_net::Policy> {
+    pub fn policy(&self) -> Result<Policy> {
         let mut deny = self.deny.clone();
         deny.extend((self.internet == Some(false)).then(|| "0.0.0.0/0".to_owned()));
-        coppice_net::Policy::parse(&self.allow, &deny, &self.dns_servers).map_err(Error::Invalid)
+        Policy::parse(&self.allow, &deny, &self.dns_servers).map_err(Error::Invalid)
     }
 }
 
@@ -191,13 +203,57 @@ impl Record {
         match self.phase {
             Phase::Paused { .. } => self.expires_at(),
             Phase::Hibernated { working: true } => Some(Timestamp::MIN),
-            _ => Some(self.end_at),
+            Phase::Hibernated { .. } => {
+                let status = self.status().filter(|it| it.phase == container::Phase::Running);
+                Some(
+                    status
+                        .and_then(|it| it.sleeps_until)
+                        .unwrap_or(Timestamp::MAX)
+                        .min(self.end_at),
+                )
+            }
+            Phase::Running { .. } => Some(self.end_at),
         }
     }
 
     /// Whether a proxied request resumes it from a pause.
     pub fn resumes_by_itself(&self) -> bool {
-        self.policy.auto_resume && self.manifest.memory.is_some()
+        self.policy.auto_resume && self.manifest.memory.is_some() || self.is_stopped()
+    }
+
+    /// Of its main process, if it is a container.
+    pub fn status(&self) -> Option<&Status> {
+        self.container.as_ref().map(|container| &container.status)
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        self.container.as_ref()?.config.name.as_deref()
+    }
+
+    /// Whether it is a container that has only its disk.
+    pub fn is_stopped(&self) -> bool {
+        self.container.is_some() && self.is_paused() && self.manifest.memory.is_none()
+    }
+
+    /// Whether it is a container that has only a copy of a volume that it is meant to write.
+    pub fn lacks_volumes(&self) -> bool {
+        let wanted = self.container.iter().flat_map(|it| &it.volumes).filter(|it| !it.read_only);
+        wanted.count() > self.written_volumes().count()
+    }
+
+    /// What its guest may reach, and which of its key's sandboxes may reach it.
+    pub fn network_policy(&self) -> Result<Policy> {
+        let hostname = self.container.as_ref().and_then(|it| it.config.main.hostname.as_deref());
+        // Docker's clients cut IDs short.
+        let own = [Some(&*self.id), self.id.get(..12), self.name(), hostname];
+        let membership = |Endpoint { network_id, address, aliases, .. }: &Endpoint| {
+            let names = own.into_iter().flatten().chain(aliases.iter().map(String::as_str));
+            let names = names.map(str::to_ascii_lowercase).collect();
+            Membership { network: network_id.clone(), address: *address, names }
+        };
+        let mut policy = self.egress.policy()?;
+        policy.networks = self.networks.iter().map(membership).collect();
+        Ok(policy)
     }
 
     pub fn is_paused(&self) -> bool {
@@ -227,6 +283,21 @@ impl Record {
     /// What envd is told when this sandbox starts from `manifest`.
     pub fn identity(&self, manifest: &Manifest) -> Init {
         let mut init = manifest.identity(&self.id, &self.access_token);
+        if let Some(Container { config, status, .. }) = self.container.as_deref() {
+            let (main, status) = (config.main.clone(), status.clone());
+            return Init {
+                env: self.env.clone(),
+                user: config.user.clone().or(Some("root".into())),
+                workdir: config.workdir.clone().or(Some("/".into())),
+                adds_no_user: true,
+                container: Some(control::Container {
+                    main,
+                    status,
+                    lacks_volumes: self.lacks_volumes(),
+                }),
+                ..init
+            };
+        }
         init.env.extend(self.env.clone());
         init.env.insert("E2B_SANDBOX".to_owned(), "true".to_owned());
         init.env.insert("E2B_SANDBOX_ID".to_owned(), self.id.clone());

@@ -36,6 +36,13 @@ pub struct Selection {
     pub idempotency_key: Option<String>,
     /// The ID of a volume.
     pub writes: Option<String>,
+    pub only_containers: bool,
+    /// Of a container.
+    pub name: Option<String>,
+    /// The ID of a volume that a container has mounted for itself, and not as a fork's copy.
+    pub mounts: Option<String>,
+    /// The ID of a network.
+    pub network: Option<String>,
 }
 
 impl Selection {
@@ -52,6 +59,10 @@ impl Selection {
             && self.metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
             && self.idempotency_key.iter().all(|wanted| key == Some(wanted))
             && self.writes.iter().all(|id| record.written_volumes().any(|it| it.id == *id))
+            && (!self.only_containers || record.container.is_some())
+            && self.name.iter().all(|name| record.name() == Some(name))
+            && self.mounts.iter().all(|id| record.container_volumes().any(|own| own == id))
+            && self.network.iter().all(|id| record.networks.iter().any(|it| it.network_id == *id))
     }
 
     /// What a cluster's catalog finds them by.
@@ -61,10 +72,14 @@ impl Selection {
             ("template", &self.template_id),
             ("key", &self.idempotency_key),
             ("writes", &self.writes),
+            ("name", &self.name),
+            ("mounts", &self.mounts),
+            ("network", &self.network),
         ];
         let named = named.into_iter().filter_map(|(kind, name)| Some(tagged(kind, name.as_ref()?)));
         let metadata = self.metadata.iter().map(|(key, value)| label(key, value));
-        metadata.chain(state.map(str::to_owned)).chain(named).collect()
+        let words = state.into_iter().chain(self.only_containers.then_some("container"));
+        metadata.chain(words.map(str::to_owned)).chain(named).collect()
     }
 }
 
@@ -84,9 +99,18 @@ impl Record {
             is_paused: Some(self.is_paused()),
             template_id: Some(self.template_id.clone()),
             idempotency_key: self.idempotency.clone().map(|known| known.key),
+            only_containers: self.container.is_some(),
+            name: self.name().map(str::to_owned),
             ..Selection::default()
         };
+        let mounts = self.container_volumes().map(|id| tagged("mounts", id));
+        let networks = self.networks.iter().map(|it| tagged("network", &it.network_id));
         let volumes = self.written_volumes().map(|volume| tagged("writes", &volume.id));
-        narrowest.labels().into_iter().chain(volumes).collect()
+        narrowest.labels().into_iter().chain(volumes).chain(mounts).chain(networks).collect()
+    }
+
+    fn container_volumes(&self) -> impl Iterator<Item = &String> {
+        let has_any = self.container.as_ref().is_some_and(|it| !it.volumes.is_empty());
+        self.volumes.iter().filter(move |_| has_any).map(|volume| &volume.id)
     }
 }

@@ -7,6 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
+const CONTAINER_MIB: u64 = 4096;
+
+pub fn host_mib() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalram.saturating_mul(host.mem_unit.into()) >> 20
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub cpus: u32,
@@ -18,9 +25,20 @@ pub struct Size {
 impl Size {
     pub const DEFAULT: Self = Self { cpus: 2, memory_mib: 1024, disk_mib: 20 << 10 };
 
+    /// The VM of a container whose processes may use `limit` bytes, on a node with this default.
+    ///
+    /// Programs that are written for Docker expect the host's memory, and a guest costs only what it
+    /// uses. The limit itself is a cgroup's, so most containers can share one generic guest.
+    pub fn for_container(self, limit: Option<u64>) -> Self {
+        // The guest's kernel and envd take some of it.
+        let needed =
+            limit.map_or(0, |bytes| ((bytes >> 20) * 33 / 32 + 160).next_multiple_of(1024));
+        let mib = needed.max(CONTAINER_MIB).min(host_mib()).try_into().unwrap_or(u32::MAX);
+        Self { memory_mib: self.memory_mib.max(mib), ..self }
+    }
+
     pub fn check(&self) -> Result<()> {
-        let host = rustix::system::sysinfo();
-        let host_mib = host.totalram.saturating_mul(host.mem_unit.into()) >> 20;
+        let host_mib = host_mib();
         let within = |what, value, range: RangeInclusive<u64>, unit| {
             let (least, most) = (range.start(), range.end());
             let refusal = || format!("{what} must be from {least} to {most}{unit}, not {value}");

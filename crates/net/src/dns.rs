@@ -87,6 +87,11 @@ async fn serve_datagrams(guard: Arc<Guard>, udp: Arc<UdpSocket>) {
 async fn answer(guard: &Guard, bytes: &[u8], over: Over) -> Option<Vec<u8>> {
     let query = Query::parse(bytes)?;
     let name = &query.name;
+    // In the first network that has the name, as in Docker.
+    let peers = guard.joined.lock().iter().map(|it| it.look_up(name)).find(|it| !it.is_empty());
+    if let Some(addresses) = peers {
+        return query.reply(RCODE::NoError, &addresses);
+    }
     let (is_closed, is_listed) = {
         let policy = guard.policy.borrow();
         (policy.closes_dns(), policy.allows_name(name))

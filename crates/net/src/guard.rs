@@ -15,6 +15,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::namespace::{Namespace, tune};
 use crate::netlink::Netlink;
+use crate::peers::{Joined, Membership};
 use crate::policy::{Policy, Site};
 use crate::{Error, Step, dns, gate, nftables, refusals};
 
@@ -27,6 +28,7 @@ pub(crate) struct Guard {
     pub(crate) policy: watch::Sender<Policy>,
     /// The addresses that the guest was given for allowed names.
     pub(crate) resolved: Mutex<HashMap<Ipv4Addr, String>>,
+    pub(crate) joined: Mutex<Vec<Joined>>,
     reporter: OnceLock<Box<dyn Fn(String) + Send + Sync>>,
 }
 
@@ -35,6 +37,29 @@ impl Guard {
         if let Some(report) = self.reporter.get() {
             report(target);
         }
+    }
+
+    /// Replaces the rules, and the links to private networks. A link is there only while the rules
+    /// for it are. It blocks.
+    fn apply(&self, socket: &Netlink, policy: &Policy) -> io::Result<()> {
+        let is_same =
+            |a: &Membership, b: &Membership| (&a.network, a.address) == (&b.network, b.address);
+        let is_left =
+            |it: &mut Joined| !policy.networks.iter().any(|new| is_same(new, &it.membership));
+        let left: Vec<_> = self.joined.lock().extract_if(.., is_left).collect();
+        left.into_iter().try_for_each(Joined::leave)?;
+        nftables::apply(socket, &self.site, policy)?;
+        for wanted in &policy.networks {
+            if let Some(kept) =
+                self.joined.lock().iter_mut().find(|it| is_same(wanted, &it.membership))
+            {
+                kept.rename(&wanted.names);
+                continue;
+            }
+            let joined = self.site.hubs.join(&self.namespace, wanted.clone())?;
+            self.joined.lock().push(joined);
+        }
+        Ok(())
     }
 
     /// Serves TCP at the guest's gateway. Dropping the future ends every connection.
@@ -97,11 +122,17 @@ impl Attached {
         let namespace = Arc::new(namespace);
         // Closing this socket would wait for an RCU grace period, so it goes on as the log's.
         let filter = namespace.enter(Netlink::filter)?;
-        nftables::apply(&filter, &site, &policy)?;
-        let (resolved, reporter) = Default::default();
+        let (resolved, joined, reporter) = Default::default();
         let policy = watch::Sender::new(policy);
-        let guard =
-            Arc::new(Guard { namespace: namespace.clone(), site, policy, resolved, reporter });
+        let guard = Arc::new(Guard {
+            namespace: namespace.clone(),
+            site,
+            policy,
+            resolved,
+            joined,
+            reporter,
+        });
+        guard.apply(&filter, &guard.policy.borrow())?;
         let mut services = JoinSet::new();
         services.spawn(dns::serve(&guard)?);
         let (log, reporter) = (Arc::new(refusals::open(filter)?), guard.clone());
@@ -131,7 +162,7 @@ impl Attached {
         let (done, applied) = tokio::sync::oneshot::channel();
         spawn_blocking(move || {
             let socket = guard.namespace.enter(Netlink::filter);
-            let apply = |socket| nftables::apply(socket, &guard.site, &policy);
+            let apply = |socket| guard.apply(socket, &policy);
             let result = socket.as_ref().map_err(|error| error.kind().into()).and_then(apply);
             // The socket closes afterwards, since that waits for the old rules to be freed.
             let _ = done.send(result.map(|()| drop(guard.policy.send_replace(policy))));

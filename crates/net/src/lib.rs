@@ -19,6 +19,7 @@ mod namespace;
 mod netlink;
 mod network;
 mod nftables;
+mod peers;
 mod policy;
 mod refusals;
 mod subnet;
@@ -28,6 +29,7 @@ pub use dns::{host_resolvers, parse_resolver};
 pub use guard::Attached;
 pub use namespace::{Namespace, TAP, TAP_GROUP};
 pub use network::{Config, DEFAULT_CONNECTIONS, Network};
+pub use peers::Membership;
 pub use policy::{Opening, Policy};
 pub use subnet::Subnet;
 

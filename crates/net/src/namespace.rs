@@ -22,7 +22,7 @@ pub(crate) const UPLINK_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x04];
 pub(crate) const HOST_MAC: [u8; 6] = [0x02, 0xc0, 0x99, 0x1c, 0xe0, 0x03];
 
 /// Settings for [`Netlink::configure`].
-const FORWARD: (u16, u32) = (1, 1);
+pub(crate) const FORWARD: (u16, u32) = (1, 1);
 /// Each forged ARP request would take an entry of the ARP table that the whole host shares. Either
 /// of these two stops them, and a namespace may inherit a sysctl that overrides one.
 const FILTER_REVERSE_PATH: (u16, u32) = (8, 1);
@@ -36,6 +36,11 @@ pub struct Namespace {
 impl Namespace {
     /// Makes a namespace with a tap device and no way out. It blocks.
     pub fn isolated() -> Result<Self, Error> {
+        Self::with(|| add_tap().step("make a tap device"))
+    }
+
+    /// Makes a namespace, and runs `furnish` in it.
+    pub(crate) fn with(furnish: impl FnOnce() -> Result<(), Error>) -> Result<Self, Error> {
         let original = RestoreNamespace::current().step("open the node's network namespace")?;
         // SAFETY: only the network namespace is unshared, not the descriptor table.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }
@@ -43,7 +48,7 @@ impl Namespace {
         let namespace = Self { fd: current().step("open a new network namespace")? };
         // Guests get IPv4 only. The setting is absent from kernels without IPv6.
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-        add_tap().step("make a tap device")?;
+        furnish()?;
         drop(original);
         Ok(namespace)
     }
@@ -62,6 +67,19 @@ impl Namespace {
         netlink.set_up(index, None)?;
         netlink.add_neighbour(index, host, HOST_MAC)?;
         netlink.add_default_route(host)
+    }
+
+    /// A path by which other processes of the host can enter it, for as long as this lives.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.fd.as_raw_fd())
+    }
+
+    /// Its end of the link to the host, which the guest's traffic comes from.
+    pub fn address(&self) -> io::Result<std::net::IpAddr> {
+        let socket = self.enter(|| std::net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)))?;
+        // This sends nothing. It only has the kernel choose a source for an address far away.
+        socket.connect((Ipv4Addr::new(192, 0, 2, 1), 9))?;
+        Ok(socket.local_addr()?.ip())
     }
 
     /// Runs `work` with the calling thread inside the namespace. Sockets that it makes stay there.

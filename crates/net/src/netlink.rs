@@ -158,6 +158,32 @@ impl Netlink {
         self.send(&message(libc::RTM_NEWQDISC, CREATE, &parts))
     }
 
+    pub(crate) fn remove_link(&self, index: u32) -> io::Result<()> {
+        self.send(&message(libc::RTM_DELLINK, ACKED, &[link_header(index, false)]))
+    }
+
+    /// A route through a neighbour on that device. It goes ahead of any other to the same place, as
+    /// when a new VM takes over the address of one that is yet to end.
+    pub(crate) fn add_route(
+        &self,
+        to: ipnet::Ipv4Net,
+        via: Ipv4Addr,
+        index: u32,
+    ) -> io::Result<()> {
+        let route = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
+        let parts = [
+            [[INET, to.prefix_len(), 0, 0], route, 4u32.to_ne_bytes() /* RTNH_F_ONLINK */].concat(),
+            attr(libc::RTA_DST, &to.network().octets()),
+            attr(libc::RTA_GATEWAY, &via.octets()),
+            attr(libc::RTA_OIF, &index.to_ne_bytes()),
+        ];
+        match self.send(&message(libc::RTM_NEWROUTE, ACKED | 0x400 /* NLM_F_CREATE */, &parts)) {
+            // The very same route.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            added => added,
+        }
+    }
+
     pub(crate) fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {
         let route = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
         let header = [[INET, 0, 0, 0], route, [0; 4]].concat();

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! query, answer (raw)   drop forged sources; DNS at the gateway and envd are not tracked
+//! (first in each chain) a private network's packets keep their addresses, and pass the policy
 //! divert (prerouting)   TCP that only a domain could allow goes to the gate
 //! egress (forward)      opened always > closed and not opened > allowed > denied
 //! passing, arriving     the first packet of a guest's connection goes to `limits`
@@ -141,6 +142,25 @@ fn limits(site: &Site) -> Vec<(&'static str, Rule)> {
     rules
 }
 
+/// These come before all other rules of their chains.
+fn private_networks(policy: &Policy) -> Vec<(&'static str, Rule)> {
+    let (accept, drop) = (verdict(&[number(1, 1)]), verdict(&[number(1, 0)]));
+    let from_tap = meta(6 /* iifname */, Is::Equal, format!("{TAP}\0").as_bytes());
+    let mut rules = Vec::new();
+    for member in &policy.networks {
+        let within = to(member.address.trunc(), None);
+        let is_own =
+            [load(1 /* network */, 12, 4), compare(Is::Equal, &member.address.addr().octets())];
+        let outgoing = [from_tap.clone(), within.clone()].concat();
+        rules.push(("query", [outgoing.clone(), is_own.concat(), accept.clone()].concat()));
+        rules.push(("query", [outgoing, drop.clone()].concat()));
+        for chain in ["divert", "egress", "out"] {
+            rules.push((chain, [within.clone(), accept.clone()].concat()));
+        }
+    }
+    rules
+}
+
 fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
     let accept = verdict(&[number(1, 1)]);
     let then = |test: Rule, action: &Rule| [test, action.clone()].concat();
@@ -210,7 +230,8 @@ pub(crate) fn apply(socket: &Netlink, site: &Site, policy: &Policy) -> io::Resul
     let mut batch = vec![edge(0x10), table(0), request(8 /* delete rules */, 0, &[])];
     batch.extend(chains.map(|(name, hook)| request(3 /* chain */, 0x400, &[text(3, name), hook])));
     let rule = |(chain, rule)| request(6 /* rule */, ADD, &[text(2, chain), nest(4, &[rule])]);
-    batch.extend(rules(site, policy).into_iter().chain(limits(site)).map(rule));
+    let all = [private_networks(policy), rules(site, policy), limits(site)];
+    batch.extend(all.into_iter().flatten().map(rule));
     // Errors come before the one acknowledgement that is asked for.
     batch.extend([table(ACKED), edge(0x11)]);
     socket.send(&batch.concat())

@@ -9,6 +9,7 @@ use coppice_protocol::ranges::PRIVATE;
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::closed::{Range, without};
+use crate::peers::{Hubs, Membership};
 
 /// Of each list. Every packet passes one rule for each entry.
 const MAX_ENTRIES: usize = 1024;
@@ -21,6 +22,8 @@ pub struct Policy {
     pub(crate) domains: Vec<String>,
     /// Reachable on port 53 if there are domains.
     pub(crate) name_servers: Vec<Ipv4Addr>,
+    /// Their members are reachable whatever the rest says.
+    pub networks: Vec<Membership>,
 }
 
 pub(crate) fn range(text: &str) -> Option<IpNet> {
@@ -141,12 +144,13 @@ pub(crate) struct Site {
     pub(crate) closed: Vec<Ipv4Net>,
     /// How many connections one sandbox may have open, and may make in a burst.
     pub(crate) connections: u32,
+    pub(crate) hubs: Hubs,
 }
 
 impl Site {
     pub(crate) fn new(resolvers: Vec<SocketAddr>, close: &[Range], connections: u32) -> Self {
         let closed = PRIVATE.into_iter().chain(close.iter().map(|range| range.0)).collect();
-        Self { resolvers, open: Vec::new(), closed, connections }
+        Self { resolvers, open: Vec::new(), closed, connections, hubs: Hubs::default() }
     }
 
     /// How many connections one sandbox may make in a second after its burst. The kernel tracks a

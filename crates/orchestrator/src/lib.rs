@@ -11,6 +11,7 @@
 mod admission;
 mod governor;
 mod history;
+mod hooks;
 mod keys;
 mod node;
 mod request;
@@ -21,9 +22,10 @@ mod table;
 
 pub use governor::{Governor, Rules};
 pub use history::{History, Webhooks};
+pub use hooks::Hooks;
 pub use keys::Keys;
 pub use node::{Config, Node};
 pub use request::{Command, Resume};
-pub use sandboxes::{Content, Create, Mount, Sandboxes};
+pub use sandboxes::{Content, Create, Mount, OwnDefaults, Sandboxes};
 pub use services::Services;
 pub use table::{Status, Table};

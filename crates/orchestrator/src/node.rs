@@ -19,6 +19,7 @@ use coppice_vmm::{Baseline, EngineKind};
 
 use crate::governor::{Governor, Rules};
 use crate::history::{History, Webhooks};
+use crate::hooks::Hooks;
 use crate::keys::Keys;
 use crate::sandboxes::Sandboxes;
 
@@ -39,6 +40,7 @@ pub struct Config {
     /// How long a sandbox is remembered after its end.
     pub record_seconds: u32,
     pub webhooks: Webhooks,
+    pub hooks: Option<Hooks>,
     pub rules: Rules,
     /// Of all VMs together.
     pub memory_limit_mib: Option<u32>,
@@ -135,7 +137,7 @@ impl Node {
             library.clone(),
             hypervisor.clone(),
             capacity.clone(),
-            &config.webhooks,
+            (&config.webhooks, config.hooks.clone()),
             queue_time,
         )
         .await?;

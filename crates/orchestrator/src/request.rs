@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use coppice_machine::{Flush, Keep, Uncache, Visit};
 use coppice_model::{Egress, Record, Result, Wanted};
+use coppice_protocol::api::JsonMap;
+use coppice_protocol::networks::Endpoint;
 use coppice_store::Snapshot;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
@@ -24,6 +26,8 @@ pub struct Resume {
     pub timeout: u32,
     pub reboot: bool,
     pub auto_pause: Option<bool>,
+    /// A stopped container is only to be looked at, so copies of its volumes will do.
+    pub is_visit: bool,
 }
 
 pub(crate) enum Request {
@@ -70,6 +74,10 @@ pub enum Command {
     Refresh(u32),
     SetRetention(Option<u64>),
     SetEgress(Egress),
+    SetNetworks(Vec<Endpoint>),
+    Rename(String),
+    /// Merge this into the parameters for the operator's hooks.
+    PatchParams(JsonMap),
     CheckHealth,
     /// Give the volumes that it writes what it has written, durably.
     SaveVolumes,

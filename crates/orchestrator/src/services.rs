@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use coppice_library::Volumes;
-use coppice_machine::{Capacity, Hypervisor, Instance, Mode, Start, Warm};
-use coppice_model::{Error, Phase, Record, Result, clock};
+use coppice_library::Library;
+use coppice_machine::{
+    Capacity, Hypervisor, Instance, Mode, OnNamespace, Start, Warm, WarmSpec, guest,
+};
+use coppice_model::{Error, Page, Phase, Record, Result, Selection, clock, ids};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event};
 use coppice_store::{Ownership, Snapshot, Store};
 use coppice_tasks::Tasks;
+use futures_util::FutureExt;
 
 use crate::admission::{Admission, Grant};
 use crate::history::History;
+use crate::hooks::Hooks;
 use crate::keys::Keys;
 use crate::table::Table;
 
@@ -25,7 +29,8 @@ pub struct Services {
     pub store: Arc<Store>,
     pub tasks: Arc<Tasks>,
     pub(crate) admission: Admission,
-    pub(crate) volumes: Arc<Volumes>,
+    pub(crate) library: Arc<Library>,
+    pub(crate) hooks: Option<Hooks>,
 }
 
 /// What a sandbox's VM starts from.
@@ -35,45 +40,101 @@ pub(crate) struct Launch<'a> {
     pub(crate) warm: Option<Warm>,
     /// Its new lifetime, counted from when it is ready.
     pub(crate) timeout: Option<u32>,
+    /// It has nothing of a sandbox's or a template's saved memory.
+    pub(crate) is_fresh: bool,
+}
+
+impl<'a> Launch<'a> {
+    pub(crate) fn new(snapshot: &'a Snapshot, mode: Mode, timeout: Option<u32>) -> Self {
+        Self { snapshot, mode, warm: None, timeout, is_fresh: mode.memory_of(snapshot).is_none() }
+    }
 }
 
 impl Services {
+    /// A warm VM of `spec`, if one can serve `launch`.
+    pub(crate) fn take_warm(&self, spec: &WarmSpec, launch: &Launch<'_>) -> Option<Warm> {
+        let manifest = &launch.snapshot.manifest;
+        let is_usual = launch.mode.memory_of(launch.snapshot).is_some()
+            && manifest.drives.is_empty()
+            && manifest.defaults.init.is_none()
+            && self.hooks.is_none();
+        is_usual.then(|| self.hypervisor.take_warm(spec)).flatten()
+    }
+
     /// Starts a VM for a sandbox that has been admitted, and records the sandbox as running.
     pub(crate) async fn start(
         &self,
         mut record: Record,
-        Launch { snapshot, mode, warm, timeout }: Launch<'_>,
+        launch: Launch<'_>,
         grant: &Grant,
     ) -> Result<(Record, Box<dyn Instance>)> {
+        record.instance = self.hooks.as_ref().map(|_| ids::uuid());
+        match self.start_instance(&mut record, launch, grant).await {
+            Ok(vm) => Ok((record, vm)),
+            Err(error) => {
+                self.report_stop(&record).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Tells the hooks that the VM which `record` had last is gone, or is about to go.
+    pub(crate) async fn report_stop(&self, record: &Record) {
+        if let Some(hooks) = &self.hooks {
+            hooks.stop(record).boxed().await;
+        }
+    }
+
+    async fn start_instance(
+        &self,
+        record: &mut Record,
+        Launch { snapshot, mode, warm, timeout, is_fresh }: Launch<'_>,
+        grant: &Grant,
+    ) -> Result<Box<dyn Instance>> {
         let is_new = self.table.get(&record.id).is_none();
         let note = |error: &Error| {
             self.history.note(&record.id, Event::VmFailed { detail: error_chain(error) });
         };
         let (identity, policy) =
-            (record.identity(&snapshot.manifest), Some(record.egress.policy()?));
-        let start = Start { snapshot, mode, identity, policy, warm, on_unfit: &note };
+            (record.identity(&snapshot.manifest), Some(record.network_policy()?));
+        let asking = &*record;
+        let on_namespace = self.hooks.as_ref().map(|hooks| -> OnNamespace<'_> {
+            Box::new(move |it| async move { hooks.start(asking, is_fresh, &it).await }.boxed())
+        });
+        let start = Start { snapshot, mode, identity, policy, warm, on_unfit: &note, on_namespace };
         let vm = self.hypervisor.start(start).await.inspect_err(|error| match error {
             // A start that the machine spoiled leaves a record, as a guest's panic does. A new
             // sandbox has no other record, so it is noted as lost.
             Error::Step { .. } | Error::Internal(_) | Error::Unresponsive => match is_new {
-                true => self.mark_lost(&record, error_chain(error)),
+                true => self.mark_lost(record, error_chain(error)),
                 false => note(error),
             },
             _ => {}
         })?;
+        if !record.networks.is_empty() {
+            guest::set_addresses(vm.link(), &record.networks).boxed().await?;
+        }
         grant.memory.iter().for_each(|ticket| ticket.used_by(vm.link()));
         (record.phase, record.manifest) = (Phase::running(vm.id()), vm.manifest().clone());
         if is_new {
             record.started_at = clock::now();
         }
-        record.end_at = timeout.map_or(record.end_at, clock::after);
+        let end_at = timeout.map_or(record.end_at, clock::after);
+        // A container that has no time limit does not get one by being resumed.
+        let keeps_end = record.container.is_some() && !is_new;
+        record.end_at = if keeps_end { record.end_at.max(end_at) } else { end_at };
         record.node = self.ownership.node_name().map(str::to_owned);
         if let Some(reservation) = &grant.reservation {
             reservation.check().await?;
         }
-        self.save(&record, &[]).await?;
+        self.save(record, &[]).await?;
         record.tenure = record.tenure.max(1);
-        Ok((record, vm))
+        Ok(vm)
+    }
+
+    pub(crate) async fn select(&self, wanted: &Selection, page: Page) -> Result<Vec<Arc<Record>>> {
+        let everywhere = self.ownership.search(wanted, page.clone()).await?;
+        Ok(everywhere.unwrap_or_else(|| self.table.list(page, |it| wanted.matches(it))))
     }
 
     /// Writes a sandbox's record, without syncing it.

@@ -162,6 +162,24 @@ impl Table {
         }
     }
 
+    pub(crate) fn release_holds(&self, id: &str) {
+        self.0.write().holds.remove(id);
+    }
+
+    /// The others that count as running here, and share a network with `member`.
+    pub(crate) fn peers(&self, member: &Record) -> Vec<Arc<Record>> {
+        if member.networks.is_empty() {
+            return Vec::new();
+        }
+        let is_shared = |id: &String| member.networks.iter().any(|own| own.network_id == *id);
+        let is_peer = |it: &&Arc<Record>| {
+            it.id != member.id
+                && !it.is_paused()
+                && it.networks.iter().any(|it| is_shared(&it.network_id))
+        };
+        self.0.read().active.values().map(|(it, _)| &it.record).filter(is_peer).cloned().collect()
+    }
+
     pub(crate) fn update(&self, status: Status) {
         let Inner { active, by_age, .. } = &mut *self.0.write();
         if let Some((known, _)) = active.get_mut(&status.record.id) {

@@ -8,6 +8,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::container::{Main, Status};
+use crate::networks::{Endpoint, Join};
 use crate::templates::Credentials;
 
 pub const API_KEY_HEADER: &str = "x-api-key";
@@ -15,9 +17,13 @@ pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
+/// AgentENV's names for those two. The answer to a create has the first.
+pub const AGENTENV_ID_HEADER: &str = "x-agentenv-sandbox-id";
+pub const AGENTENV_PORT_HEADER: &str = "x-agentenv-target-port";
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
 pub type StringMap = BTreeMap<String, String>;
+pub type JsonMap = serde_json::Map<String, serde_json::Value>;
 
 /// The body of every error.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -60,9 +66,60 @@ pub struct NewSandbox {
     /// Not E2B's, for a cluster: how often to take a checkpoint that it can come back from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint_seconds: Option<u32>,
+    /// Not E2B's, like the rest: the private networks to join.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub networks: Option<Vec<Join>>,
+    /// It is made stopped, from one of the key's images, and has no time limit unless it names one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<NewContainer>,
+    /// The path of the image's own init, such as `/sbin/init`, to run as PID 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub init: Option<String>,
+    /// More words for the kernel's command line. The image is then booted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra_boot_args: Option<String>,
+    /// For the operator's hooks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub custom_extension_params: Option<JsonMap>,
     /// Every other field. The node refuses each that asks for something it does not do.
     #[serde(flatten)]
     pub other: BTreeMap<String, serde_json::Value>,
+}
+
+/// What a container has beyond a sandbox, and keeps for life. It is stored.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NewContainer {
+    /// No other container of the key may have it.
+    pub name: Option<String>,
+    /// Of one of the key's [images](crate::images). `image` is then only a label.
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    /// Root and `/` if absent. Like `envVars`, they take the place of the image's.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    /// The sandbox ends when the main process does.
+    pub auto_remove: bool,
+    /// Whatever its client wants to read back.
+    pub annotation: String,
+    #[serde(flatten)]
+    pub main: Main,
+}
+
+/// A sandbox with a main process. Stopped, it is paused with only its disk. It is stored.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Container {
+    pub config: std::sync::Arc<NewContainer>,
+    /// They are mounted only while it is not stopped.
+    pub volumes: Vec<VolumeMount>,
+    pub status: Status,
+}
+
+/// Coppice's own `POST /sandboxes/{id}/rename`, for a container; 204.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rename {
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -234,6 +291,11 @@ pub struct SandboxInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub unresponsive_since: Option<Timestamp>,
+    /// Coppice's own, like the next.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<Endpoint>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<Container>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -376,4 +438,12 @@ pub struct NodeInfo {
     pub block: String,
     /// What sandboxes' host names end in, if the operator has set it.
     pub domain: Option<String>,
+    /// As OCI names it.
+    #[serde(default)]
+    pub architecture: String,
+    /// Of the host, like the next.
+    #[serde(default, rename = "cpuCount")]
+    pub cpu_count: usize,
+    #[serde(default, rename = "memoryMB")]
+    pub memory_mb: u64,
 }

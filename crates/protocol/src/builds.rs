@@ -109,6 +109,19 @@ pub struct Dockerfile {
     pub secrets: StringMap,
     /// By image, as the Dockerfile names it.
     pub logins: BTreeMap<String, Credentials>,
+    /// Make one of the key's [images](crate::images), and no template. `FROM` then looks among
+    /// those in place of templates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<AsImage>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AsImage {
+    pub names: Vec<String>,
+    pub labels: StringMap,
+    /// Ask the registry again for a base image that was pulled.
+    pub pull: bool,
 }
 
 impl std::fmt::Debug for Dockerfile {
@@ -142,6 +155,9 @@ pub struct BuildStatus {
     /// Coppice's own, once the build is ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config: Option<BuiltConfig>,
+    /// Coppice's own, in place of that if the build has made an image.
+    #[serde(rename = "imageID", skip_serializing_if = "Option::is_none")]
+    pub image_id: Option<String>,
 }
 
 /// What a build's Dockerfile, or else its image, says about running it.

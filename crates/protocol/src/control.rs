@@ -12,6 +12,8 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::container::{Main, Status};
+
 /// The version that the routes below belong to.
 pub const VERSION: u32 = 1;
 /// The guest port of the control routes.
@@ -42,7 +44,8 @@ pub const TOOLS: &str = "/.coppice/bin";
 /// `POST`; 204 once everything written to the guest's file systems has been sent to the disk. A
 /// hung mount that is on none of the guest's disks delays that by a few seconds at most.
 pub const SYNC_ROUTE: &str = "/v1/sync";
-/// `POST`; like [`SYNC_ROUTE`], but 409 if the guest has any process besides envd.
+/// `POST`; like [`SYNC_ROUTE`], but 409 if the guest has any process besides envd and a
+/// main process that only keeps its container alive.
 pub const REST_ROUTE: &str = "/v1/rest";
 /// `POST`; 204 once the guest has dropped the file cache that no process maps, or 409 if it is busy.
 pub const TRIM_ROUTE: &str = "/v1/trim";
@@ -53,6 +56,9 @@ pub const PAGE_OUT_ROUTE: &str = "/v1/page-out";
 pub const PREPARE_CLONE_ROUTE: &str = "/v1/prepare-clone";
 /// `POST` the wall clock, as in [`Init::now_nanos`]; 204.
 pub const CLOCK_ROUTE: &str = "/v1/clock";
+/// `POST` a list of addresses, each with the length of its prefix; 204 once the guest has those
+/// beside [`GUEST`]. An [`Init`] takes them away.
+pub const ADDRESSES_ROUTE: &str = "/v1/addresses";
 /// `GET <route>/<port>` with `Upgrade: tcp`; 101 and then a byte stream to that port on the
 /// guest's loopback (IPv4, else IPv6), or 502 if nothing listens there.
 pub const DIAL_ROUTE: &str = "/v1/dial";
@@ -85,6 +91,20 @@ pub struct Init {
     /// Only the clock, the randomness and the token are taken. envd mounts the root disk for the first
     /// identity that lacks this, so until then the disk's content may be replaced.
     pub stays_generic: bool,
+    /// A program that runs as the main process from the boot on, and again whenever it ends.
+    pub init: Option<String>,
+    pub container: Option<Container>,
+}
+
+/// Makes the guest a container, whose commands get Docker's variables and no others.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Container {
+    pub main: Main,
+    /// As the node last knew it. envd goes on from this after a boot.
+    pub status: Status,
+    /// It has only copies of its volumes, so it may be looked at but not started.
+    pub lacks_volumes: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,4 +123,5 @@ pub enum Event {
     OomKill { count: u32 },
     DiskFull,
     Metrics(crate::envd::Metrics),
+    Container(Box<Status>),
 }

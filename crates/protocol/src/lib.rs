@@ -6,13 +6,17 @@ pub mod api;
 pub mod builds;
 #[cfg(feature = "api")]
 pub mod cluster;
+pub mod container;
 pub mod control;
 pub mod envd;
+#[cfg(feature = "api")]
+pub mod images;
 #[cfg(feature = "api")]
 pub mod keys;
 #[cfg(feature = "api")]
 pub mod memory;
 #[cfg(feature = "api")]
+pub mod networks;
 pub mod paths;
 #[cfg(feature = "api")]
 pub mod ranges;

@@ -1,6 +1,10 @@
-//! Paths as archives and build steps give them.
+//! Paths that both ends must agree on.
 
 use std::path::{Component, Path, PathBuf};
+
+/// In a node's data folder, for clients on its host: where it listens, and the operator's key.
+pub const URL_FILE: &str = "url";
+pub const KEY_FILE: &str = "api-key";
 
 /// Relative, with no `.`, and with no `..` that would climb out. No link is followed.
 pub fn normalise(path: &Path) -> PathBuf {

@@ -136,6 +136,8 @@ pub enum Level {
 pub enum EndReason {
     Killed,
     Expired,
+    /// It was a container that is removed when its main process ends.
+    Exited,
     /// Its VM, its storage or its host failed, or its kernel panicked.
     Lost,
 }

@@ -107,5 +107,7 @@ pub enum PullEvent {
         total: u64,
     },
     Done(Box<Template>),
+    /// In place of `done`, for `POST /images/pull`.
+    Image(Box<crate::images::Image>),
     Error(crate::api::ErrorBody),
 }

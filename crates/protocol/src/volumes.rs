@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::api::StringMap;
+
 /// `POST /volumes`; 201 with a [`Volume`].
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -11,6 +13,9 @@ pub struct NewVolume {
     /// Coppice's own: how much it can hold.
     #[serde(rename = "sizeMB")]
     pub size_mb: Option<u64>,
+    /// Coppice's own.
+    #[serde(default, skip_serializing_if = "StringMap::is_empty")]
+    pub metadata: StringMap,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -21,4 +26,6 @@ pub struct Volume {
     /// Left out of listings.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
+    #[serde(default, skip_serializing_if = "StringMap::is_empty")]
+    pub metadata: StringMap,
 }

@@ -196,6 +196,18 @@ impl Archive {
         Ok(Arc::new(Self { file, entries }))
     }
 
+    /// The text of a file of at most `most` bytes, if there is such a file.
+    pub fn text(&self, path: &str, most: u64) -> io::Result<Option<String>> {
+        let path = normalise(path.as_ref());
+        let path = path.iter().fold(PathBuf::new(), |at, part| self.follow(&at.join(part)));
+        let Some(entry) = self.entries.get(&path) else { return Ok(None) };
+        let size = usize::try_from(entry.size).ok().filter(|_| entry.size <= most);
+        let large = || io::Error::other(format!("{} has more than {most} bytes", path.display()));
+        let mut bytes = vec![0; size.ok_or_else(large)?];
+        self.file.read_exact_at(&mut bytes, entry.offset)?;
+        crate::decode(&bytes).map(Some)
+    }
+
     /// Everything that a path with wildcards names. It may name nothing.
     pub fn select(self: &Arc<Self>, pattern: &str) -> io::Result<Vec<Pick>> {
         let pick = |root, path| Pick { archive: self.clone(), root, path };

@@ -1,6 +1,7 @@
 //! Reads a Dockerfile. Every error names its line.
 
 use coppice_protocol::api::StringMap;
+use coppice_protocol::container::HealthTiming;
 use coppice_protocol::templates::architecture;
 
 use crate::lines::{self, Written};
@@ -168,7 +169,12 @@ impl Reader<'_> {
             _ if let Some(text) = &written.trigger => {
                 check_trigger(written).map(|()| Instruction::OnBuild(text.clone()))?
             }
-            "EXPOSE" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" | "VOLUME" => Instruction::Note,
+            "MAINTAINER" => Instruction::Maintainer,
+            "EXPOSE" => Instruction::Expose(words),
+            "STOPSIGNAL" => Instruction::StopSignal(rest.clone()),
+            "VOLUME" => Instruction::Volume(serde_json::from_str(rest).unwrap_or(words)),
+            "LABEL" if words.is_empty() => Instruction::Label(Vec::new()),
+            "LABEL" => Instruction::Label(variables(keyword, rest, &words)?),
             "ADD" | "ARG" | "CMD" | "COPY" | "ENTRYPOINT" | "ENV" | "FROM" | "HEALTHCHECK"
             | "RUN" | "SHELL" | "USER" | "WORKDIR"
                 if words.is_empty() =>
@@ -183,7 +189,7 @@ impl Reader<'_> {
                 };
                 Instruction::Arg(words.iter().map(declare).collect())
             }
-            "ENV" => Instruction::Env(variables(rest, &words)?),
+            "ENV" => Instruction::Env(variables(keyword, rest, &words)?),
             "WORKDIR" => Instruction::Workdir(rest.clone()),
             "USER" => Instruction::User(rest.clone()),
             "SHELL" => match line_of(rest) {
@@ -193,8 +199,11 @@ impl Reader<'_> {
             "CMD" => Instruction::Cmd(line_of(rest)),
             "ENTRYPOINT" => Instruction::Entrypoint(line_of(rest)),
             "HEALTHCHECK" => match &*words[0].to_ascii_uppercase() {
-                "NONE" => Instruction::Ready(None),
-                "CMD" if words.len() > 1 => Instruction::Ready(Some(line_of(rest[3..].trim()))),
+                "NONE" => Instruction::Ready(None, HealthTiming::default()),
+                "CMD" if words.len() > 1 => Instruction::Ready(
+                    Some(line_of(rest[3..].trim())),
+                    health_timing(&written.flags)?,
+                ),
                 _ => return refuse("HEALTHCHECK needs NONE, or CMD and a command"),
             },
             "RUN" => self.run(written, &words)?,
@@ -378,13 +387,35 @@ fn switch(flag: &str, value: &str) -> Result<bool> {
     value.to_ascii_lowercase().parse().map_err(bad)
 }
 
-fn variables(rest: &str, words: &[String]) -> Result<Vec<(String, String)>> {
+fn health_timing(flags: &[(String, String)]) -> Result<HealthTiming> {
+    let mut timing = HealthTiming::default();
+    for (flag, value) in flags {
+        let bad = || Error(format!("HEALTHCHECK cannot have --{flag:.40}={value:.40}"));
+        let time = match &**flag {
+            "interval" => &mut timing.interval,
+            "timeout" => &mut timing.timeout,
+            "start-period" => &mut timing.start_period,
+            "start-interval" => &mut timing.start_interval,
+            "retries" => {
+                timing.retries = value.parse().map_err(|_| bad())?;
+                continue;
+            }
+            _ => return Err(bad()),
+        };
+        let parsed = value.parse::<jiff::SignedDuration>().ok().map(|it| it.as_nanos());
+        let nanos = parsed.or((value == "0").then_some(0)).and_then(|it| it.try_into().ok());
+        *time = nanos.ok_or_else(bad)?;
+    }
+    Ok(timing)
+}
+
+fn variables(keyword: &str, rest: &str, words: &[String]) -> Result<Vec<(String, String)>> {
     if !words[0].contains('=') && words.len() > 1 {
         return Ok(vec![(words[0].clone(), rest[words[0].len()..].trim().to_owned())]);
     }
     let pair = |word: &String| match word.split_once('=') {
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => refuse(format!("ENV needs NAME=VALUE, not `{word:.60}`")),
+        None => refuse(format!("{keyword} needs NAME=VALUE, not `{word:.60}`")),
     };
     words.iter().map(pair).collect()
 }

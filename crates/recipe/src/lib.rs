@@ -23,6 +23,7 @@ pub use state::{Config, Directives, Startup, State};
 pub use work::{Copy, Mount, Mounted, Run, Source, Work};
 
 use coppice_protocol::api::StringMap;
+use coppice_protocol::container::HealthTiming;
 
 const MAX_STEPS: usize = 1000;
 const MAX_STAGES: usize = 64;
@@ -117,11 +118,15 @@ enum Instruction {
     Copy(Copy),
     Cmd(Line),
     Entrypoint(Line),
-    Ready(Option<Line>),
+    Ready(Option<Line>, HealthTiming),
     /// An instruction for builds that start from this stage, with its here-documents.
     OnBuild(String),
-    /// It describes the image, and means nothing to a sandbox.
-    Note,
+    /// This and the next three describe the image, and mean something only to a container.
+    Label(Vec<(String, String)>),
+    Expose(Vec<String>),
+    Volume(Vec<String>),
+    StopSignal(String),
+    Maintainer,
 }
 
 impl Step {
@@ -141,6 +146,14 @@ impl Recipe {
     /// Whether it comes from an SDK, whose builds get the account `user` and common tools.
     pub fn is_sdk(&self) -> bool {
         self.dialect == Dialect::Sdk
+    }
+
+    /// What its `FROM` and `--from` name besides its own stages.
+    pub fn images(&self) -> impl Iterator<Item = &String> {
+        self.stages.iter().filter_map(|stage| match &stage.base {
+            Base::Named(name) => Some(name),
+            _ => None,
+        })
     }
 }
 

@@ -33,8 +33,8 @@ impl Recipe {
             steps.push(Step { text, number, force: step.force == Some(true), instruction });
         }
         let start = given(&request.start_cmd).map(|text| Instruction::Cmd(Line::Shell(text)));
-        let ready =
-            given(&request.ready_cmd).map(|text| Instruction::Ready(Some(Line::Shell(text))));
+        let ready = given(&request.ready_cmd)
+            .map(|text| Instruction::Ready(Some(Line::Shell(text)), Default::default()));
         let last = |instruction| Step { text: String::new(), number: 0, force: false, instruction };
         steps.extend(start.into_iter().chain(ready).map(last));
         let (args, globals) = (StringMap::new(), StringMap::new());

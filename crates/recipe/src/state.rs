@@ -1,6 +1,7 @@
 //! What a stage's instructions have set so far, and the work that follows from the next one.
 
 use coppice_protocol::api::StringMap;
+use coppice_protocol::images::Details;
 use serde::{Deserialize, Serialize};
 
 use crate::scope::Scope;
@@ -28,6 +29,7 @@ pub struct Directives {
     pub on_build: Vec<String>,
     /// A program and its arguments, or empty.
     pub healthcheck: Vec<String>,
+    pub details: Details,
 }
 
 /// What runs in a template before it is saved. It is stored with the template. The first release
@@ -163,20 +165,43 @@ impl State {
                 self.config.directives.cmd.retain(|_| self.has_own_cmd);
                 self.start_image(recipe);
             }
-            Instruction::Ready(line) => {
+            Instruction::Ready(line, timing) => {
                 let argv: Vec<_> = line.iter().flat_map(|line| self.argv(line)).collect();
                 if !recipe.starts_nothing {
                     self.startup.ready.clone_from(&argv);
                 }
                 if !recipe.is_sdk() {
                     self.config.directives.healthcheck = argv;
+                    self.config.directives.details.health = *timing;
                     // It checks the image's own service, if the Dockerfile names no other.
                     if line.is_some() && self.startup.start.is_empty() {
                         self.start_image(recipe);
                     }
                 }
             }
-            Instruction::Note => {}
+            Instruction::Label(pairs) => {
+                let pair =
+                    |(name, value): &(String, String)| Ok((scope.word(name)?, scope.word(value)?));
+                let pairs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
+                self.config.directives.details.labels.extend(pairs);
+                check_size(&self.config.directives.details.labels)?;
+            }
+            Instruction::Expose(words) => {
+                let words =
+                    words.iter().map(|word| scope.word(word)).collect::<Result<Vec<_>>>()?;
+                for word in words.iter().flat_map(|word| word.split_whitespace()) {
+                    self.config.directives.details.ports.extend(ports(word));
+                }
+            }
+            Instruction::Volume(words) => {
+                let paths =
+                    words.iter().map(|word| scope.word(word)).collect::<Result<Vec<_>>>()?;
+                self.config.directives.details.volumes.extend(paths);
+            }
+            Instruction::StopSignal(word) => {
+                self.config.directives.details.stop_signal = Some(scope.word(word)?);
+            }
+            Instruction::Maintainer => {}
         }
         Ok(None)
     }
@@ -204,6 +229,14 @@ impl State {
             Line::Shell(text) => shell.into_iter().chain([&**text]).map(str::to_owned).collect(),
         }
     }
+}
+
+/// Each port of `80`, `53/udp` or `8000-8010`, with its protocol. Other words have none.
+fn ports(word: &str) -> impl Iterator<Item = String> {
+    let (range, protocol) = word.split_once('/').unwrap_or((word, "tcp"));
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let range = first.parse::<u16>().ok().zip(last.parse().ok()).map(|(first, last)| first..=last);
+    range.into_iter().flatten().map(move |port| format!("{port}/{:.4}", protocol.to_lowercase()))
 }
 
 /// The work that gives an SDK's `USER` an account. A number needs none, and every build has `root`

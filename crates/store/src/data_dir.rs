@@ -19,8 +19,8 @@ pub struct DataDir {
 
 impl DataDir {
     /// Where a client on the node's host finds its URL and its key.
-    pub const URL_FILE: &str = "url";
-    pub const KEY_FILE: &str = "api-key";
+    pub const URL_FILE: &str = coppice_protocol::paths::URL_FILE;
+    pub const KEY_FILE: &str = coppice_protocol::paths::KEY_FILE;
 
     /// Present in the folder of a cluster's node.
     pub const CLUSTER_FILE: &str = "cluster.json";

@@ -115,7 +115,7 @@ pub enum Start {
         kernel: PathBuf,
         initramfs: PathBuf,
         /// Kernel arguments besides those that the engine needs.
-        args: &'static str,
+        args: String,
     },
     Restore {
         /// What [`crate::Vm::save`] returned.

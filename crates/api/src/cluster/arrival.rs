@@ -130,8 +130,24 @@ impl Local {
     ) -> Result<()> {
         let Caller { node, owner, .. } = Caller::of(headers, &self.api).await?;
         let record = node.sandboxes.info(&owner, id)?;
+        if !record.is_paused() {
+            return Ok(());
+        }
+        let networks = record.networks.iter().map(|it| (&it.network_id, &it.group)).collect();
+        match node.sandboxes.check_home(&owner, networks).await {
+            Err(refusal @ Error::Elsewhere(_)) => {
+                return Err(node
+                    .sandboxes
+                    .hand_over(&record, true)
+                    .await
+                    .err()
+                    .unwrap_or(refusal)
+                    .into());
+            }
+            Ok(()) if record.networks.is_empty() => {}
+            with_its_peers => return Ok(with_its_peers?),
+        }
         let refusal = match cluster.check_placement(&record, is_choosy) {
-            _ if !record.is_paused() => return Ok(()),
             Err(refusal) => refusal,
             Ok(()) if is_unwanted => Error::Elsewhere(Elsewhere::Sandbox(id.to_owned())),
             Ok(()) => return Ok(()),

@@ -23,14 +23,14 @@ const IDLE: Duration = Duration::from_secs(15);
 const OCI: &str = "application/vnd.oci.image";
 
 /// A registry of images that each add 1 MiB to the root file system of `base`.
-struct Registry<'a> {
+pub(crate) struct Registry<'a> {
     run: &'a Run<'a>,
     server: Server,
     base: Value,
 }
 
 impl<'a> Registry<'a> {
-    async fn start(run: &'a Run<'a>) -> Result<Self> {
+    pub(crate) async fn start(run: &'a Run<'a>) -> Result<Self> {
         let mut this =
             Self { run, server: Server::registry(run.scratch).await?, base: Value::Null };
         this.base = this.add_blob("layer.v1.tar", std::fs::read(run.rootfs)?).await?;
@@ -38,7 +38,7 @@ impl<'a> Registry<'a> {
     }
 
     /// Publishes a new image, and has the node convert it.
-    async fn converted(&self) -> Result<NewSandbox> {
+    pub(crate) async fn converted(&self) -> Result<NewSandbox> {
         let (tag, path) = (coppice_model::ids::id(), self.server.folder.path().join("layer.tar"));
         write_layer(&path, &tag, 1, 0x0f)?;
         let layers =
@@ -60,6 +60,11 @@ impl<'a> Registry<'a> {
             .convert(&Convert { image: image.clone(), ..Convert::default() })
             .await?;
         Ok(from_image(&image))
+    }
+
+    /// It serves until that is dropped.
+    pub(crate) fn into_server(self) -> impl Sized + use<> {
+        self.server
     }
 
     /// Returns its descriptor.

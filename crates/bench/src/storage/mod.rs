@@ -17,6 +17,7 @@ use coppice_protocol::api::{NewSandbox, NewSnapshot};
 use coppice_protocol::storage::{Convert, Push};
 use tokio::time::sleep;
 
+pub(crate) use self::first_start::Registry;
 use self::images::Images;
 use self::nodes::Child;
 use self::servers::S3;

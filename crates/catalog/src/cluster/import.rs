@@ -5,12 +5,13 @@ use crate::{Catalog, Result};
 
 const KEYS: [&str; 2] = ["keys", "name hash max_sandboxes created_at"];
 const VOLUMES: [&str; 2] = ["volumes", "id owner name layers record"];
+const RESOURCES: [&str; 2] = ["resources", "owner kind name id layers record"];
 const TEMPLATES: [&str; 2] = [
     "templates",
     "id tag owner name source created_at spawn_count last_spawned_at layers record state",
 ];
 /// Each with its columns. Sandboxes and objects need more than a copy.
-const TABLES: [[&str; 2]; 10] = [
+const TABLES: [[&str; 2]; 11] = [
     ["blobs", "layer owner repository size source"],
     ["traces", "layer trace"],
     ["cache", "owner key used_at layers record state"],
@@ -20,6 +21,7 @@ const TABLES: [[&str; 2]; 10] = [
     ["requests", "owner key digest answer at"],
     KEYS,
     VOLUMES,
+    RESOURCES,
     TEMPLATES,
 ];
 
@@ -48,6 +50,7 @@ impl Catalog {
         for (source @ [table, _], key, content, name) in [
             (KEYS, "name", "hash", "'key ' || name"),
             (VOLUMES, "owner, name", "record", "'volume ' || owner || '/' || name"),
+            (RESOURCES, "owner, kind, name", "id", "kind || ' ' || owner || '/' || name"),
             (
                 TEMPLATES,
                 "owner, name, tag",

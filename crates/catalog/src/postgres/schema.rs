@@ -10,9 +10,10 @@ use super::{has_code, run};
 use crate::{Error, Result};
 
 /// Applied in order. Each has the format that the database is in after it.
-const MIGRATIONS: [(&str, u32); 2] = [
+const MIGRATIONS: [(&str, u32); 3] = [
     (include_str!("../../migrations/postgres/1.sql"), 1),
     (include_str!("../../migrations/postgres/2.sql"), 1),
+    (include_str!("../../migrations/postgres/3.sql"), 1),
 ];
 
 /// It needs no right to create anything, unless a migration is due.

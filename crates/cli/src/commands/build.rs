@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use coppice_assets::Progress;
 use coppice_client::Client;
-use coppice_protocol::builds::{BuildState, Dockerfile, NewBuild, Reserved, StartBuild};
-use coppice_recipe::{Base, Recipe, decode, pack_context};
+use coppice_protocol::builds::{BuildLog, Dockerfile, NewBuild, Reserved, StartBuild};
+use coppice_recipe::{Recipe, decode, pack_context};
 use sha2::{Digest, Sha256};
 
 use super::images::{self, Size};
@@ -18,8 +17,6 @@ use crate::pipe::Pipe;
 use crate::progress::Bar;
 use crate::signals::Signals;
 use crate::values;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Build {
@@ -85,12 +82,10 @@ impl Build {
             ..Dockerfile::default()
         };
         let recipe = Recipe::from_dockerfile(&file.text, file.args.clone(), file.target.as_deref());
-        for stage in recipe.with_context(|| path.display().to_string())?.stages {
+        for image in recipe.with_context(|| path.display().to_string())?.images() {
             // What is no reference may be a template's name.
-            if let Base::Named(image) = stage.base
-                && let Ok(Some(login)) = images::login(&image)
-            {
-                file.logins.insert(image, login);
+            if let Ok(Some(login)) = images::login(image) {
+                file.logins.insert(image.clone(), login);
             }
         }
         let ignores = [path.with_added_extension("dockerignore"), self.dir.join(".dockerignore")];
@@ -155,19 +150,12 @@ async fn send_context(
 }
 
 async fn follow(client: &Client, build: &Reserved) -> Result<()> {
-    let mut offset = 0;
-    loop {
-        let status = client.build_status(build, offset).await?;
-        offset += status.log_entries.len();
-        for entry in status.log_entries.iter().filter(|entry| entry.level != "error") {
-            let _ = writeln!(io::stderr(), "{}", crate::output::sanitise(&entry.message));
-        }
-        match (status.status, status.reason) {
-            _ if !status.log_entries.is_empty() => {}
-            (BuildState::Ready, _) => return Ok(()),
-            // The reason's later lines repeat the step's output, which has just been shown.
-            (_, Some(reason)) => bail!("{}", reason.message.lines().next().unwrap_or_default()),
-            _ => tokio::time::sleep(POLL_INTERVAL).await,
-        }
+    let show = |entry: &BuildLog| {
+        let _ = writeln!(io::stderr(), "{}", crate::output::sanitise(&entry.message));
+    };
+    match client.follow_build(build, show).await?.reason {
+        // The reason's later lines repeat the step's output, which has just been shown.
+        Some(reason) => bail!("{}", reason.message.lines().next().unwrap_or_default()),
+        None => Ok(()),
     }
 }

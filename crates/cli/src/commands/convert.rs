@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use coppice_assets::Progress;
 use coppice_client::Client;
 use coppice_protocol::storage::{self, Converted, Pushed};
 use futures_util::{StreamExt, stream};

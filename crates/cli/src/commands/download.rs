@@ -7,7 +7,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coppice_assets::Progress;
 use coppice_client::{Client, Command, Envd};
 use coppice_protocol::envd::filesystem::{Entry, FileType};
 

@@ -1,18 +1,13 @@
 //! `port-forward`.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use coppice_client::Client;
-use coppice_cluster::Socket;
 use tokio::net::TcpListener;
 
 use super::Action;
 use crate::{exit, output};
-
-/// A local client whose host answers nothing for this long has gone.
-const PEER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 pub struct Forward {
@@ -43,24 +38,10 @@ impl Action for Forward {
             let listener = listener.with_context(|| format!("cannot listen on port {local}"))?;
             output::print(format!("Forwarding {} to port {remote}\n", listener.local_addr()?))
                 .await?;
-            forwards.push(forward(listener, client, &self.id, remote));
+            let report = |error: coppice_client::Error| exit::print_error(&error.into());
+            forwards.push(client.forward(listener, (&self.id, remote), report));
         }
-        futures_util::future::try_join_all(forwards).await.map(drop)
-    }
-}
-
-async fn forward(listener: TcpListener, client: &Client, id: &str, port: u16) -> Result<()> {
-    loop {
-        let mut local = Socket::new(listener.accept().await?.0, PEER_TIMEOUT);
-        let (client, id) = (client.clone(), id.to_owned());
-        tokio::spawn(async move {
-            match client.tunnel(&id, port).await {
-                // Either side may end it abruptly, which resets the other.
-                Ok(mut remote) => {
-                    drop(tokio::io::copy_bidirectional(&mut local, &mut remote).await)
-                }
-                Err(error) => exit::print_error(&error.into()),
-            }
-        });
+        futures_util::future::try_join_all(forwards).await?;
+        Ok(())
     }
 }

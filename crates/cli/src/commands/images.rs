@@ -5,9 +5,10 @@ use std::io;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use coppice_assets::{Digest, Progress};
 use coppice_client::Client;
-use coppice_image::LocalImage;
+pub use coppice_oci::credentials::login;
+use coppice_oci::digest::Digest;
+use coppice_oci::local::LocalImage;
 use coppice_protocol::api::NewSandbox;
 use coppice_protocol::templates::{self, BASE, Template};
 
@@ -40,13 +41,6 @@ pub struct Size {
     /// The free disk space, on top of what the image holds
     #[arg(long, value_name = "MiB")]
     pub disk: Option<u64>,
-}
-
-/// What the client's Docker configuration has for an image's registry.
-pub fn login(image: &str) -> Result<Option<templates::Credentials>> {
-    let found = coppice_image::docker_credentials(image)?;
-    Ok(found
-        .map(|found| templates::Credentials { username: found.username, password: found.password }))
 }
 
 impl Action for Pull {
@@ -129,7 +123,7 @@ fn derived_name(image: &str, local: Option<&LocalImage>) -> String {
     let last = image.trim_end_matches('/').rsplit('/').next().unwrap_or(image).to_lowercase();
     let words = last.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let stem: String = words.flat_map(|word| [word, "-"]).collect();
-    format!("{stem:.48}{:.12}", Digest::of(identity.as_bytes()))
+    format!("{stem:.48}{:.12}", Digest::of(identity).hex())
 }
 
 #[derive(Args)]

@@ -3,6 +3,7 @@
 mod access;
 mod build;
 mod convert;
+mod docker;
 mod download;
 mod exec;
 mod forward;
@@ -44,6 +45,8 @@ pub enum Command {
     Connect(On<exec::Shell>),
     /// Run a command in a sandbox
     Exec(On<exec::Exec>),
+    /// Run a program whose Docker containers are sandboxes, or serve Docker's API until stopped
+    Docker(On<docker::Docker>),
     /// Copy a file or folder into a sandbox
     Upload(On<upload::Upload>),
     /// Copy a file or folder out of a sandbox
@@ -165,7 +168,7 @@ impl Command {
     /// The exit status for an error.
     pub fn failure_status(&self) -> u8 {
         match self {
-            Self::Run(_) | Self::Exec(_) | Self::Connect(_) => exit::OWN_FAILURE,
+            Self::Run(_) | Self::Exec(_) | Self::Connect(_) | Self::Docker(_) => exit::OWN_FAILURE,
             _ => 1,
         }
     }
@@ -188,6 +191,7 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Exec(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Connect(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Build(on) => on.args.run(&on.target.client()?, signals).await,
+        Command::Docker(on) => on.args.run(&on.target.client()?, signals).await,
         Command::Pull(on) => act(on, signals).await,
         Command::PortForward(on) => act(on, signals).await,
         Command::Image(Image::Convert(on)) => act(on, signals).await,

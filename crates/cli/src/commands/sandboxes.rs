@@ -114,7 +114,12 @@ fn state() -> impl TypedValueParser<Value = State> {
 impl Action for List {
     async fn run(self, client: &Client) -> Result<()> {
         let metadata = self.metadata.into_iter().collect();
-        let filter = SandboxFilter { state: self.state, template: self.template, metadata };
+        let filter = SandboxFilter {
+            state: self.state,
+            template: self.template,
+            metadata,
+            containers: false,
+        };
         self.format.many(&client.sandboxes(&filter).await?).await
     }
 }

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use coppice_assets::Progress;
 use coppice_client::{Client, Envd};
 use coppice_protocol::envd::filesystem::FileType;
 

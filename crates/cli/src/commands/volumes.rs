@@ -20,7 +20,7 @@ pub struct Create {
 
 impl Action for Create {
     async fn run(self, client: &Client) -> Result<()> {
-        let new = NewVolume { name: self.name, size_mb: self.size };
+        let new = NewVolume { name: self.name, size_mb: self.size, metadata: Default::default() };
         self.format.one(&client.create_volume(&new).await?).await
     }
 }

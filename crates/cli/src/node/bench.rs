@@ -6,9 +6,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-
-use coppice_assets::Progress;
-
 use coppice_orchestrator::{Config, Node};
 use coppice_store::DataDir;
 

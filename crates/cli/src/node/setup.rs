@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use coppice_assets::{Progress, SetupOptions};
+use coppice_assets::SetupOptions;
 use coppice_image::LocalImage;
 use coppice_library::Source;
 use coppice_model::{Error, OPERATOR, Size};

@@ -234,6 +234,8 @@ impl Front {
                     continue;
                 }
                 Elsewhere::Sandbox(id) => route = Route::Sandbox(id),
+                // That node is to take the sandbox, since it has the rest of its network.
+                Elsewhere::Node(id) if matches!(route, Route::Sandbox(_)) => trip.wish = Some(id),
                 Elsewhere::Node(id) => route = Route::Node(id),
             }
             trip.hops += 1;

@@ -86,22 +86,7 @@ impl Front {
     pub async fn members(&self, id: Option<&str>) -> Result<Vec<Member>> {
         let member = |row: NodeRow<Option<Report>>| {
             let state = state(&row);
-            let Report { version, url, runtime, cores, memory, paused, starting, .. } =
-                row.report?;
-            Some(Member {
-                node_id: row.id,
-                state,
-                url,
-                version,
-                engine: runtime.engine.to_string(),
-                cpu_count: cores,
-                cpu_model: runtime.cpu.model.clone(),
-                cpu_baseline: runtime.cpu.baseline.map(|it| it.to_string()),
-                running: memory.awake + memory.hibernated,
-                paused,
-                starting,
-                memory,
-            })
+            Some(row.report?.into_member(row.id, state))
         };
         Ok(self.catalog.nodes(id).await?.into_iter().filter_map(member).collect())
     }

@@ -40,7 +40,14 @@ impl ClusterNode {
             match held.node.as_deref() {
                 Some(holder) if holder == this.member.name() => {}
                 Some(holder) => return Err(this.held_elsewhere(holder, &held).await?),
-                None => this.check_placement(&held.record, is_choosy)?,
+                None => {
+                    this.check_placement(&held.record, is_choosy)?;
+                    // Its peers may not have left the node that it came from yet, so they do not decide.
+                    for network in held.record.networks.iter().filter(|_| !held.record.is_paused())
+                    {
+                        this.sandboxes.claim_home(&held.record.owner, &network.group).await?;
+                    }
+                }
             }
             this.claim(&held).await
         };

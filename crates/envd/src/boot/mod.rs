@@ -15,6 +15,7 @@ mod timer;
 
 use std::cell::{OnceCell, RefCell};
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -46,6 +47,19 @@ pub struct Image {
     /// Whether it lacks a userland, so that [`TOOLS`] belongs on `PATH`.
     pub needs_tools: bool,
     pub swap: Option<Arc<Swap>>,
+    /// The folder of the root disk that the guest tools are mounted over.
+    hidden: File,
+}
+
+impl Image {
+    /// A path to a folder of the root disk that no program sees.
+    pub fn hidden_folder(&self) -> String {
+        hidden_folder(&self.hidden)
+    }
+}
+
+fn hidden_folder(folder: &File) -> String {
+    format!("proc/self/fd/{}", folder.as_raw_fd())
 }
 
 pub fn boot() -> Result<Guest> {
@@ -76,7 +90,9 @@ impl Guest {
         Ok(self.image.get_or_init(|| Image {
             names: Names::mount(),
             needs_tools: image::lacks_userland(),
-            swap: optional(Swap::new(hidden).step("remove old swap files")).map(Into::into),
+            swap: optional(Swap::new(hidden_folder(&hidden)).step("remove old swap files"))
+                .map(Into::into),
+            hidden,
         }))
     }
 }

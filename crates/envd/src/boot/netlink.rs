@@ -1,6 +1,7 @@
 //! The few rtnetlink requests that set up the guest's network.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use coppice_protocol::control::{GATEWAY, GATEWAY_MAC, GUEST, GUEST_MAC, PREFIX_LEN};
@@ -58,21 +59,28 @@ impl Netlink {
 
     /// Gives a device the guest's address, and a default route through the gateway.
     pub fn add_address_and_route(&self, device: u32) -> io::Result<()> {
-        let (device, gateway) = (device.to_ne_bytes(), GATEWAY.octets());
-
-        let ifaddrmsg = [[INET, PREFIX_LEN, 0, libc::RT_SCOPE_UNIVERSE], device].concat();
-        self.request(libc::RTM_NEWADDR, &[ifaddrmsg, attribute(libc::IFA_LOCAL, &GUEST.octets())])?;
-
+        self.request(libc::RTM_NEWADDR, &[address_of(device, GUEST, PREFIX_LEN)])?;
         let state = libc::NUD_PERMANENT.to_ne_bytes();
-        let ndmsg = [&[INET, 0, 0, 0][..], &device, &state, &[0, 0]].concat();
+        let ndmsg = [&[INET, 0, 0, 0][..], &device.to_ne_bytes(), &state, &[0, 0]].concat();
+        let gateway = attribute(libc::NDA_DST, &GATEWAY.octets());
         let hardware = attribute(libc::NDA_LLADDR, &GATEWAY_MAC);
-        self.request(libc::RTM_NEWNEIGH, &[ndmsg, attribute(libc::NDA_DST, &gateway), hardware])?;
+        self.request(libc::RTM_NEWNEIGH, &[ndmsg, gateway, hardware])?;
+        self.request(libc::RTM_NEWROUTE, &[route_via_gateway(device, 0)])
+    }
 
-        let kind =
-            [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
-        let rtmsg = [[INET, 0, 0, 0], kind, [0; 4]].concat();
-        let via = attribute(libc::RTA_GATEWAY, &gateway);
-        self.request(libc::RTM_NEWROUTE, &[rtmsg, via, attribute(libc::RTA_OIF, &device)])
+    /// Gives a device one more address, from which its subnet is reached through the gateway.
+    pub fn join(&self, device: u32, (address, prefix_len): (Ipv4Addr, u8)) -> io::Result<()> {
+        let no_route = attribute(libc::IFA_FLAGS, &libc::IFA_F_NOPREFIXROUTE.to_ne_bytes());
+        self.request(libc::RTM_NEWADDR, &[address_of(device, address, prefix_len), no_route])?;
+        let mask = u32::MAX.checked_shl(32 - u32::from(prefix_len.min(32))).unwrap_or(0);
+        let subnet = attribute(libc::RTA_DST, &(address.to_bits() & mask).to_be_bytes());
+        let source = attribute(libc::RTA_PREFSRC, &address.octets());
+        self.request(libc::RTM_NEWROUTE, &[route_via_gateway(device, prefix_len), subnet, source])
+    }
+
+    /// The route goes with the address.
+    pub fn leave(&self, device: u32, (address, prefix_len): (Ipv4Addr, u8)) -> io::Result<()> {
+        self.request(libc::RTM_DELADDR, &[address_of(device, address, prefix_len)])
     }
 
     /// Has every frame that arrives on `from` leave through `to`, except the IPv4 packets that
@@ -130,6 +138,19 @@ impl Netlink {
             code => Err(io::Error::from_raw_os_error(-code)),
         }
     }
+}
+
+fn address_of(device: u32, address: Ipv4Addr, prefix_len: u8) -> Vec<u8> {
+    let ifaddrmsg = [[INET, prefix_len, 0, libc::RT_SCOPE_UNIVERSE], device.to_ne_bytes()].concat();
+    let octets = address.octets();
+    [ifaddrmsg, attribute(libc::IFA_LOCAL, &octets), attribute(libc::IFA_ADDRESS, &octets)].concat()
+}
+
+fn route_via_gateway(device: u32, prefix_len: u8) -> Vec<u8> {
+    let kind = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_UNIVERSE, libc::RTN_UNICAST];
+    let rtmsg = [[INET, prefix_len, 0, 0], kind, [0; 4]].concat();
+    let via = attribute(libc::RTA_GATEWAY, &GATEWAY.octets());
+    [rtmsg, via, attribute(libc::RTA_OIF, &device.to_ne_bytes())].concat()
 }
 
 fn words<const N: usize>(words: [u32; N]) -> Vec<u8> {

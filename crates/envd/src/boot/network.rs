@@ -9,8 +9,10 @@
 //! guest's address. What the node sends to envd's ports stays in envd's, and every other frame
 //! passes through unchanged in both directions, so the node sees one machine.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 
 use coppice_protocol::control::{self, GATEWAY};
@@ -80,6 +82,32 @@ fn configure(netlink: &Netlink) -> io::Result<()> {
     netlink.set_up(netlink.index_of("lo")?)?;
     netlink.set_up(device)?;
     netlink.add_address_and_route(device)
+}
+
+/// The guest's addresses in private networks, each with the length of its prefix.
+#[derive(Default)]
+pub struct Addresses(RefCell<Vec<(Ipv4Addr, u8)>>);
+
+impl Addresses {
+    pub fn set(&self, wanted: Vec<(Ipv4Addr, u8)>) -> io::Result<()> {
+        let mut own = self.0.borrow_mut();
+        if *own == wanted {
+            return Ok(());
+        }
+        let netlink = Netlink::open()?;
+        let device = netlink.index_of(DEVICE)?;
+        for address in own.extract_if(.., |address| !wanted.contains(address)) {
+            // The guest's root may have removed it.
+            let _ = netlink.leave(device, address);
+        }
+        for address in wanted {
+            if !own.contains(&address) {
+                netlink.join(device, address)?;
+                own.push(address);
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Router solicitations would wake an idle guest. A kernel without IPv6 lacks the file.

@@ -1,9 +1,12 @@
 //! Files. All work is done as root: the user decides only where home is and who owns what is made.
 
+pub mod archive;
 pub mod download;
 mod entry;
 mod multipart;
+pub mod pack;
 pub mod service;
+mod unpack;
 pub mod upload;
 pub mod volume;
 pub mod watch;

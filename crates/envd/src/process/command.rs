@@ -17,8 +17,8 @@ use tokio::time::Instant;
 
 use super::backlog::{Backlog, CHUNK, Source};
 use super::pace::Pace;
-use super::spawn::{self, Ends};
-use super::{BACKLOG, Commands};
+use super::spawn::{self, Ends, Spawned};
+use super::{BACKLOG, Commands, Role};
 use crate::server::link::Receipt;
 use crate::server::rpc::until;
 
@@ -37,6 +37,8 @@ pub type Cursor = Cell<u64>;
 
 pub struct Command {
     pub pid: Pid,
+    inner_pid: u32,
+    pub role: Role,
     pub tag: Option<String>,
     /// Emptied when the command ends.
     pub config: RefCell<Config>,
@@ -63,8 +65,8 @@ pub struct Command {
 
 impl Command {
     pub fn new(
-        pid: Pid,
-        ends: Ends,
+        Spawned { pid, inner_pid, ends, .. }: Spawned,
+        role: Role,
         config: Config,
         tag: Option<String>,
     ) -> io::Result<(Rc<Self>, Outputs)> {
@@ -84,6 +86,8 @@ impl Command {
         };
         let command = Self {
             pid,
+            inner_pid,
+            role,
             tag,
             config: config.into(),
             has_terminal,
@@ -103,8 +107,9 @@ impl Command {
         Ok((Rc::new(command), outputs))
     }
 
+    /// Its PID as other commands see it.
     pub fn id(&self) -> u32 {
-        self.pid.as_raw_pid().unsigned_abs()
+        self.inner_pid
     }
 
     /// Where envd's own remarks go.
@@ -176,6 +181,26 @@ impl Command {
         }
     }
 
+    /// Hands all its output to `take`, for which it waits as for any subscriber.
+    pub async fn read_all(&self, mut take: impl AsyncFnMut(Source, Vec<u8>)) {
+        let cursor = Rc::new(Cursor::new(0));
+        self.cursors.borrow_mut().push(Rc::downgrade(&cursor));
+        loop {
+            let start = cursor.get().max(self.backlog.borrow().start());
+            let next =
+                self.backlog.borrow().read(start).map(|(from, bytes)| (from, bytes.to_vec()));
+            match next {
+                Some((source, bytes)) => {
+                    cursor.set(start + bytes.len() as u64);
+                    self.changed.notify_waiters();
+                    take(source, bytes).await;
+                }
+                None if self.ended.get().is_some() => return,
+                None => self.changed.notified().await,
+            }
+        }
+    }
+
     /// The position of the slowest subscriber, from which all must stay in the backlog.
     pub fn needed(&self) -> Option<u64> {
         self.cursors.borrow().iter().filter_map(Weak::upgrade).map(|cursor| cursor.get()).min()
@@ -208,7 +233,7 @@ impl Command {
         let status = self.ended.get().and(self.status.get())?;
         let (exit_code, text) = match (status.exit_status(), status.terminating_signal()) {
             (Some(code), _) => (code, format!("exit status {code}")),
-            (None, signal) => (-1, format!("signal: {}", signal_name(signal.unwrap_or(0)))),
+            (None, signal) => (-1, End::describe_signal(signal.unwrap_or(0))),
         };
         let error = (exit_code != 0).then(|| text.clone());
         Some(End { exit_code, exited: exit_code >= 0, status: text, error })
@@ -292,23 +317,4 @@ async fn read(outputs: &mut Outputs, buffer: &mut Vec<u8>) -> Option<Source> {
 fn read_now(pipe: &OwnedFd, buffer: &mut Vec<u8>) -> io::Result<usize> {
     buffer.clear();
     Ok(rustix::io::read(pipe, spare_capacity(buffer))?)
-}
-
-fn signal_name(signal: i32) -> String {
-    let name = match signal {
-        libc::SIGHUP => "hangup",
-        libc::SIGINT => "interrupt",
-        libc::SIGQUIT => "quit",
-        libc::SIGILL => "illegal instruction",
-        libc::SIGABRT => "aborted",
-        libc::SIGBUS => "bus error",
-        libc::SIGFPE => "floating point exception",
-        libc::SIGKILL => "killed",
-        libc::SIGSEGV => "segmentation fault",
-        libc::SIGPIPE => "broken pipe",
-        libc::SIGALRM => "alarm clock",
-        libc::SIGTERM => "terminated",
-        other => return format!("signal {other}"),
-    };
-    name.into()
 }

@@ -5,6 +5,7 @@ mod command;
 mod pace;
 mod service;
 mod spawn;
+mod start;
 mod subscriber;
 
 use std::cell::{Cell, RefCell};
@@ -15,6 +16,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use coppice_protocol::container::Main;
 use coppice_protocol::control::Event;
 use coppice_protocol::envd::connect::{Code, Error};
 use coppice_protocol::envd::process::Selector;
@@ -22,8 +24,8 @@ use rustix::process::{WaitOptions, wait};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use self::backlog::Source;
-use self::command::Command;
+pub use self::backlog::Source;
+pub use self::command::Command;
 use crate::journal::Journal;
 
 /// The output kept of one command.
@@ -34,11 +36,30 @@ const ALL_BACKLOGS: u64 = 8 << 20;
 const RETENTION: Duration = Duration::from_secs(600);
 const MAX_ENDED: usize = 10_000;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// A client's.
+    Command,
+    Main,
+    /// A health check, which no record or listing shows.
+    Probe,
+}
+
+/// What commands share with a main process, while there is one.
+pub struct Enclosure {
+    pub main: Rc<Main>,
+    /// Its PID namespace.
+    pub namespace: File,
+    pub is_frozen: bool,
+}
+
 pub struct Commands {
+    pub enclosure: RefCell<Option<Enclosure>>,
     /// See [`coppice_protocol::control::Init::building`].
     pub building: Cell<bool>,
     cgroup: Option<File>,
     journal: Rc<Journal>,
+    /// By the PID that envd sees.
     live: RefCell<BTreeMap<u32, Rc<Command>>>,
     /// Oldest first.
     ended: RefCell<VecDeque<Rc<Command>>>,
@@ -50,8 +71,8 @@ impl Commands {
     /// Must be called while the process has one thread, for later ones to inherit its signal mask.
     pub fn new(cgroup: Option<File>, journal: Rc<Journal>) -> io::Result<Rc<Self>> {
         let signals = crate::poll::register(child_signals()?, Interest::READABLE)?;
-        let (building, live, ended, kept) = Default::default();
-        let commands = Rc::new(Self { building, cgroup, journal, live, ended, kept });
+        let (enclosure, building, live, ended, kept) = Default::default();
+        let commands = Rc::new(Self { enclosure, building, cgroup, journal, live, ended, kept });
         tokio::task::spawn_local(commands.clone().reap(signals));
         Ok(commands)
     }
@@ -125,14 +146,17 @@ impl Commands {
 
     fn retire(&self, command: &Rc<Command>) {
         self.journal.check_disk();
-        if let Some(end) = command.end() {
+        if let Some(end) = command.end().filter(|_| command.role != Role::Probe) {
             let millis = command.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
             let (pid, code, late) = (command.id(), end.exit_code, command.timed_out.get());
             self.journal.note(&Event::Ended { pid, code, status: end.status, millis, late });
         }
         // By identity: if its pipes outlasted it, its PID may be another command's by now.
         self.live.borrow_mut().retain(|_, other| !Rc::ptr_eq(other, command));
-        self.ended.borrow_mut().push_back(command.clone());
+        match command.role {
+            Role::Probe => self.kept.update(|kept| kept - command.backlog.borrow().cost()),
+            _ => self.ended.borrow_mut().push_back(command.clone()),
+        }
         self.forget_old();
     }
 

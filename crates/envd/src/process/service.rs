@@ -1,16 +1,13 @@
 //! The `process.Process` service.
 
-use std::io;
-use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use coppice_protocol::control::Event;
 use coppice_protocol::envd::Empty;
 use coppice_protocol::envd::connect::{Code, Error, encode, encode_end};
 use coppice_protocol::envd::process::{
-    Config, Info, ListResponse, SelectRequest, SendInputRequest, SendSignalRequest, Signal,
-    StartRequest, StreamInputRequest, UpdateRequest,
+    Info, ListResponse, SelectRequest, SendInputRequest, SendSignalRequest, Signal,
+    StreamInputRequest, UpdateRequest,
 };
 use futures_util::stream::{self, StreamExt};
 use hyper::body::Incoming;
@@ -18,7 +15,6 @@ use rustix::process;
 
 use super::Commands;
 use super::command::Command;
-use super::spawn::{Spawned, Streams, spawn};
 use super::subscriber::{Role, subscribe};
 use crate::identity::Identity;
 use crate::server::http::{Response, read_json};
@@ -74,7 +70,8 @@ impl Commands {
     ) -> Result<Frames, Error> {
         match method {
             "Start" => {
-                let command = self.start(identity, &call, messages.only().await?)?;
+                let command =
+                    self.start(identity, &call.user, call.deadline, messages.only().await?)?;
                 Ok(subscribe(command, Role::Starter, &call, link))
             }
             "Connect" => {
@@ -95,66 +92,9 @@ impl Commands {
             pid: command.id(),
             tag: command.tag.clone(),
         };
-        ListResponse { processes: self.live.borrow().values().map(info).collect() }
-    }
-
-    /// Does not yield, so the command is in the table before it can be reaped.
-    fn start(
-        self: &Rc<Self>,
-        identity: &Identity,
-        call: &Call,
-        request: StartRequest,
-    ) -> Result<Rc<Command>, Error> {
-        let StartRequest { process: config, pty, tag, stdin } = request;
-        let invalid = |message| Err(Error::new(Code::InvalidArgument, message));
-        if config.cmd.is_empty() {
-            return invalid("no program was named".into());
-        }
-        if let Some(name) = config.envs.keys().find(|name| name.is_empty() || name.contains('=')) {
-            return invalid(format!("{name:?} cannot be the name of a variable"));
-        }
-        let caller = identity.caller(&call.user)?;
-        let (user, wanted) = (&caller.user, config.cwd.as_deref().unwrap_or_default());
-        let cwd = match caller.resolve(wanted)? {
-            cwd if cwd.is_dir() => cwd,
-            // Accounts such as `nobody` have no home.
-            _ if wanted.is_empty() => "/".into(),
-            cwd => return invalid(format!("cwd '{}' does not exist", cwd.display())),
-        };
-
-        let failed = |error: io::Error| {
-            let is_callers = error.kind() == io::ErrorKind::InvalidInput;
-            let code = if is_callers { Code::InvalidArgument } else { Code::Internal };
-            Error::new(code, format!("cannot start the command: {error}"))
-        };
-        let streams = match pty {
-            Some(pty) => Streams::terminal(user, pty.size),
-            None => Streams::pipes(user, stdin.unwrap_or(true)),
-        };
-        let env = identity.environment(user, &config.envs);
-        let cgroup = self.cgroup.as_ref().map(AsFd::as_fd);
-        let Spawned { pid, ends, failure } = streams
-            .and_then(|streams| spawn(&config, &env, &cwd, user, streams, cgroup))
-            .map_err(failed)?;
-        let remark = failure.map(|errno| format!("{}: {errno}\n", config.cmd));
-        let text = describe(&config);
-        let (command, outputs) = Command::new(pid, ends, config, tag).map_err(|error| {
-            let _ = process::kill_process_group(pid, process::Signal::KILL);
-            failed(error)
-        })?;
-        self.live.borrow_mut().insert(command.id(), command.clone());
-        self.journal.note(&Event::Started {
-            pid: command.id(),
-            command: text,
-            user: user.name.clone(),
-        });
-        let all = self.clone();
-        self.journal.sample_while(move || !all.live.borrow().is_empty());
-        if let Some(remark) = remark {
-            self.record(&command, command.remarks(), remark.as_bytes());
-        }
-        tokio::task::spawn_local(command.clone().run(self.clone(), outputs, call.deadline));
-        Ok(command)
+        let live = self.live.borrow();
+        let listed = live.values().filter(|command| command.role != super::Role::Probe);
+        ListResponse { processes: listed.map(info).collect() }
     }
 
     async fn stream_input(&self, mut messages: Messages) -> Result<(), Error> {
@@ -172,14 +112,6 @@ impl Commands {
             }
         }
         Ok(())
-    }
-}
-
-/// The start of a command's text, without the shell that the SDKs put around it.
-fn describe(Config { cmd, args, .. }: &Config) -> String {
-    match &args[..] {
-        [login, command, text] if login == "-l" && command == "-c" => format!("{text:.2000}"),
-        _ => format!("{:.2000}", [std::slice::from_ref(cmd), args].concat().join(" ")),
     }
 }
 

@@ -17,10 +17,12 @@ use std::ptr;
 use coppice_protocol::envd::process::{Config, Size};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
+use rustix::mount::MountFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::thread::{CapabilitySet, move_into_link_name_space};
 use rustix::{stdio, thread};
 
 use crate::accounts::User;
@@ -76,9 +78,25 @@ pub fn resize(terminal: impl AsFd, size: Size) -> io::Result<()> {
 pub struct Spawned {
     /// Also the ID of its session and its process group.
     pub pid: Pid,
+    /// Its ID as commands see it.
+    pub inner_pid: u32,
     pub ends: Ends,
     /// Why the program could not be run. The process has then exited as a shell would.
     pub failure: Option<Errno>,
+}
+
+/// Where a process runs, and what it may not do.
+#[derive(Default)]
+pub struct Confinement<'a> {
+    /// Its `cgroup.procs`.
+    pub cgroup: Option<BorrowedFd<'a>>,
+    /// The PID namespace to join.
+    pub namespace: Option<BorrowedFd<'a>>,
+    /// It is PID 1 of a new namespace, whose `/proc` it mounts over the present one.
+    pub is_main: bool,
+    pub dropped_capabilities: u64,
+    pub no_new_privileges: bool,
+    pub ulimits: &'a [(u8, i64, i64)],
 }
 
 /// All that the child needs, made ahead because it may not allocate.
@@ -89,9 +107,10 @@ struct Plan<'a> {
     envp: Vec<*const c_char>,
     cwd: CString,
     streams: &'a Streams,
-    cgroup: Option<BorrowedFd<'a>>,
+    confinement: &'a Confinement<'a>,
     user: &'a User,
     groups: Vec<Gid>,
+    inner_pid: u32,
     failure: Option<Errno>,
 }
 
@@ -101,7 +120,7 @@ pub fn spawn(
     cwd: &Path,
     user: &User,
     streams: Streams,
-    cgroup: Option<BorrowedFd<'_>>,
+    confinement: &Confinement<'_>,
 ) -> io::Result<Spawned> {
     crate::boot::restore_tools();
     let args = c_strings([&config.cmd].into_iter().chain(&config.args).cloned())?;
@@ -116,22 +135,31 @@ pub fn spawn(
         envp: pointers(&variables),
         cwd: CString::new(cwd.as_os_str().as_bytes())?,
         streams: &streams,
-        cgroup,
+        confinement,
+        inner_pid: 0,
         user,
         groups: user.groups.iter().map(|&gid| Gid::from_raw(gid)).collect(),
         failure: None,
     };
     let mut stack = [MaybeUninit::<u128>::uninit(); 1024];
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    let apart = if confinement.is_main { libc::CLONE_NEWPID } else { 0 };
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD | apart;
+    // This decides only where children go. The thread could start no other until it is undone.
+    let own = confinement.namespace.map(|namespace| {
+        let own = File::open("proc/1/ns/pid")?;
+        io::Result::Ok(move_into_link_name_space(namespace, None).map(|()| own)?)
+    });
+    let own = own.transpose()?;
     // SAFETY: this thread sleeps until the child has called exec or exited, so the child has `plan`
     // and `stack` to itself while they live. It makes only system calls, which need little stack,
     // and envd has no signal handler that could run in it.
     let pid = unsafe {
         libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut plan).cast())
     };
-    let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
-    let failure = plan.failure;
-    Ok(Spawned { pid, ends: streams.ours, failure })
+    let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
+    own.map_or(Ok(()), |own| move_into_link_name_space(own.as_fd(), None))?;
+    let Plan { inner_pid, failure, .. } = plan;
+    Ok(Spawned { pid: pid?, inner_pid, ends: streams.ours, failure })
 }
 
 fn c_strings(texts: impl Iterator<Item = String>) -> io::Result<Vec<CString>> {
@@ -145,9 +173,45 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
 extern "C" fn child(plan: *mut c_void) -> c_int {
     // SAFETY: `spawn` passes its plan, and does not touch it until this function is done.
     let plan = unsafe { &mut *plan.cast::<Plan<'_>>() };
+    plan.inner_pid = rustix::process::getpid().as_raw_pid().unsigned_abs();
     let Err(errno) = plan.exec();
     plan.failure = Some(errno);
     if errno == Errno::NOENT { 127 } else { 126 }
+}
+
+impl Confinement<'_> {
+    fn apply(&self) -> Result<(), Errno> {
+        if let Some(cgroup) = self.cgroup {
+            // Root may have rearranged the cgroups, and commands must run all the same.
+            let _ = rustix::io::write(cgroup, b"0");
+        }
+        if self.is_main {
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            rustix::mount::mount(c"proc", c"/proc", c"proc", flags, c"")?;
+            // The working directory is still envd's, where `Names` keeps this file.
+            let _ = rustix::mount::mount_bind(c"boot_id", c"/proc/sys/kernel/random/boot_id");
+        }
+        for &(resource, soft, hard) in self.ulimits {
+            let limit =
+                libc::rlimit { rlim_cur: soft.cast_unsigned(), rlim_max: hard.cast_unsigned() };
+            // SAFETY: the call only reads `limit`.
+            if unsafe { libc::setrlimit(resource.into(), &raw const limit) } < 0 {
+                return Err(Errno::INVAL);
+            }
+        }
+        for bit in (0..64).map(|number| self.dropped_capabilities & 1 << number) {
+            match bit {
+                0 => {}
+                // The kernel refuses only those that it does not know.
+                _ => {
+                    _ = thread::remove_capability_from_bounding_set(
+                        CapabilitySet::from_bits_retain(bit),
+                    )
+                }
+            }
+        }
+        if self.no_new_privileges { thread::set_no_new_privs(true) } else { Ok(()) }
+    }
 }
 
 impl Plan<'_> {
@@ -160,10 +224,7 @@ impl Plan<'_> {
         stdio::dup2_stdin(input)?;
         stdio::dup2_stdout(output)?;
         stdio::dup2_stderr(errors)?;
-        if let Some(cgroup) = self.cgroup {
-            // Root may have rearranged the cgroups, and commands must run all the same.
-            let _ = rustix::io::write(cgroup, b"0");
-        }
+        self.confinement.apply()?;
         rustix::process::chdir(self.cwd.as_c_str())?;
         // Unlike libc's, these calls leave envd's threads alone.
         thread::set_thread_groups(&self.groups)?;

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use coppice_protocol::control::{
-    CLOCK_ROUTE, DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, PAGE_OUT_ROUTE, PREPARE_CLONE_ROUTE,
-    REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
+    ADDRESSES_ROUTE, CLOCK_ROUTE, DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, PAGE_OUT_ROUTE,
+    PREPARE_CLONE_ROUTE, REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
 };
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
@@ -27,7 +27,7 @@ use super::link::{Link, Socket};
 use crate::files::{blocking, volume};
 use crate::identity::{Identity, refresh_kernel, set_clock};
 use crate::openssl::Generators;
-use crate::{reclaim, sync};
+use crate::{Step, reclaim, sync, warn};
 
 const TUNNEL_BUFFER: usize = 32 << 10;
 /// A process that is stuck in the kernel may keep others from its memory.
@@ -74,8 +74,16 @@ impl Connection {
         let port = |path: &str| path.strip_prefix(DIAL_ROUTE)?.strip_prefix('/')?.parse().ok();
         match (head.method, head.uri.path(), port(head.uri.path())) {
             (Method::POST, INIT_ROUTE, _) => self.init(http::read_json(body).await?).await,
-            (Method::GET, EVENTS_ROUTE, _) => Ok(http::streamed(200, self.daemon.journal.follow())),
-            (Method::POST, REST_ROUTE, _) if reclaim::has_processes() => Ok(http::empty(409)),
+            (Method::GET, EVENTS_ROUTE, _) => {
+                self.daemon.container.report();
+                Ok(http::streamed(200, self.daemon.journal.follow()))
+            }
+            (Method::POST, ADDRESSES_ROUTE, _) => {
+                done(self.set_addresses(http::read_json(body).await?))
+            }
+            (Method::POST, REST_ROUTE, _) if !self.daemon.container.may_rest() => {
+                Ok(http::empty(409))
+            }
             (Method::POST, SYNC_ROUTE | REST_ROUTE, _) => {
                 let drives = (0..).map_while(|index| self.daemon.drives.path(index));
                 done(sync::sync(drives.chain(["/".into()]).collect()).await)
@@ -92,7 +100,7 @@ impl Connection {
         }
     }
 
-    async fn init(&self, init: Init) -> Result<Response, Failure> {
+    async fn init(&self, mut init: Init) -> Result<Response, Failure> {
         if init.access_token.is_empty() {
             return Err(Failure::new(400, "the access token is empty"));
         }
@@ -108,15 +116,26 @@ impl Connection {
             return Ok(http::streamed(200, self.daemon.journal.follow()));
         }
         let image = self.daemon.guest.enter_image().map_err(failed(500))?;
-        self.daemon.drives.mount(&init.mounts).await.map_err(failed(400))?;
-        let identity = Identity::take(init, &self.daemon.guest, image);
+        let fills = init.container.is_some();
+        self.daemon.drives.mount(&init.mounts, fills).await.map_err(failed(400))?;
+        warn(self.set_addresses(Vec::new()).step("leave the private networks"));
+        let main = (init.container.clone(), init.init.take());
+        let identity = Rc::new(Identity::take(init, &self.daemon.guest, image));
         // After the kernel's generator has been reseeded, since theirs will draw from it.
         let generators = self.daemon.generators.borrow().clone();
         if !generators.is_empty() {
             let _ = timeout(EXPIRY_LIMIT, blocking(move || generators.expire())).await;
         }
-        self.daemon.identity.replace(Some(Rc::new(identity)));
+        self.daemon.container.configure(main, &identity, &image.hidden_folder())?;
+        self.daemon.identity.replace(Some(identity));
         Ok(http::streamed(200, self.daemon.journal.follow()))
+    }
+
+    fn set_addresses(&self, addresses: Vec<(Ipv4Addr, u8)>) -> io::Result<()> {
+        if let Some(image) = self.daemon.guest.image.get() {
+            image.names.set_address(addresses.first().map(|&(address, _)| address));
+        }
+        self.daemon.addresses.set(addresses)
     }
 
     async fn dial(&self, port: u16) -> Result<Response, Failure> {

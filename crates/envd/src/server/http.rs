@@ -76,6 +76,11 @@ pub fn media_type(headers: &HeaderMap) -> String {
     value.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }
 
+pub fn query<T: DeserializeOwned>(uri: &hyper::Uri) -> Result<T, Failure> {
+    serde_urlencoded::from_str(uri.query().unwrap_or_default())
+        .map_err(|error| Failure::new(400, format!("malformed query: {error}")))
+}
+
 pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T, connect::Error> {
     let body = Limited::new(body, MAX_MESSAGE).collect().await.map_err(|error| {
         connect::Error::new(Code::InvalidArgument, format!("cannot read the request: {error}"))

@@ -25,6 +25,7 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use self::link::{Link, Socket};
 use crate::boot::{Guest, network};
+use crate::container::Container;
 use crate::drives::Drives;
 use crate::files::watch::Watchers;
 use crate::identity::Identity;
@@ -38,6 +39,8 @@ struct Daemon {
     /// Absent until the first `Init`.
     identity: RefCell<Option<Rc<Identity>>>,
     commands: Rc<Commands>,
+    container: Rc<Container>,
+    addresses: network::Addresses,
     watchers: Watchers,
     journal: Rc<Journal>,
     drives: Drives,
@@ -59,9 +62,12 @@ pub async fn serve(mut guest: Guest) -> Result<Infallible> {
         None => listen(CONTROL_PORT).step("listen for the node")?,
     };
     let journal = Journal::new();
+    let commands =
+        Commands::new(guest.cgroup.take(), journal.clone()).step("watch for ended processes")?;
     let daemon = Rc::new(Daemon {
-        commands: Commands::new(guest.cgroup.take(), journal.clone())
-            .step("watch for ended processes")?,
+        container: Container::new(commands.clone(), journal.clone()),
+        commands,
+        addresses: network::Addresses::default(),
         guest,
         identity: RefCell::default(),
         watchers: Watchers::default(),

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::rc::Rc;
 
+use coppice_protocol::container;
 use coppice_protocol::envd::connect::{STREAM_TYPE, UNARY_TYPE};
 use coppice_protocol::envd::files::{COMPOSE_ROUTE, Operation, Query, ROUTE as FILES_ROUTE};
 use coppice_protocol::envd::{TOKEN_HEADER, filesystem, process};
@@ -53,6 +54,9 @@ async fn route(daemon: &Daemon, link: &Rc<Link>, request: Request) -> Result<Res
         (Method::POST, path) if path.starts_with(filesystem::SERVICE) => {
             call(daemon, link, &*authorized()?, request).await
         }
+        (_, path) if let Some(route) = path.strip_prefix(container::ROUTE) => {
+            daemon.container.serve(&*authorized()?, route, request).await
+        }
         (Method::GET | Method::HEAD, "/health") => Ok(http::empty(204)),
         (Method::GET, "/envs") => Ok(http::json(200, &authorized()?.env)),
         (Method::GET, "/metrics") => {
@@ -66,8 +70,7 @@ async fn route(daemon: &Daemon, link: &Rc<Link>, request: Request) -> Result<Res
         }
         (method @ (Method::GET | Method::HEAD | Method::POST), FILES_ROUTE) => {
             let identity = identity()?;
-            let query: Query = serde_urlencoded::from_str(uri.query().unwrap_or_default())
-                .map_err(|error| Failure::new(400, format!("malformed query: {error}")))?;
+            let query: Query = http::query(&uri)?;
             let operation = if method == Method::POST { Operation::Write } else { Operation::Read };
             check_file_access(request.headers(), &query, operation, &identity.token)?;
             let caller = identity.caller(&query.username);

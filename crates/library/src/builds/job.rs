@@ -37,6 +37,7 @@ struct Progress {
     /// With why it failed, if it did.
     ended: Option<(Timestamp, Option<Reason>)>,
     config: Option<BuiltConfig>,
+    image_id: Option<String>,
     step: String,
     logs: Vec<BuildLog>,
     output: usize,
@@ -121,6 +122,10 @@ impl Job {
         self.progress.lock().config = Some(config);
     }
 
+    pub(super) fn note_image(&self, id: String) {
+        self.progress.lock().image_id = Some(id);
+    }
+
     pub(super) fn output(&self, bytes: &[u8]) {
         let mut progress = self.progress.lock();
         for &byte in bytes {
@@ -166,6 +171,7 @@ impl Job {
             log_entries,
             reason: progress.ended.as_ref().and_then(|(_, reason)| reason.clone()),
             config: progress.config.clone(),
+            image_id: progress.image_id.clone(),
         }
     }
 

@@ -18,7 +18,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_image::Credentials;
 use coppice_model::{Context, Defaults, Error, Reference, Result, Wanted, ids};
 use coppice_protocol::builds::{
-    BuildInfo, BuildState, BuildStatus, BuiltConfig, NewBuild, RegistryLogin, Reserved, StartBuild,
+    AsImage, BuildInfo, BuildState, BuildStatus, BuiltConfig, NewBuild, RegistryLogin, Reserved,
+    StartBuild,
 };
 use coppice_protocol::templates;
 use coppice_protocol::watching::RecentBuild;
@@ -48,6 +49,8 @@ struct Order {
     secrets: BTreeMap<String, Vec<u8>>,
     /// By image.
     logins: BTreeMap<String, Credentials>,
+    /// It makes one of the owner's named images, and no template.
+    image: Option<AsImage>,
 }
 
 impl Order {
@@ -76,7 +79,15 @@ impl Order {
                 _ => BTreeMap::new(),
             };
             let (context, secrets) = (None, BTreeMap::new());
-            return Ok(Self { recipe, force, adds_no_user: false, context, secrets, logins });
+            return Ok(Self {
+                recipe,
+                force,
+                adds_no_user: false,
+                context,
+                secrets,
+                logins,
+                image: None,
+            });
         };
         let others =
             [&request.from_image, &request.from_template, &request.start_cmd, &request.ready_cmd];
@@ -92,11 +103,15 @@ impl Order {
         };
         let mut recipe = Recipe::from_dockerfile(&file.text, file.args, file.target.as_deref())?;
         recipe.starts_nothing = file.no_start;
+        for name in file.image.iter().flat_map(|image| &image.names) {
+            coppice_image::full_name(name)?;
+        }
         Ok(Self {
             recipe,
             force,
             adds_no_user: file.no_user,
             context: file.context,
+            image: file.image,
             secrets: file.secrets.into_iter().map(decode).collect::<Result<_>>()?,
             logins: file.logins.into_iter().map(|(image, given)| (image, login(given))).collect(),
         })
@@ -256,6 +271,7 @@ impl Builds {
             log_entries: Vec::new(),
             reason: None,
             config,
+            image_id: None,
         })
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use coppice_machine::{Command, Shell, in_memory};
 use coppice_model::{Context, Defaults, Error, Manifest, Reference, Result, Size};
+use coppice_protocol::builds::AsImage;
 use coppice_protocol::envd::process::Output;
 use coppice_protocol::templates::BASE;
 use coppice_recipe::{
@@ -21,7 +22,7 @@ use super::job::Job;
 use super::stage::Stage;
 use super::{Builds, Order, describe, place};
 use crate::cache;
-use crate::images::{self, Fallback, Progress, Source};
+use crate::images::{self, Fallback, Named, Progress, Source};
 use crate::templates::{Image, Made};
 
 const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
@@ -56,7 +57,8 @@ pub(super) async fn build(builds: &Arc<Builds>, job: &Arc<Job>, order: &Order) -
 
 impl Build<'_> {
     fn size(&self) -> Size {
-        let (wanted, default) = (self.job.wanted, self.builds.config.size);
+        let (wanted, usual) = (self.job.wanted, self.builds.config.size);
+        let default = if self.order.image.is_some() { usual.for_container(None) } else { usual };
         // An SDK asks for what is to be free after the steps, so they get the usual on top.
         let extra = wanted.disk_mib.filter(|_| self.order.recipe.is_sdk());
         let size = wanted.or(default);
@@ -94,7 +96,11 @@ impl Build<'_> {
         }
         self.stop_all().await;
         let last = self.stages.remove(&recipe.target);
-        self.finish(last.ok_or("it has no stage").step("finish the build")?).await
+        let last = last.ok_or("it has no stage").step("finish the build")?;
+        match &self.order.image {
+            Some(wanted) => self.finish_image(last, wanted).await,
+            None => self.finish(last).await,
+        }
     }
 
     async fn stop_all(&mut self) {
@@ -128,10 +134,12 @@ impl Build<'_> {
             (self.builds, &self.job.owner, &self.order.recipe, self.size());
         let template = match base {
             Base::Template(name) => Some(builds.templates.get(owner, name).await?),
-            Base::Named(name) => match builds.templates.get(owner, name).await {
-                Err(Error::NotFound(_)) if name != BASE => None,
-                found => Some(found?),
-            },
+            Base::Named(name) if self.order.image.is_none() => {
+                match builds.templates.get(owner, name).await {
+                    Err(Error::NotFound(_)) if name != BASE => None,
+                    found => Some(found?),
+                }
+            }
             _ => None,
         };
         let label = match base {
@@ -144,9 +152,15 @@ impl Build<'_> {
         // The disk is cached so that its top layer, which the steps' keys hold, stays the same.
         let (mut disk_mib, mut startup) = (size.disk_mib, Startup::default());
         let image_digest;
-        let (disk, config) = if let Some((template, pins)) = template {
+        let (disk, config) = if let Some(image) = self.own_image(base).await? {
+            let asked = self.job.wanted.disk_mib.filter(|_| image.source.is_some());
+            let disk = builds.images.named_disk(owner, &image.id, asked).await?;
+            (image_digest, disk_mib) =
+                (image.manifest.image_digest, image.disk_mib.max(asked.unwrap_or(0)));
+            (disk, images::inherited(image.config))
+        } else if let Some((template, pins)) = template {
             image_digest = template.record.manifest.image_digest.clone();
-            let Defaults { env, user, workdir } =
+            let Defaults { env, user, workdir, .. } =
                 Defaults::clone(&template.record.manifest.defaults);
             let mut asked = self.job.wanted.disk_mib.map(|_| size.disk_mib);
             if recipe.is_sdk() && template.record.image.as_ref().is_none_or(|image| image.is_built)
@@ -209,6 +223,15 @@ impl Build<'_> {
             vm: None,
             has_run: false,
         })
+    }
+
+    /// The owner's image of that name, if the build is of an image and is to use it.
+    async fn own_image(&self, base: &Base) -> Result<Option<Named>> {
+        let (Base::Named(name), Some(wanted)) = (base, &self.order.image) else { return Ok(None) };
+        match self.builds.images.named(&self.job.owner, name).await {
+            Err(Error::NotFound(_)) => Ok(None),
+            found => Ok(Some(found?.0).filter(|image| !wanted.pull || image.source.is_none())),
+        }
     }
 
     async fn provision(&self, stage: &mut Stage) -> Result<()> {
@@ -343,6 +366,20 @@ impl Build<'_> {
         (is_same && !self.order.force).then_some(booted)
     }
 
+    async fn finish_image(
+        &self,
+        stage: Stage,
+        AsImage { names, labels, .. }: &AsImage,
+    ) -> Result<()> {
+        let mut config = images::built(stage.state.config);
+        config.details.labels.extend(labels.clone());
+        let manifest = Manifest { image_digest: stage.image_digest, ..stage.disk.manifest.clone() };
+        let disk = self.builds.store.snapshot(manifest, Arc::default());
+        let kept =
+            self.builds.images.keep(&self.job.owner, names, config, None, (&disk, stage.disk_mib));
+        kept.await.map(|image| self.job.note_image(image.image_id))
+    }
+
     async fn finish(&self, stage: Stage) -> Result<()> {
         let (builds, job) = (self.builds, self.job);
         job.enter("finalize", "Booting the template".into());
@@ -357,7 +394,7 @@ impl Build<'_> {
         let is_default = |user: &String| user.split(':').next() == Some("user");
         startup.adds_no_user = self.order.adds_no_user && !user.as_ref().is_some_and(is_default);
         let manifest = Manifest {
-            defaults: Defaults { env, user, workdir }.into(),
+            defaults: Defaults { env, user, workdir, ..Defaults::default() }.into(),
             image_digest: stage.image_digest,
             ..stage.disk.manifest.clone()
         };

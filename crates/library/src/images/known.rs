@@ -68,11 +68,14 @@ pub(crate) enum Fallback {
     LastSeen,
 }
 
-/// Whether the stored layers of an unchanged image are read whole, so that damage is mended.
+/// What is checked of an image that has not changed. It is fetched again if that is wanting.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verify {
-    Yes,
-    No,
+    /// Its stored layers are read whole.
+    Layers,
+    /// All of its configuration must be known.
+    Config,
+    Nothing,
 }
 
 /// It ends with the image's digest.
@@ -117,7 +120,7 @@ impl Images {
             let (entry, progress) = (entry.clone(), progress.clone());
             let (owner, label, login) = (owner.to_owned(), label.to_owned(), credentials.clone());
             let task = self.tasks.detached(self, |this| async move {
-                let how = (Fallback::LastSeen, Verify::No);
+                let how = (Fallback::LastSeen, Verify::Nothing);
                 let ask = this.ask_registry(&owner, &label, login, how, progress);
                 let found = this.tasks.until_closing(Box::pin(ask)).await;
                 if found.is_err() {
@@ -165,8 +168,20 @@ impl Images {
         fallback: Fallback,
         progress: Option<Progress>,
     ) -> Result<Resolved> {
-        let how = (fallback, Verify::Yes);
+        let how = (fallback, Verify::Layers);
         Box::pin(self.ask_registry(owner, label, credentials, how, progress)).await
+    }
+
+    /// The same, without reading layers that may be only in the repository.
+    pub(super) async fn resolve_to_keep(
+        self: &Arc<Self>,
+        owner: &str,
+        label: &str,
+        credentials: Option<Credentials>,
+        progress: Progress,
+    ) -> Result<Resolved> {
+        let how = (Fallback::Never, Verify::Config);
+        Box::pin(self.ask_registry(owner, label, credentials, how, Some(progress))).await
     }
 
     async fn ask_registry(
@@ -196,7 +211,11 @@ impl Images {
             }
             (Ok(digest), Some((mut known, pins)))
                 if known.digest.as_ref() == Some(&digest)
-                    && (verify == Verify::No || self.is_intact(&known.layers).await) =>
+                    && match verify {
+                        Verify::Layers => self.is_intact(&known.layers).await,
+                        Verify::Config => known.config.id.is_some(),
+                        Verify::Nothing => true,
+                    } =>
             {
                 if std::mem::take(&mut known.is_outdated) {
                     self.put_known(owner, label, &known).await?;

@@ -1,8 +1,10 @@
 //! Turns images into disks.
 
 mod known;
+mod named;
 
 pub(crate) use known::{Fallback, Resolved};
+pub(crate) use named::Named;
 
 use std::collections::HashSet;
 use std::io::Read;
@@ -124,7 +126,17 @@ impl Images {
         size.check()?;
         self.store.access(owner, None).permits(label)?;
         let found = self.recent(owner, label, credentials, None).await?;
-        let key = cache::key(json!(["image", found.image.digest, found.image.layers, disk_mib]));
+        self.with_free_space(owner, found, size).await
+    }
+
+    async fn with_free_space(
+        self: &Arc<Self>,
+        owner: &str,
+        found: Resolved,
+        size: Size,
+    ) -> Result<Arc<Snapshot>> {
+        let key =
+            cache::key(json!(["image", found.image.digest, found.image.layers, size.disk_mib]));
         let this = self.clone();
         let grow = async move {
             let Resolved { image, pins: _pins, .. } = found;
@@ -214,8 +226,18 @@ impl Images {
 
 /// What a build inherits from an image.
 pub(crate) fn inherited(image: coppice_image::Config) -> coppice_recipe::Config {
-    let coppice_image::Config { env, user, workdir, entrypoint, cmd, shell, on_build, healthcheck } =
-        image;
+    let coppice_image::Config {
+        env,
+        user,
+        workdir,
+        entrypoint,
+        cmd,
+        shell,
+        on_build,
+        healthcheck,
+        details,
+        ..
+    } = image;
     let healthcheck = match healthcheck.split_first() {
         Some((kind, argv)) if kind == "CMD" => argv.to_vec(),
         Some((kind, text)) if kind == "CMD-SHELL" => {
@@ -224,6 +246,29 @@ pub(crate) fn inherited(image: coppice_image::Config) -> coppice_recipe::Config 
         }
         _ => Vec::new(),
     };
-    let directives = Directives { entrypoint, cmd, shell, on_build, healthcheck };
+    let directives = Directives { entrypoint, cmd, shell, on_build, healthcheck, details };
     coppice_recipe::Config { env, user, workdir, directives }
+}
+
+/// The reverse of [`inherited`].
+pub(crate) fn built(build: coppice_recipe::Config) -> coppice_image::Config {
+    let coppice_recipe::Config { env, user, workdir, directives } = build;
+    let Directives { entrypoint, cmd, shell, on_build, mut healthcheck, details } = directives;
+    if !healthcheck.is_empty() {
+        healthcheck.insert(0, "CMD".into());
+    }
+    let (id, created) = (None, None);
+    coppice_image::Config {
+        env,
+        user,
+        workdir,
+        entrypoint,
+        cmd,
+        shell,
+        on_build,
+        healthcheck,
+        details,
+        id,
+        created,
+    }
 }

@@ -12,6 +12,8 @@ use std::time::Duration;
 use coppice_model::{
     Drive, Error, Manifest, Mounted, Page, Record, Result, Selection, Size, Version, ids,
 };
+use coppice_protocol::api::StringMap;
+use coppice_protocol::volumes::NewVolume;
 use coppice_store::{Exclusive, Snapshot, Store};
 use coppice_tasks::Tasks;
 use parking_lot::Mutex;
@@ -28,6 +30,8 @@ pub struct Volume {
     pub owner: String,
     pub name: String,
     pub token: String,
+    #[serde(default, skip_serializing_if = "StringMap::is_empty")]
+    pub metadata: StringMap,
     /// Only its disk counts.
     manifest: Manifest,
 }
@@ -67,13 +71,12 @@ impl Volumes {
     pub async fn create(
         self: &Arc<Self>,
         owner: &str,
-        name: String,
-        size_mib: Option<u64>,
+        NewVolume { name, size_mb: size_mib, metadata }: NewVolume,
     ) -> Result<Volume> {
-        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
         if !(1..=128).contains(&name.len()) || !name.bytes().all(is_allowed) {
             return Err(Error::Invalid(
-                "a volume's name has up to 128 letters, digits, `_` and `-`".into(),
+                "a volume's name has up to 128 letters, digits, `_`, `-` and `.`".into(),
             ));
         }
         let size = Size { disk_mib: size_mib.unwrap_or(self.size.disk_mib), ..self.size };
@@ -86,7 +89,7 @@ impl Volumes {
             }
             let disk = this.booter.images.empty_disk(&owner, size).await?;
             let (id, token, manifest) = (ids::id(), ids::token(), disk.manifest.clone());
-            let volume = Volume { version: Version, id, owner, name, token, manifest };
+            let volume = Volume { version: Version, id, owner, name, token, metadata, manifest };
             this.put_volume(&volume).await.map(|()| volume)
         };
         self.tasks.detached(self, create).await
@@ -101,6 +104,11 @@ impl Volumes {
         let found = self.store.catalog.volume::<Volume>(id).await?;
         let found = found.filter(|volume| owner.is_none_or(|owner| volume.owner == owner));
         found.ok_or_else(|| Error::NotFound(format!("volume {id:.64} was not found")))
+    }
+
+    pub async fn named(&self, owner: &str, name: &str) -> Result<Volume> {
+        let found = self.store.catalog.volumes(owner, Some(name)).await?.pop();
+        found.ok_or_else(|| Error::NotFound(format!("volume '{name:.128}' was not found")))
     }
 
     /// Those who read it keep what they have mounted.
@@ -123,9 +131,7 @@ impl Volumes {
         name: &str,
         writes: bool,
     ) -> Result<(Arc<Snapshot>, Option<(Hold, Exclusive)>)> {
-        let found = self.store.catalog.volumes::<Volume>(&record.owner, Some(name)).await?.pop();
-        let volume =
-            found.ok_or_else(|| Error::NotFound(format!("volume '{name:.128}' was not found")))?;
+        let volume = self.named(&record.owner, name).await?;
         let alone = if writes { Some(self.lock_unwritten(&volume).await?) } else { None };
         let claim = alone.map(|alone| (self.hold(&volume.id, &record.id), alone));
         let disk = self.volume_disk(&volume.id).await?;

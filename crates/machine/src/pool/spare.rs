@@ -55,7 +55,7 @@ impl Spare {
         let Self { vmm, mut disk, mut network, _empty } = self;
         network.enforce(policy).await?;
         disk.restack(&snapshot.manifest.disk.layers).await?;
-        Ok(VmSlot { network, vmm, disk: Some(disk) })
+        Ok(VmSlot { vmm, disk: Some(disk), ..network.into() })
     }
 
     /// Ends all the rest.

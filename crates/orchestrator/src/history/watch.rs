@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use coppice_machine::Observer;
+use coppice_model::{Record, Result};
+use coppice_protocol::container::Status;
 use coppice_protocol::control::Event as Reported;
 use coppice_protocol::envd::Metrics;
 use coppice_protocol::records::{Event, Metric};
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
 
 use super::History;
 
@@ -25,18 +28,56 @@ pub(crate) struct Watch {
     reports: AtomicU32,
     refusals: AtomicU32,
     pub(crate) samples: Mutex<VecDeque<Metric>>,
+    /// What the guest said last of its main process, until the sandbox's task takes it.
+    status: Mutex<Option<Box<Status>>>,
+    reported: Notify,
+    /// Present once a client has followed the sandbox's record.
+    followers: Mutex<Option<watch::Sender<Arc<Record>>>>,
 }
 
 impl Watch {
     pub(crate) fn new(sandbox: &str, history: &Arc<History>) -> Arc<Self> {
-        let (reports, refusals, samples) = Default::default();
+        let (reports, refusals, samples, status, reported, followers) = Default::default();
         Arc::new(Self {
             sandbox: sandbox.to_owned(),
             history: history.clone(),
             reports,
             refusals,
             samples,
+            status,
+            reported,
+            followers,
         })
+    }
+
+    /// It loses nothing when it is cancelled.
+    pub(crate) async fn next_status(&self) -> Box<Status> {
+        loop {
+            if let Some(status) = self.status.lock().take() {
+                return status;
+            }
+            self.reported.notified().await;
+        }
+    }
+
+    /// `current` reads the table, which is written before followers are told.
+    pub(crate) fn subscribe(
+        &self,
+        current: impl FnOnce() -> Result<Arc<Record>>,
+    ) -> Result<watch::Receiver<Arc<Record>>> {
+        let mut followers = self.followers.lock();
+        let record = current()?;
+        let sender = followers.get_or_insert_with(|| watch::Sender::new(record.clone()));
+        sender.send_if_modified(|known| {
+            !Arc::ptr_eq(&std::mem::replace(known, record.clone()), &record)
+        });
+        Ok(sender.subscribe())
+    }
+
+    /// `None` says that the sandbox is no longer in the table.
+    pub(crate) fn tell_followers(&self, record: Option<&Arc<Record>>) {
+        let mut followers = self.followers.lock();
+        followers.take_if(|sender| record.is_none_or(|it| sender.send(it.clone()).is_err()));
     }
 
     fn note(&self, count: &AtomicU32, most: u32, event: Event) {
@@ -99,6 +140,10 @@ impl Observer for Watch {
             Reported::OomKill { count } => Event::OomKill { count },
             Reported::DiskFull => Event::DiskFull,
             Reported::Metrics(metrics) => return self.sample(&metrics),
+            Reported::Container(status) => {
+                *self.status.lock() = Some(status);
+                return self.reported.notify_one();
+            }
         };
         self.note(&self.reports, MAX_REPORTS, event);
     }

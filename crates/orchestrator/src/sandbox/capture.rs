@@ -10,6 +10,7 @@ use coppice_store::{Merged, Snapshot};
 use futures_util::future::BoxFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
+use super::container::mark_stopped;
 use super::{LiveState, Sandbox};
 
 impl Sandbox {
@@ -69,6 +70,9 @@ impl Sandbox {
             if record.is_paused() {
                 record.checkpoint = None;
             }
+            if record.is_stopped() {
+                mark_stopped(&mut record);
+            }
             let mut steps = self.services.tasks.steps("pause");
             let commit = async {
                 store.sync(snapshot.manifest.layers()).await?;
@@ -94,6 +98,10 @@ impl Sandbox {
                 return Err(error);
             }
             store.copy_from_registries_later(snapshot.manifest.layers());
+            let snapshot = match record.is_stopped() {
+                true => store.snapshot(record.manifest.clone(), Arc::default()),
+                false => snapshot,
+            };
             let state = record.phase.with_snapshot(snapshot);
             Ok((record, state))
         })
@@ -106,6 +114,11 @@ impl Sandbox {
         flush: Flush,
         is_for_clones: bool,
     ) -> Result<Arc<Snapshot>> {
+        if let (State::Paused(saved), Keep::Disk, Some(_)) =
+            (&self.state, keep, &self.record.container)
+        {
+            return Ok(self.services.store.to_boot(saved, saved.manifest.machine));
+        }
         if let (State::Running(vm), Keep::Everything, true) = (&self.state, keep, is_for_clones) {
             guest::prepare_clone(vm.link()).await;
         }

@@ -73,6 +73,7 @@ impl Sandbox {
     pub(super) async fn commit_volumes(&self, manifest: &Manifest) -> Result<()> {
         for volume in self.record.written_volumes().collect::<Vec<_>>() {
             self.services
+                .library
                 .volumes
                 .commit(&self.record, &volume.id, &manifest.drives[volume.drive])
                 .await?;

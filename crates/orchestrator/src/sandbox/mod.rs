@@ -6,6 +6,7 @@
 
 mod capture;
 mod checkpoints;
+mod container;
 mod ending;
 mod health;
 mod moving;
@@ -62,6 +63,8 @@ pub(crate) struct Sandbox {
     is_unconfirmed: bool,
     /// When a record that is known to be wrong may next be written again.
     rewrite_at: tokio::time::Instant,
+    /// When a container that has no main process is next looked at, to be stopped.
+    stop_at: tokio::time::Instant,
     /// New proxied requests wait in the queue, until its state changes or they are released.
     holds_requests: bool,
     checkpoints: Checkpoints,
@@ -81,6 +84,9 @@ enum Input {
     Probed(bool),
     /// It is time to write its record again.
     Misrecorded,
+    /// Of a container's main process.
+    Status(Box<coppice_protocol::container::Status>),
+    Lingered,
 }
 
 impl Sandbox {
@@ -101,12 +107,14 @@ impl Sandbox {
             merging: JoinSet::new(),
             retry_at: Timestamp::MIN,
             rewrite_at: tokio::time::Instant::now(),
+            stop_at: tokio::time::Instant::now(),
             is_unconfirmed: false,
             holds_requests: false,
             checkpoints: Checkpoints::new(),
             health: Health::default(),
         };
         sandbox.observe();
+        sandbox.reset_linger();
         sandbox
     }
 
@@ -173,7 +181,7 @@ impl Sandbox {
                 None => std::future::pending().await,
             }
         };
-        let is_misrecorded = self.is_misrecorded();
+        let (is_misrecorded, is_lingering) = (self.is_misrecorded(), self.is_lingering());
         tokio::select! {
             biased;
             reason = lost => Input::Lost(reason),
@@ -183,6 +191,9 @@ impl Sandbox {
             step = self.checkpoints.next(&self.record) => Input::Checkpoint(step),
             has_answered = self.health.next(self.state.vm().map(|vm| vm.link())) => Input::Probed(has_answered),
             message = inbox.recv() => message.map_or(Input::Closed, Input::Request),
+            // After requests, which a guest that reports without end must not keep waiting.
+            status = self.watch.next_status() => Input::Status(status),
+            () = tokio::time::sleep_until(self.stop_at), if is_lingering => Input::Lingered,
         }
     }
 
@@ -210,6 +221,8 @@ impl Sandbox {
                 self.rewrite_at = tokio::time::Instant::now() + REWRITE_INTERVAL;
                 ("write its record again", written)
             }
+            Input::Status(status) => ("record its main process", self.note_status(*status).await),
+            Input::Lingered => ("stop a container", self.end_linger().await),
             Input::Deadline => ("expire or wake", self.meet_deadline().await),
         };
         if let Err(error) = result
@@ -222,7 +235,9 @@ impl Sandbox {
     async fn meet_deadline(&mut self) -> Result<()> {
         let policy = self.record.policy;
         let result = match self.state {
-            State::Spilled(_) if self.record.end_at > Timestamp::now() => self.wake().await,
+            State::Hibernated(_) | State::Spilled(_) if self.record.end_at > Timestamp::now() => {
+                self.wake().await
+            }
             State::Running(_) | State::Hibernated(_) | State::Spilled(_) if policy.auto_pause => {
                 self.pause(Keep::memory_if(!policy.auto_pause_disk_only), Flush::Try).await
             }
@@ -279,7 +294,12 @@ impl Sandbox {
                 self.set_end(self.record.end_at.max(clock::after(seconds))).await
             }
             Command::SetRetention(seconds) => self.set_retention(seconds).await,
-            Command::SetEgress(egress) => self.set_egress(egress).await,
+            Command::SetEgress(egress) => self.change_network(|it| it.egress = egress).await,
+            Command::SetNetworks(networks) => {
+                self.change_network(|it| it.networks = networks).await
+            }
+            Command::Rename(name) => self.rename(name).await,
+            Command::PatchParams(patch) => self.patch_params(patch).await,
             Command::CheckHealth => self.check_health().await,
             Command::SaveVolumes => self.save_volumes(Flush::Must).await,
             Command::Confirm => self.confirm().await,
@@ -324,6 +344,7 @@ impl Sandbox {
 
     fn publish(&self) {
         self.services.table.update(self.status());
+        self.watch.tell_followers(Some(&self.record));
     }
 
     fn hold_requests(&mut self, holds: bool) {
@@ -367,8 +388,13 @@ impl Sandbox {
         self.note_stall(self.stalled());
         self.health = Health::default();
         let before = std::mem::replace(&mut self.state, state);
+        let earlier = self.record.clone();
         self.replace_record(record);
         self.observe();
+        self.reset_linger();
+        if self.record.is_stopped() {
+            self.services.table.release_holds(&self.record.id);
+        }
         if matches!(self.state, State::Paused(_) | State::Gone) {
             (self.slot, self.checkpoints) = (None, Checkpoints::new());
         }
@@ -382,10 +408,14 @@ impl Sandbox {
         }
         // Clients whose streams break ask at once whether the sandbox is still there.
         match self.state {
-            State::Gone => self.services.table.remove(&self.record),
+            State::Gone => {
+                self.services.table.remove(&self.record);
+                self.watch.tell_followers(None);
+            }
             _ => self.hold_requests(false),
         }
         if let State::Running(vm) = before {
+            self.services.report_stop(&earlier).await;
             vm.end().await;
         }
     }

@@ -53,7 +53,9 @@ impl Sandbox {
         self.services.table.note_moved(&self.record.id);
         self.slot = None;
         self.services.table.remove(&self.record);
+        self.watch.tell_followers(None);
         if let State::Running(vm) = std::mem::replace(&mut self.state, State::Gone) {
+            self.services.report_stop(&self.record).await;
             vm.end().await;
         }
         self.services.store.review(&self.record.layers());

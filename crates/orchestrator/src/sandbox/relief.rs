@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coppice_machine::{Flush, Keep, guest, uncache_saved};
+use coppice_machine::{Flush, Keep, Link, guest, uncache_saved};
 use coppice_model::{Context, Error, Phase, Record, Result, State, Transition};
 use coppice_protocol::control::REST_ROUTE;
 use futures_util::FutureExt;
@@ -28,16 +28,22 @@ impl Sandbox {
         self.services.hypervisor.host().misfit(&self.manifest().memory.as_ref()?.runtime)
     }
 
+    /// Whether the guest has no process that matters. If so, it has flushed its files.
+    pub(super) async fn is_at_rest(link: &Link) -> bool {
+        tokio::select! {
+            answer = guest::order(link, REST_ROUTE, Vec::new(), REST_LIMIT) => answer.unwrap_or(false),
+            () = link.urged.notified() => false,
+        }
+    }
+
     /// Ends the VM, if it has had no request for `unused` and has no process. Says if it did.
     pub(super) async fn hibernate(&mut self, unused: Duration) -> Result<bool> {
         let (hibernated, link) = (self.after(Transition::Hibernate)?, self.vm()?.link().clone());
         // From here on requests wait in the queue, so none can start a command behind our back.
         let Some(_closed) = link.close_if_unused(unused) else { return Ok(false) };
-        let is_at_rest = tokio::select! {
-            answer = guest::order(&link, REST_ROUTE, Vec::new(), REST_LIMIT) => answer.unwrap_or(false),
-            () = link.urged.notified() => false,
-        };
-        if !is_at_rest || self.misfit().is_some() {
+        // A packet from another member of its networks would not wake it.
+        let is_alone = self.services.table.peers(&self.record).is_empty();
+        if !is_alone || !Self::is_at_rest(&link).await || self.misfit().is_some() {
             return Ok(false);
         }
         let before = self.manifest().clone();

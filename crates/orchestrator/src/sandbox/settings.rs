@@ -1,9 +1,14 @@
 //! Changes to a sandbox that leave its state as it is.
 
-use coppice_model::{Egress, Error, Result, State};
+use std::sync::Arc;
+
+use coppice_machine::{Instance, guest};
+use coppice_model::{Error, Record, Result, State};
+use coppice_protocol::api::JsonMap;
 use jiff::Timestamp;
 
 use super::Sandbox;
+use crate::hooks::check_params;
 
 impl Sandbox {
     pub(super) async fn set_end(&mut self, end_at: Timestamp) -> Result<()> {
@@ -14,15 +19,44 @@ impl Sandbox {
         self.update(|record| record.end_at = end_at).await
     }
 
-    /// A paused sandbox gets it when it resumes.
-    pub(super) async fn set_egress(&mut self, egress: Egress) -> Result<()> {
-        let (policy, before) = (egress.policy()?, self.record.egress.clone());
-        self.update(|record| record.egress = egress).await?;
+    /// Changes what its network policy is made of. A sandbox with no VM gets that at its next start.
+    pub(super) async fn change_network(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let before = self.record.clone();
+        self.update(change).await?;
+        let record = self.record.clone();
         let Ok(vm) = self.vm() else { return Ok(self.services.store.catalog.sync().await?) };
-        if let Err(error) = vm.enforce(policy).await {
-            return self.update(|record| record.egress = before).await.and(Err(error));
+        let apply = async |vm: &mut dyn Instance, record: &Record, other: &Record| {
+            vm.enforce(record.network_policy()?).await?;
+            let is_member = record.networks.len() + other.networks.len() > 0;
+            if is_member { guest::set_addresses(vm.link(), &record.networks).await } else { Ok(()) }
+        };
+        let Err(error) = apply(vm, &record, &before).await else { return Ok(()) };
+        let _ = apply(vm, &before, &record).await;
+        self.update(|record| record.clone_from(&before)).await.and(Err(error))
+    }
+
+    /// The name is also one by which the members of its networks find it.
+    pub(super) async fn rename(&mut self, name: String) -> Result<()> {
+        let rename = |record: &mut Record| {
+            if let Some(container) = &mut record.container {
+                Arc::make_mut(&mut container.config).name = Some(name);
+            }
+        };
+        self.change_network(rename).await
+    }
+
+    /// A null removes its key, and any other value takes the key's place.
+    pub(super) async fn patch_params(&mut self, patch: JsonMap) -> Result<()> {
+        let mut params = self.record.extension_params.clone().unwrap_or_default();
+        params.extend(patch.clone());
+        params.retain(|key, _| patch.get(key).is_none_or(|value| !value.is_null()));
+        let mut params = Some(check_params(params)?);
+        if let Some(hooks) = &self.services.hooks {
+            let asked = Record { extension_params: params.clone(), ..Record::clone(&self.record) };
+            params = hooks.patch_params(&asked, &patch).await?.or(params);
         }
-        Ok(())
+        self.update(|record| record.extension_params = params).await?;
+        Ok(self.services.store.catalog.sync().await?)
     }
 
     pub(super) async fn set_retention(&mut self, seconds: Option<u64>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use coppice_machine::Mode;
+use coppice_machine::{Flush, Keep, Mode};
 use coppice_model::{Checkpoint, Error, Mounted, Record, Result, State, Transition, clock};
 use coppice_protocol::records::Event;
 use coppice_store::Snapshot;
@@ -27,6 +27,9 @@ impl Sandbox {
     ) -> Result<Started> {
         let auto_pause = resume.auto_pause.unwrap_or(self.record.policy.auto_pause);
         let machine = resume.size.machine(self.record.manifest.machine)?;
+        if !resume.is_visit && self.record.lacks_volumes() && self.is_lingering() {
+            self.pause(Keep::Disk, Flush::Must).boxed().await?;
+        }
         let State::Paused(snapshot) = &self.state else {
             if machine != self.record.manifest.machine {
                 return Err(Error::Invalid(
@@ -47,8 +50,13 @@ impl Sandbox {
         steps.lap("verify");
         let mut record = Record::clone(&self.record);
         record.policy.auto_pause = auto_pause;
-        let launch = Launch { snapshot, mode, warm: None, timeout: Some(resume.timeout) };
-        self.restore(Transition::Resume, record, launch, grant).await?;
+        if record.is_stopped() {
+            record.manifest.machine = machine;
+            self.resume_container(record, resume, grant).boxed().await?;
+        } else {
+            let launch = Launch::new(snapshot, mode, Some(resume.timeout));
+            self.restore(Transition::Resume, record, launch, grant).await?;
+        }
         Ok(Some((self.record.clone(), true)))
     }
 
@@ -58,7 +66,7 @@ impl Sandbox {
         let (snapshot, mode) = (&saved.clone(), Mode::Copies(1));
         self.verify_own(snapshot, mode).await?;
         let grant = self.admit(Purpose::Wake).await?;
-        let launch = Launch { snapshot, mode, warm: None, timeout: None };
+        let launch = Launch::new(snapshot, mode, None);
         self.restore(Transition::Wake, Record::clone(&self.record), launch, grant).await
     }
 
@@ -88,8 +96,7 @@ impl Sandbox {
         });
         let record = Record { volumes: Vec::new(), checkpoint, ..Record::clone(&self.record) };
         let mode = if reboot { Mode::Boot } else { Mode::Shared };
-        let launch =
-            Launch { snapshot, mode, warm: None, timeout: is_paused.then_some(RESUMED_SECONDS) };
+        let launch = Launch::new(snapshot, mode, is_paused.then_some(RESUMED_SECONDS));
         self.restore(Transition::RollBack, record, launch, grant).await?;
         // One that is still being uploaded is of the undone state too.
         self.checkpoints = Checkpoints::new();
@@ -111,7 +118,7 @@ impl Sandbox {
     /// Starts a snapshot under this identity. An earlier VM ends only once that has worked.
     ///
     /// Its future is boxed, as most transitions include it.
-    fn restore<'a>(
+    pub(super) fn restore<'a>(
         &'a mut self,
         transition: Transition,
         record: Record,

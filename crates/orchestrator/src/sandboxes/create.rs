@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use coppice_image::Credentials;
 use coppice_library::{Hold, Origin, StartFrom};
-use coppice_machine::{Mode, Source, WarmSpec};
+use coppice_machine::{Mode, WarmSpec};
 use coppice_model::{
     Drive, Egress, Error, Idempotency, Ingress, Lifecycle, Page, Phase, Record, Result, Selection,
-    State, Version, Wanted, clock, ids,
+    Size, State, Version, Wanted, clock, ids,
 };
-use coppice_protocol::api::StringMap;
+use coppice_protocol::api::{Container, JsonMap, NewContainer, StringMap, VolumeMount};
+use coppice_protocol::networks::Join;
 use coppice_protocol::records::Event;
 use coppice_store::{Exclusive, Snapshot};
 use tokio::sync::OwnedSemaphorePermit;
@@ -20,6 +21,7 @@ use tracing::Span;
 use super::Sandboxes;
 use crate::admission::{Grant, Purpose};
 use crate::history::Watch;
+use crate::hooks::check_params;
 use crate::sandbox::Sandbox;
 use crate::services::{Launch, Services};
 
@@ -36,6 +38,18 @@ pub struct Create {
     pub idempotency: Option<Idempotency>,
     /// Boot from the template's disk instead of restoring its memory.
     pub reboot: bool,
+    pub networks: Vec<Join>,
+    /// It is then made stopped, and `from` is one of the owner's named images.
+    pub container: Option<NewContainer>,
+    pub defaults: OwnDefaults,
+}
+
+/// What a sandbox passes on to its snapshots. What is absent stays as its template has it.
+#[derive(Default)]
+pub struct OwnDefaults {
+    pub init: Option<String>,
+    pub boot_args: Option<String>,
+    pub extension_params: Option<JsonMap>,
 }
 
 pub struct Mount {
@@ -56,11 +70,13 @@ struct Draft {
     warm: WarmSpec,
     /// The volumes that it writes, each locked until it is recorded.
     writes: Vec<(Hold, Exclusive)>,
+    /// Its networks, likewise.
+    joined: Vec<Exclusive>,
 }
 
 impl Sandboxes {
     pub async fn create(self: &Arc<Self>, owner: &str, create: Create) -> Result<Arc<Record>> {
-        let Services { admission, hypervisor, ownership, store, tasks, .. } = &*self.services;
+        let Services { admission, ownership, store, tasks, .. } = &*self.services;
         let writes = |it: &Mount| !it.read_only && matches!(it.of, Content::Volume(_));
         if create.policy.checkpoint_seconds.is_some()
             && (!ownership.is_shared() || create.mounts.iter().any(writes))
@@ -82,6 +98,16 @@ impl Sandboxes {
         }
         let (id, timeout, reboot, mut draft) =
             (ids::id(), Some(create.timeout), create.reboot, None);
+        let is_image = !matches!(create.from, StartFrom::Template(_));
+        if create.container.is_some() {
+            let end_at = clock::after(create.timeout);
+            let draft = Box::pin(self.draft(owner, &id, create)).await?;
+            let add = |this: Arc<Self>| async move {
+                let (_alone, _pins, _joined) = (alone, draft.snapshot, draft.joined);
+                this.add_stopped(Record { end_at, ..draft.record }).await
+            };
+            return tasks.detached(self, add).await;
+        }
         // All that is slow comes before the start. A client that gives up on it gets no sandbox.
         let prepare = Box::pin(async {
             draft = Some(self.draft(owner, &id, create).await?);
@@ -90,22 +116,20 @@ impl Sandboxes {
         });
         let mut grant = admission.admit((owner, &id), purpose, Some(prepare)).await?;
         steps.lap("queue");
-        let Draft { mut record, snapshot, warm, writes } = draft.ok_or_else(Error::panicked)?;
-        let mode = match warm.source {
-            _ if reboot => Mode::Boot,
-            Source::GenericGuest => Mode::Image,
-            Source::Template | Source::Sandbox => Mode::Shared,
-        };
-        let is_usual = mode.memory_of(&snapshot).is_some() && record.manifest.drives.is_empty();
-        let warm = is_usual.then(|| hypervisor.take_warm(&warm)).flatten();
+        let Draft { mut record, snapshot, warm, writes, joined } =
+            draft.ok_or_else(Error::panicked)?;
+        let mode = if reboot { Mode::Boot } else { warm.mode() };
+        let warm = self.services.take_warm(&warm, &Launch::new(&snapshot, mode, timeout));
         record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
         Span::current().record("sandbox", &record.id);
         let holds;
         (holds, grant.locks) = writes.into_iter().unzip();
+        grant.locks.extend(joined);
         let add = |this: Arc<Self>| async move {
             let _alone = alone;
-            this.add(record, Launch { snapshot: &snapshot, mode, warm, timeout }, grant, holds)
-                .await
+            let launch = Launch::new(&snapshot, mode, timeout);
+            let launch = Launch { warm, is_fresh: launch.is_fresh || is_image, ..launch };
+            this.add(record, launch, grant, holds).await
         };
         tasks.detached(self, add).await
     }
@@ -113,6 +137,18 @@ impl Sandboxes {
     /// Finds or makes all that a new sandbox starts from.
     async fn draft(&self, owner: &str, id: &str, mut create: Create) -> Result<Draft> {
         let library = &self.library;
+        let networks = self.find_networks(owner, create.networks).await?;
+        self.check_home(
+            owner,
+            networks.iter().map(|(it, _)| (&it.network_id, &it.group)).collect(),
+        )
+        .await?;
+        if let Some(container) = &create.container {
+            let usual = library.config.size.for_container(container.main.memory_bytes);
+            let Size { cpus, memory_mib, .. } = create.size.or(usual);
+            (create.size.cpus, create.size.memory_mib) = (Some(cpus), Some(memory_mib));
+        }
+        let OwnDefaults { init, boot_args, extension_params } = create.defaults;
         let origin =
             library.origin(owner, &create.from, create.size, create.mounts.len(), create.reboot);
         let Origin { template_id, template_name, snapshot, warm } = origin.await?;
@@ -137,11 +173,33 @@ impl Sandboxes {
             manifest: snapshot.manifest.clone(),
             checkpoint: None,
             recovered_from: None,
+            container: None,
+            networks: Vec::new(),
+            extension_params: (extension_params.map(check_params).transpose()?)
+                .or_else(|| snapshot.manifest.defaults.extension_params.clone()),
+            instance: None,
             node: None,
             tenure: 0,
         };
+        if init.is_some() || boot_args.is_some() {
+            let defaults = Arc::make_mut(&mut record.manifest.defaults);
+            defaults.init = init.or(defaults.init.take());
+            defaults.boot_args = boot_args.unwrap_or_else(|| defaults.boot_args.clone());
+        }
         let (mut disks, mut writes) = (Vec::new(), Vec::new());
         create.mounts.sort_by_key(|mount| mount.path.len());
+        if let Some(config) = create.container {
+            let mut volumes = Vec::new();
+            for Mount { path, read_only, of } in std::mem::take(&mut create.mounts) {
+                let Content::Volume(name) = of else {
+                    return Err(Error::Invalid("a container cannot have attachedDrives".into()));
+                };
+                library.volumes.named(owner, &name).await?;
+                volumes.push(VolumeMount { name, path, read_only });
+            }
+            let (config, status) = (config.into(), Default::default());
+            record.container = Some(Container { config, volumes, status }.into());
+        }
         for Mount { path, read_only, of } in create.mounts {
             let is_hidden = |drive: &Drive| Path::new(&drive.path).starts_with(&path);
             if record.manifest.drives.iter().any(is_hidden) {
@@ -169,7 +227,9 @@ impl Sandboxes {
         }
         let snapshot =
             self.services.store.snapshot(record.manifest.clone(), snapshot.state.clone());
-        Ok(Draft { record, snapshot, warm, writes })
+        let joined;
+        (record.networks, joined) = self.join(&record, networks).await?;
+        Ok(Draft { record, snapshot, warm, writes, joined })
     }
 
     /// Starts a new sandbox that has been admitted, and its task.
@@ -185,6 +245,7 @@ impl Sandboxes {
         let (record, vm) = services.start(record, launch, &grant).await?;
         for lock in &grant.locks {
             if let Err(error) = lock.check().await {
+                services.report_stop(&record).await;
                 vm.end().await;
                 services.ownership.remove_later(&record);
                 return Err(error);
@@ -195,6 +256,7 @@ impl Sandboxes {
         services.table.keep_holds(&record.id, holds);
         Sandbox::new(services, (record.clone(), watch), State::Running(vm), grant.slot.take())
             .spawn(None);
+        self.wake_peers(&record).await;
         Ok(record)
     }
 

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use coppice_machine::{Flush, Keep, Mode};
 use coppice_model::{Error, ForkBatch, Mounted, Record, Result, ids};
+use coppice_protocol::api::{Container, NewContainer};
 use coppice_protocol::error_chain;
+use coppice_protocol::networks::{Endpoint, Join};
 use coppice_store::Snapshot;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
@@ -47,7 +49,12 @@ impl Sandboxes {
                 let (parent, snapshot) =
                     this.capture(&source, (Keep::Everything, Flush::No), true).await?;
                 steps.lap("capture");
-                let shares = this.shares(&snapshot, count);
+                // The members of a network stay together.
+                let shares = if parent.networks.is_empty() {
+                    this.shares(&snapshot, count)
+                } else {
+                    Vec::new()
+                };
                 let own = count - shares.iter().map(|(_, share)| share).sum::<u32>();
                 let (mut children, sent) = tokio::join!(
                     this.start_children(&parent, &snapshot, own, timeout, asked),
@@ -133,14 +140,23 @@ impl Sandboxes {
                 return Err(Error::Unresponsive);
             }
             let id = ids::id();
-            let grant = self
+            let mut grant = self
                 .services
                 .admission
                 .admit((&parent.owner, &id), Purpose::New(asked), None)
                 .await?;
             // What a child writes to a volume stays its own.
             let copy = |volume: &Mounted| Mounted { writes: false, ..volume.clone() };
-            let record = Record {
+            let unnamed = |parent: &Container| {
+                let config = NewContainer { name: None, ..NewContainer::clone(&parent.config) };
+                Container {
+                    config: config.into(),
+                    volumes: Vec::new(),
+                    status: parent.status.clone(),
+                }
+            };
+            let mut record = Record {
+                container: parent.container.as_deref().map(|it| unnamed(it).into()),
                 volumes: parent.volumes.iter().map(copy).collect(),
                 ingress: parent.ingress.with_new_token(),
                 idempotency: None,
@@ -152,8 +168,12 @@ impl Sandboxes {
                 tenure: 0,
                 ..parent.clone()
             };
-            let launch =
-                Launch { snapshot, mode: Mode::Copies(count), warm: None, timeout: Some(timeout) };
+            // It joins its parent's networks, with an address of its own and none of the names.
+            let join = |it: &Endpoint| Join { name: it.network_id.clone(), ..Join::default() };
+            let wanted =
+                self.find_networks(&parent.owner, parent.networks.iter().map(join).collect());
+            (record.networks, grant.locks) = self.join(&record, wanted.await?).await?;
+            let launch = Launch::new(snapshot, Mode::Copies(count), Some(timeout));
             let child = self.add(record, launch, grant, Vec::new()).await;
             hopeless.fetch_or(matches!(child, Err(Error::Unresponsive)), Ordering::Relaxed);
             child

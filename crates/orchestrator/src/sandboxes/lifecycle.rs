@@ -50,7 +50,13 @@ impl Sandboxes {
             let (record, snapshot) = this.capture(&source, saving(memory), true).await?;
             steps.lap("capture");
             let mut manifest = snapshot.manifest.clone();
-            Arc::make_mut(&mut manifest.defaults).env.extend(record.env.clone());
+            let defaults = Arc::make_mut(&mut manifest.defaults);
+            defaults.env.extend(record.env.clone());
+            defaults.extension_params.clone_from(&record.extension_params);
+            if record.container.is_some() {
+                let identity = record.identity(&snapshot.manifest);
+                (defaults.user, defaults.workdir) = (identity.user, identity.workdir);
+            }
             let snapshot = this.services.store.snapshot(manifest, snapshot.state.clone());
             let made = Made::FromSandbox(record.id.clone());
             let kept = this.library.templates.keep(&record.owner, name, made, &snapshot).await;
@@ -113,6 +119,7 @@ impl Sandboxes {
                 steps.lap("queue");
             }
             if let Some(started) = self.ask(&record, |reply| request(grant, reply)).await? {
+                self.wake_peers(&started.0).await;
                 return Ok(started);
             }
         }
@@ -139,7 +146,7 @@ impl Sandboxes {
         // If another request has resumed it meanwhile, its lifetime stays as that one set it.
         let request = |grant: Option<Grant>, reply| {
             let timeout = if grant.is_some() { RESUMED_SECONDS } else { 0 };
-            Request::Connect(Resume { timeout, ..Resume::default() }, grant, reply)
+            Request::Connect(Resume { timeout, is_visit: true, ..Resume::default() }, grant, reply)
         };
         self.ask_to_run((owner, id), Purpose::AutoResume, &request).await?;
         self.ask(record, Request::Visit).await

@@ -32,8 +32,7 @@ impl Sandboxes {
 
     /// In a cluster it reads the catalog, and asks no other node.
     pub async fn select(&self, wanted: &Selection, page: Page) -> Result<Vec<Arc<Record>>> {
-        let everywhere = self.services.ownership.search(wanted, page.clone()).await?;
-        Ok(everywhere.unwrap_or_else(|| self.services.table.list(page, |it| wanted.matches(it))))
+        self.services.select(wanted, page).await
     }
 
     /// The sandbox of this node whose access token has signed a URL.

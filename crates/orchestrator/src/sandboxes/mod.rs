@@ -1,14 +1,16 @@
 //! The operations on sandboxes that a node offers.
 
+mod containers;
 mod create;
 mod drain;
 mod fork;
 mod lifecycle;
 mod lookup;
+mod networks;
 mod recover;
 mod volume_content;
 
-pub use create::{Content, Create, Mount};
+pub use create::{Content, Create, Mount, OwnDefaults};
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +25,7 @@ use tracing::Span;
 
 use crate::admission::Admission;
 use crate::history::{History, Webhooks};
+use crate::hooks::Hooks;
 use crate::keys::Keys;
 use crate::request::{Command, Message, Reply, Request};
 use crate::sandbox::{LiveState, Sandbox};
@@ -40,7 +43,7 @@ impl Sandboxes {
         library: Arc<Library>,
         hypervisor: Arc<dyn Hypervisor>,
         capacity: Arc<Capacity>,
-        webhooks: &Webhooks,
+        (webhooks, hooks): (&Webhooks, Option<Hooks>),
         queue_time: Duration,
     ) -> Result<Arc<Self>> {
         let store = capacity.store.clone();
@@ -51,7 +54,8 @@ impl Sandboxes {
             history: History::start(store.clone(), webhooks)?,
             ownership: store.ownership.clone(),
             tasks: store.tasks.clone(),
-            volumes: library.volumes.clone(),
+            library: library.clone(),
+            hooks,
             keys,
             capacity,
             hypervisor,

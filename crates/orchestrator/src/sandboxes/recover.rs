@@ -86,7 +86,7 @@ impl Sandboxes {
     }
 
     fn prepare_entry(&self, record: &Record) -> Arc<Watch> {
-        let Services { history, table, volumes, .. } = &*self.services;
+        let (Services { history, table, .. }, volumes) = (&*self.services, &self.library.volumes);
         let holds = record.written_volumes().map(|volume| volumes.hold(&volume.id, &record.id));
         table.keep_holds(&record.id, holds.collect());
         Watch::new(&record.id, history)
@@ -94,6 +94,7 @@ impl Sandboxes {
 
     /// A running sandbox whose VM is gone goes back to its checkpoint, or is lost.
     pub async fn recover_or_mark_lost(&self, record: Record, why: String) -> Result<()> {
+        self.services.report_stop(&record).await;
         let Some((record, state)) = record.at_checkpoint()? else {
             self.services.mark_lost(&record, why);
             return self.services.ownership.remove(&record).await;
@@ -111,7 +112,7 @@ impl Sandboxes {
         for (volume, drive) in record.written_volumes().zip(volumes).collect::<Vec<_>>() {
             let commit = async {
                 let (drive, _pins) = drive?;
-                self.services.volumes.commit(record, &volume.id, &drive).await
+                self.library.volumes.commit(record, &volume.id, &drive).await
             };
             salvaged = salvaged.and(commit.await);
         }

@@ -21,7 +21,7 @@ impl Sandboxes {
         route: String,
         mut request: Request<Body>,
     ) -> Result<Response<Body>> {
-        let Services { table, volumes, .. } = &*self.services;
+        let (Services { table, .. }, volumes) = (&*self.services, &self.library.volumes);
         let writes = request.method() != Method::GET;
         let alone = match writes {
             true => Some(volumes.lock(&volume.id).await?),

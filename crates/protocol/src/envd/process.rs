@@ -39,6 +39,12 @@ pub enum Selector {
     Tag(String),
 }
 
+impl From<u32> for Selector {
+    fn from(pid: u32) -> Self {
+        Self::Pid(pid)
+    }
+}
+
 /// `Start`, which streams [`EventResponse`]s.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -51,6 +57,18 @@ pub struct StartRequest {
     /// True if absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stdin: Option<bool>,
+    /// Coppice's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exec: Option<Exec>,
+}
+
+/// Starts a command as `docker exec` does: only beside a main process, and with a failed call if
+/// the program cannot be run.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exec {
+    /// It keeps the capabilities that the container has dropped.
+    pub privileged: bool,
 }
 
 /// `Connect`, which streams [`EventResponse`]s, and `CloseStdin`.
@@ -91,6 +109,37 @@ pub struct End {
     pub status: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+}
+
+/// Linux's numbers for the signals that [`End::status`] describes in words.
+const SIGNALS: [(i32, &str); 12] = [
+    (1, "hangup"),
+    (2, "interrupt"),
+    (3, "quit"),
+    (4, "illegal instruction"),
+    (6, "aborted"),
+    (7, "bus error"),
+    (8, "floating point exception"),
+    (9, "killed"),
+    (11, "segmentation fault"),
+    (13, "broken pipe"),
+    (14, "alarm clock"),
+    (15, "terminated"),
+];
+
+impl End {
+    pub fn describe_signal(signal: i32) -> String {
+        match SIGNALS.iter().find(|(number, _)| *number == signal) {
+            Some((_, words)) => format!("signal: {words}"),
+            None => format!("signal: signal {signal}"),
+        }
+    }
+
+    /// The status that a shell would give.
+    pub fn shell_status(&self) -> u8 {
+        let signal = (1..=64).find(|&it| !self.exited && Self::describe_signal(it) == self.status);
+        u8::try_from(signal.map_or(self.exit_code, |signal| 128 + signal)).unwrap_or(u8::MAX)
+    }
 }
 
 /// The answer to `List`.
@@ -166,6 +215,21 @@ mod tests {
         ] {
             assert_eq!(serde_json::to_string(&event).unwrap(), json);
             assert_eq!(serde_json::from_str::<Event>(json).unwrap(), event);
+        }
+    }
+
+    #[test]
+    fn statuses_are_those_of_a_shell() {
+        for (exit_code, status, expected) in [
+            (3, "exit status 3", 3),
+            (-1, "signal: interrupt", 130),
+            (-1, "signal: killed", 137),
+            (-1, "signal: segmentation fault", 139),
+            (-1, "signal: signal 40", 168),
+            (-1, "", 255),
+        ] {
+            let end = End { exit_code, status: status.into(), ..End::default() };
+            assert_eq!(end.shell_status(), expected, "{status}");
         }
     }
 

@@ -145,6 +145,9 @@ impl Client {
                     ingress: Default::default(),
                     idempotency: None,
                     reboot: false,
+                    networks: Vec::new(),
+                    container: None,
+                    defaults: Default::default(),
                 };
                 let record =
                     self.send(None, |it| Box::pin(it.sandboxes.create(owner, create()))).await?;

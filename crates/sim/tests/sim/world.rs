@@ -226,7 +226,7 @@ impl World {
         let library = Library::open(&folder, config, hypervisor.clone(), capacity.clone())?;
         let (webhooks, queue_time) = (Webhooks::default(), Duration::from_secs(50));
         let sandboxes =
-            Sandboxes::open(library, hypervisor, capacity, &webhooks, queue_time).await?;
+            Sandboxes::open(library, hypervisor, capacity, (&webhooks, None), queue_time).await?;
         let cluster = match member {
             Some(member) => Some(ClusterNode::join(member, sandboxes.clone(), &folder).await?),
             None => None,

@@ -8,7 +8,7 @@ use coppice_assets::Assets;
 use coppice_cluster::Joining;
 use coppice_model::{Size, Wanted};
 use coppice_net::Range;
-use coppice_orchestrator::{Config, Rules, Webhooks};
+use coppice_orchestrator::{Config, Hooks, Rules, Webhooks};
 use coppice_store::{DataDir, Location, Storage};
 use coppice_vmm::EngineKind;
 
@@ -146,6 +146,7 @@ impl Settings {
                 urls: self.webhook.clone(),
                 secret: std::env::var("COPPICE_WEBHOOK_SECRET").ok(),
             },
+            hooks: self.hooks.as_deref().map(Hooks::new).transpose()?,
             rules: Rules {
                 reclaim: self.reclaim.0,
                 hibernate: self.hibernate,

@@ -178,6 +178,9 @@ pub struct Settings {
     /// URLs that are told of each step in a sandbox's life. COPPICE_WEBHOOK_SECRET signs the notices
     #[arg(long, env = "COPPICE_WEBHOOK", value_name = "URL", value_delimiter = ',')]
     webhook: Vec<String>,
+    /// A server that is asked at URL/sandbox-hook/ before each of a sandbox's VMs starts, and told when it ends
+    #[arg(long, env = "COPPICE_HOOKS", value_name = "URL")]
+    hooks: Option<String>,
     /// The memory that all VMs may use together [default: what the host has left]
     #[arg(long, env = "COPPICE_MEMORY_LIMIT", value_name = "MIB")]
     memory_limit: Option<u32>,

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use coppice_protocol::container::HealthTiming;
+use coppice_protocol::images::Details;
 use coppice_protocol::templates::architecture;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::Config;
@@ -128,6 +130,14 @@ struct Process {
     working_dir: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
+    #[serde(skip_serializing)]
+    labels: Option<BTreeMap<String, String>>,
+    #[serde(skip_serializing)]
+    exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
+    #[serde(skip_serializing)]
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
+    #[serde(skip_serializing)]
+    stop_signal: Option<String>,
     // The rest are Docker's additions to OCI's format.
     #[serde(skip_serializing_if = "Option::is_none")]
     shell: Option<Vec<String>>,
@@ -141,6 +151,9 @@ struct Process {
 #[serde(default, rename_all = "PascalCase")]
 struct Healthcheck {
     test: Option<Vec<String>>,
+    /// Its times. They are read leniently, since only containers need them.
+    #[serde(flatten, skip_serializing)]
+    timing: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -154,6 +167,8 @@ struct RootFs {
 struct ConfigDocument {
     #[serde(flatten)]
     platform: Platform,
+    #[serde(skip_serializing)]
+    created: Option<String>,
     config: Option<Process>,
     rootfs: RootFs,
 }
@@ -181,6 +196,14 @@ impl Image {
         }
         let process = document.config.unwrap_or_default();
         let variables = process.env.iter().flatten().filter_map(|it| it.split_once('='));
+        let Healthcheck { test, timing } = process.healthcheck.unwrap_or_default();
+        let details = Details {
+            labels: process.labels.unwrap_or_default(),
+            ports: process.exposed_ports.unwrap_or_default().into_keys().collect(),
+            volumes: process.volumes.unwrap_or_default().into_keys().collect(),
+            stop_signal: process.stop_signal.filter(|signal| !signal.is_empty()),
+            health: HealthTiming::deserialize(timing).unwrap_or_default(),
+        };
         let config = Config {
             env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
             user: process.user.filter(|user| !user.is_empty()),
@@ -189,14 +212,17 @@ impl Image {
             cmd: process.cmd.unwrap_or_default(),
             shell: process.shell.unwrap_or_default(),
             on_build: process.on_build.unwrap_or_default(),
-            healthcheck: process.healthcheck.and_then(|check| check.test).unwrap_or_default(),
+            healthcheck: test.unwrap_or_default(),
+            details,
+            id: Some(Digest::of(bytes).into()),
+            created: document.created,
         };
         Ok(Self { config, diff_ids })
     }
 
     /// The configuration document of this image, for this machine.
     pub fn encode(self) -> Vec<u8> {
-        let Config { env, user, workdir, entrypoint, cmd, shell, on_build, healthcheck } =
+        let Config { env, user, workdir, entrypoint, cmd, shell, on_build, healthcheck, .. } =
             self.config;
         let given = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
         let document = ConfigDocument {
@@ -205,6 +231,7 @@ impl Image {
                 architecture: architecture().into(),
                 variant: None,
             },
+            created: None,
             config: Some(Process {
                 env: Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
                 user,
@@ -213,7 +240,9 @@ impl Image {
                 cmd: Some(cmd),
                 shell: given(shell),
                 on_build: given(on_build),
-                healthcheck: given(healthcheck).map(|test| Healthcheck { test: Some(test) }),
+                healthcheck: given(healthcheck)
+                    .map(|test| Healthcheck { test: Some(test), ..Healthcheck::default() }),
+                ..Process::default()
             }),
             rootfs: RootFs { kind: "layers".into(), diff_ids: Some(self.diff_ids) },
         };

@@ -7,13 +7,14 @@ use std::process::{Command, Stdio};
 use std::{env, fmt, fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_protocol::templates;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::reference::{HUB, Reference, canonical};
 
 /// The name under which Docker keeps an OAuth2 refresh token.
-const IDENTITY_TOKEN: &str = "<token>";
+pub const IDENTITY_TOKEN: &str = "<token>";
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Credentials {
@@ -22,7 +23,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub(crate) fn identity_token(&self) -> Option<&str> {
+    pub fn identity_token(&self) -> Option<&str> {
         (self.username == IDENTITY_TOKEN).then_some(&self.password)
     }
 }
@@ -43,6 +44,13 @@ pub fn docker_credentials(reference: &str) -> Result<Option<Credentials>> {
     let named = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     let dir = named.or_else(|| Some(env::home_dir()?.join(".docker")));
     dir.map_or(Ok(None), |dir| look_up(&dir.join("config.json"), &registry))
+}
+
+/// The same, as a request to a node has it.
+pub fn login(reference: &str) -> Result<Option<templates::Credentials>> {
+    let found = docker_credentials(reference)?;
+    Ok(found
+        .map(|Credentials { username, password }| templates::Credentials { username, password }))
 }
 
 fn look_up(path: &Path, registry: &str) -> Result<Option<Credentials>> {

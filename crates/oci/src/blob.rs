@@ -81,7 +81,7 @@ impl Budget {
         self.check(bytes).map(|()| self.0.update(|left| left - bytes))
     }
 
-    pub(crate) fn exceeded() -> Error {
+    pub fn exceeded() -> Error {
         Error::invalid(format!("the image unpacks to more than {} GiB", MAX_UNPACKED >> 30))
     }
 }

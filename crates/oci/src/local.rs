@@ -14,10 +14,10 @@ use crate::error::{Error, Result};
 use crate::manifest::{self, Descriptor, Document, Image, MAX_DOCUMENT, MAX_NESTING};
 use crate::{Config, stream};
 
-pub(crate) const LAYOUT_PREFIX: &str = "oci:";
-pub(crate) const ARCHIVE_PREFIX: &str = "docker-archive:";
+pub const LAYOUT_PREFIX: &str = "oci:";
+pub const ARCHIVE_PREFIX: &str = "docker-archive:";
 
-/// An image that can be sent to a node, which reads it with [`import`](crate::import).
+/// An image that can be sent to a node, as a [`stream`].
 #[derive(Clone, Debug)]
 pub struct LocalImage {
     id: Digest,

@@ -1,8 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
-pub(crate) type Source = Box<dyn std::error::Error + Send + Sync>;
+pub type Result<T> = std::result::Result<T, Error>;
+pub type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// Whose fault an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,21 +70,21 @@ impl Error {
         }
     }
 
-    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+    pub fn invalid(message: impl Into<String>) -> Self {
         Self::Invalid(message.into())
     }
 
-    pub(crate) fn store(source: impl Into<Source>) -> Self {
+    pub fn store(source: impl Into<Source>) -> Self {
         Self::Store(source.into())
     }
 
-    pub(crate) fn file(path: &Path) -> impl Fn(io::Error) -> Self {
+    pub fn file(path: &Path) -> impl Fn(io::Error) -> Self {
         |source| Self::File { path: path.into(), source }
     }
 
     /// Classifies the failure of a chain of readers. Ours pass an `Error` up through the decoders,
     /// so anything else is a decoder's complaint.
-    pub(crate) fn reading(error: io::Error) -> Self {
+    pub fn reading(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::Truncated,
             _ => Self::Damaged(error),
