@@ -158,3 +158,13 @@ def test_bad_images_and_drives(node, image):
     ):
         assert cause in node.error(status, "POST", "/sandboxes-cold", fields)
     assert not node.states()
+
+
+def test_an_image_has_its_own_init(node, host):
+    files = {"etc/inittab": b"::respawn:/bin/httpd -f -h /www\n", "www/index.html": b"served"}
+    image = images.publish(host, "init", images.busybox_layer(files))
+    sandbox = cold(node, image=image, init="/bin/init")
+    until("its service", lambda: sh(sandbox, "wget -qO- 127.0.0.1; :") == "served")
+    assert sh(sandbox, "cat /proc/1/comm") == "init"
+    absent = {**SMALL, "image": image, "init": "/absent"}
+    assert "/absent" in node.error(400, "POST", "/sandboxes-cold", absent)

@@ -6,6 +6,7 @@ import random
 import pytest
 from websockets.sync.client import connect
 
+from lab import guest
 from lab.guest import MIB, SERVER_PORT, create, detach, proxied, route, sh, start_server
 from lab.util import PATIENCE, until
 
@@ -109,3 +110,22 @@ def test_a_kill_resets_the_connection_of_an_answer_in_progress(node):
     sandbox.kill()
     with pytest.raises(ConnectionResetError):
         response.read(1)
+
+
+def test_the_routes_and_headers_of_agentenv(node):
+    made = node.request("POST", "/v2/sandboxes", {"templateID": "base", "timeout": 3600})
+    name = made.headers["x-agentenv-sandbox-id"]
+    assert name == made.json()["sandboxID"]
+    sandbox = guest.connect(name)
+    start_server(node, sandbox)
+    theirs = {"x-agentenv-sandbox-id": name, "x-agentenv-target-port": str(SERVER_PORT)}
+    for path, headers in [("/proxy", theirs), ("", theirs), ("/proxy", route(name, SERVER_PORT))]:
+        answer = node.http.get(f"{node.url}{path}/head?a=b", headers=headers)
+        assert answer.text.startswith("GET /head?a=b "), path
+    assert node.http.get(f"{node.url}/proxy/head").status_code == 400
+
+    snapshot = sandbox.create_snapshot(name="named").snapshot_id
+    assert node.api("GET", "/snapshots/named")["snapshotID"] == snapshot
+    node.error(404, "GET", "/snapshots/absent")
+    (only,) = node.api("GET", "/nodes")
+    assert node.api("GET", f"/nodes/{only['nodeID']}")["nodeID"] == only["nodeID"]
