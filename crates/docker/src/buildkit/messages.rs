@@ -152,7 +152,13 @@ pub struct FrontendRequest {
 #[derive(Clone, Message)]
 pub struct Return {
     #[prost(message, optional, tag = "2")]
-    pub error: Option<()>,
+    pub error: Option<Failure>,
+}
+
+#[derive(Clone, Message)]
+pub struct Failure {
+    #[prost(string, tag = "2")]
+    pub message: String,
 }
 
 /// Of `moby.filesync.v1.FileSync`, like the next.

@@ -46,8 +46,8 @@ pub(crate) struct Builds(watch::Sender<HashMap<String, Session>>);
 /// What the calls of one build share. Any of them may come first.
 struct Job {
     request: Mutex<Option<FrontendRequest>>,
-    /// Set when the client has said all, to whether it has failed.
-    returned: watch::Sender<Option<bool>>,
+    /// Set when the client has said all, perhaps to why it has failed.
+    returned: watch::Sender<Option<Result<(), String>>>,
     /// `Solve` takes this end of the progress, and `Status` the other.
     sender: Mutex<Option<mpsc::UnboundedSender<StatusResponse>>>,
     receiver: Mutex<Option<mpsc::UnboundedReceiver<StatusResponse>>>,
@@ -165,7 +165,7 @@ impl Control {
             "frontend.LLBBridge/Evaluate" => unary(request, |()| done(())).await,
             "frontend.LLBBridge/Return" => {
                 unary(request, |Return { error }| {
-                    job.returned.send_replace(Some(error.is_some()));
+                    job.returned.send_replace(Some(error.map_or(Ok(()), |it| Err(it.message))));
                     done(())
                 })
                 .await

@@ -79,7 +79,19 @@ pub(super) async fn solve(
 ) -> Result<SolveResponse, Status> {
     let updates = job.sender.lock().take();
     let mut progress = Progress { updates, reference: request.reference.clone(), step: None };
-    let built = build(&engine, &job, request, &mut progress).await;
+    let mut asked =
+        FrontendRequest { frontend: request.frontend.clone(), options: request.options.clone() };
+    if asked.frontend.is_empty() {
+        let returned =
+            job.returned.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
+        returned.ok().flatten().transpose().map_err(Status::unknown)?;
+        // buildx first asks for nothing, to learn the capabilities.
+        let Some(through_gateway) = job.request.lock().take() else {
+            return Ok(SolveResponse::default());
+        };
+        asked = through_gateway;
+    }
+    let built = build(&engine, request, asked, &mut progress).await;
     // Its later lines repeat the step's output, which has been shown.
     let why = built
         .as_ref()
@@ -102,19 +114,10 @@ pub(super) async fn solve(
 /// Returns the image's ID and its names.
 async fn build(
     engine: &Arc<Engine>,
-    job: &Job,
     request: SolveRequest,
+    FrontendRequest { frontend, options }: FrontendRequest,
     progress: &mut Progress,
 ) -> Result<(String, String)> {
-    let mut asked =
-        FrontendRequest { frontend: request.frontend.clone(), options: request.options.clone() };
-    if asked.frontend.is_empty() {
-        let has_failed =
-            job.returned.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it);
-        let request = job.request.lock().take().filter(|_| has_failed == Some(false));
-        asked = request.ok_or_else(|| Error::invalid("the client has given the build up"))?;
-    }
-    let FrontendRequest { frontend, options } = asked;
     if frontend != "dockerfile.v0" {
         return Err(Error::refused(
             format_args!("the frontend `{frontend:.64}`"),
