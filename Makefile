@@ -29,7 +29,7 @@ MINUTES ?= 30
 ARGS ?=
 
 .PHONY: demo test test-unit test-sim test-qemu test-cluster test-deploy test-compose test-kubernetes \
-	test-firecracker test-firecracker-if-present test-long test-sdk test-frameworks test-install \
+	test-firecracker test-firecracker-if-present test-long test-sdk test-frameworks test-install check-mac \
 	soak fuzz bench bench-firecracker bench-harbor lint build dist seed harbor deps clean
 
 demo: NEEDS = demo
@@ -83,6 +83,14 @@ test-compose test-kubernetes: LAB := $(subst scripts/isolated,scripts/container-
 test-compose test-kubernetes: test-%: seed $(VENV)/installed
 	scripts/container-tools
 	$(call suite,qemu,tests/deploy/test_$*.py)
+
+# A check links nothing, so the C libraries, which would need Apple's SDK, are left unbuilt.
+MAC := aarch64-apple-darwin
+check-mac: deps
+	rustup target add $(MAC)
+	$(CARGO) check --locked --package coppice --target $(MAC) \
+		$$(for links in zstd $$($(CARGO) metadata --format-version 1 | grep -o 'ring_core_[0-9_]*' | head -n 1); do \
+			echo "--config target.$(MAC).$$links.rustc-link-lib=[]"; done)
 
 test-install: dist
 	scripts/check-install $(ARGS)

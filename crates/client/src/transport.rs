@@ -31,9 +31,12 @@ impl Transport {
             let mut http = reqwest::Client::builder()
                 .http1_only()
                 .connect_timeout(CONNECT_TIMEOUT)
-                // reqwest's 30 seconds would also end an upload whose reader has merely stalled.
-                .tcp_user_timeout(None)
                 .redirect(reqwest::redirect::Policy::none());
+            // reqwest's 30 seconds would also end an upload whose reader has merely stalled.
+            #[cfg(target_os = "linux")]
+            {
+                http = http.tcp_user_timeout(None);
+            }
             if is_direct(&base) {
                 // Loading the system's certificates takes longer than most requests do.
                 http = http.tls_certs_only([]);
