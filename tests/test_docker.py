@@ -233,3 +233,19 @@ def test_a_keep_alive_hibernates_and_outlives_its_client_and_its_server(node, ho
         node.cli(notice.split("`")[1].removeprefix("coppice "))
         assert json.loads(waiter.read()) == {"StatusCode": 137}
     assert name not in node.states()
+
+
+def test_a_volume_has_one_writer_or_only_readers(node, docker, image):
+    reader = docker(f"run -d -v shared:/v:ro {image} ls /v")
+    docker(f"wait {reader}")
+    writer = docker(f"run -d -v shared:/v {image} sleep infinity")
+    docker(f"exec {writer} touch /v/written")
+    assert docker(f"logs {reader}") == ""
+    assert "has the volume `shared`" in docker.refusal(f"start {reader}")
+    snapshot = connect(writer).create_snapshot().snapshot_id
+    docker(f"stop {writer}")
+    assert docker(f"start -a {reader}") == "written"
+    back = {"snapshotID": snapshot}
+    assert "cannot go back" in node.error(409, "POST", f"/sandboxes/{writer}/rollback", back)
+    docker(f"rm {reader} {writer}")
+    docker("volume rm shared")

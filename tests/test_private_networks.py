@@ -1,12 +1,14 @@
 """Networks between the sandboxes of one key, through the node's own API."""
 
 import copy
+import time
 
 import pytest
 
 from lab.census import no_leaks
-from lab.guest import SERVER_PORT, connect, create, sh, start_server
+from lab.guest import SERVER_PORT, connect, create, detach, sh, start_server
 from lab.host import OUTSIDE
+from lab.outside import PRIVATE
 
 
 @pytest.fixture
@@ -49,6 +51,32 @@ def test_members_reach_each_other_and_nothing_more(node):
         move = {"networks": [{"name": "blue", "address": "10.9.0.77"}]}
         node.api("PUT", f"/sandboxes/{client.sandbox_id}/networks", move, status=204)
         assert reaches(client, by_name, by_address) == []
+
+
+@pytest.mark.usefixtures("networks")
+def test_members_can_trade_addresses(node):
+    server, client = member("red"), member("red")
+    start_server(node, server)
+    for sandbox, address in [(client, "10.9.0.50"), (server, "10.9.0.3"), (server, None)]:
+        move = {"networks": [{"name": "red", "address": address}]}
+        node.api("PUT", f"/sandboxes/{sandbox.sandbox_id}/networks", move, status=204)
+    assert reaches(client, f"10.9.0.3:{SERVER_PORT}") == [f"10.9.0.3:{SERVER_PORT}"]
+
+
+def test_a_subnet_leads_nowhere_while_the_server_is_down(node, host):
+    """Its packets would otherwise take the default route, past the member's policy."""
+    node.api("POST", "/networks", {"name": "wide", "subnet": "10.0.0.0/8"}, status=201)
+    sandbox = member("wide", allow_internet_access=False)
+    detach(sandbox, f"while sleep 0.1; do echo x >/dev/udp/{PRIVATE[0]}/7; done")
+    rules = f"""table ip seen {{ chain in {{
+        type filter hook prerouting priority -400; ip daddr {PRIVATE[0]} counter; }}
+    }}"""
+    host.run("nft -f /dev/stdin", rules.encode())
+    with node.stopped():
+        time.sleep(3)
+    assert "packets 0 " in host.run("nft list table ip seen; nft delete table ip seen")
+    sandbox.kill()
+    node.api("DELETE", "/networks/wide", status=204)
 
 
 @pytest.mark.usefixtures("networks")

@@ -143,10 +143,11 @@ impl Catalog {
         parse_words(self.query(query).json(layers)?.column::<String>().await?)
     }
 
-    /// The same of the layers of all snapshots, and of all sandboxes that have no VM.
+    /// The same of the layers of snapshots, of images made here, and of sandboxes that have no VM.
     pub async fn saved_and_only_in_registries(&self) -> Result<Vec<LayerId>> {
         let query = "SELECT DISTINCT value FROM ( \
                          SELECT layers FROM templates WHERE source IS NOT NULL UNION ALL \
+                SELECT layers FROM resources WHERE record LIKE '%\"source\":null%' UNION ALL \
                          SELECT layers FROM sandboxes WHERE record NOT LIKE '%\"phase\":{\"running\"%' \
                      ) AS saved, json_each(layers) \
                      WHERE EXISTS (SELECT 1 FROM blobs) \

@@ -235,10 +235,9 @@ impl Record {
         self.container.is_some() && self.is_paused() && self.manifest.memory.is_none()
     }
 
-    /// Whether it is a container that has only a copy of a volume that it is meant to write.
+    /// Whether it is a container that has at most copies of its volumes, and so must not start.
     pub fn lacks_volumes(&self) -> bool {
-        let wanted = self.container.iter().flat_map(|it| &it.volumes).filter(|it| !it.read_only);
-        wanted.count() > self.written_volumes().count()
+        self.container.as_ref().is_some_and(|it| it.volumes.len() > self.volumes.len())
     }
 
     /// What its guest may reach, and which of its key's sandboxes may reach it.

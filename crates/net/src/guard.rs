@@ -47,7 +47,7 @@ impl Guard {
         let is_left =
             |it: &mut Joined| !policy.networks.iter().any(|new| is_same(new, &it.membership));
         let left: Vec<_> = self.joined.lock().extract_if(.., is_left).collect();
-        left.into_iter().try_for_each(Joined::leave)?;
+        left.into_iter().try_for_each(|it| it.leave(&self.namespace))?;
         nftables::apply(socket, &self.site, policy)?;
         for wanted in &policy.networks {
             if let Some(kept) =

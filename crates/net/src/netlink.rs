@@ -7,6 +7,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
+use ipnet::Ipv4Net;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 pub(crate) const REQUEST: u16 = 0x1;
@@ -38,6 +39,16 @@ pub(crate) fn message(kind: u16, flags: u16, parts: &[Vec<u8>]) -> Vec<u8> {
 }
 
 /// A `struct ifinfomsg`.
+fn route(to: Ipv4Net, via: Ipv4Addr, index: u32) -> [Vec<u8>; 4] {
+    let route = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
+    [
+        [[INET, to.prefix_len(), 0, 0], route, 4u32.to_ne_bytes() /* RTNH_F_ONLINK */].concat(),
+        attr(libc::RTA_DST, &to.network().octets()),
+        attr(libc::RTA_GATEWAY, &via.octets()),
+        attr(libc::RTA_OIF, &index.to_ne_bytes()),
+    ]
+}
+
 fn link_header(index: u32, up: bool) -> Vec<u8> {
     let flags = u32::from(up);
     [0, index, flags, flags].map(u32::to_ne_bytes).concat()
@@ -164,24 +175,17 @@ impl Netlink {
 
     /// A route through a neighbour on that device. It goes ahead of any other to the same place, as
     /// when a new VM takes over the address of one that is yet to end.
-    pub(crate) fn add_route(
-        &self,
-        to: ipnet::Ipv4Net,
-        via: Ipv4Addr,
-        index: u32,
-    ) -> io::Result<()> {
-        let route = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
-        let parts = [
-            [[INET, to.prefix_len(), 0, 0], route, 4u32.to_ne_bytes() /* RTNH_F_ONLINK */].concat(),
-            attr(libc::RTA_DST, &to.network().octets()),
-            attr(libc::RTA_GATEWAY, &via.octets()),
-            attr(libc::RTA_OIF, &index.to_ne_bytes()),
-        ];
+    pub(crate) fn add_route(&self, to: Ipv4Net, via: Ipv4Addr, index: u32) -> io::Result<()> {
+        let parts = route(to, via, index);
         match self.send(&message(libc::RTM_NEWROUTE, ACKED | 0x400 /* NLM_F_CREATE */, &parts)) {
             // The very same route.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             added => added,
         }
+    }
+
+    pub(crate) fn remove_route(&self, to: Ipv4Net, via: Ipv4Addr, index: u32) -> io::Result<()> {
+        self.send(&message(libc::RTM_DELROUTE, ACKED, &route(to, via, index)))
     }
 
     pub(crate) fn add_default_route(&self, gateway: Ipv4Addr) -> io::Result<()> {

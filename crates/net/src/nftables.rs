@@ -20,7 +20,7 @@ use coppice_protocol::envd;
 use ipnet::Ipv4Net;
 
 use crate::gate;
-use crate::namespace::TAP;
+use crate::namespace::{TAP, UPLINK};
 use crate::netlink::{ACKED, INET, Netlink, REQUEST, attr, message, nest, text};
 use crate::policy::{Policy, Site};
 
@@ -154,6 +154,9 @@ fn private_networks(policy: &Policy) -> Vec<(&'static str, Rule)> {
         let outgoing = [from_tap.clone(), within.clone()].concat();
         rules.push(("query", [outgoing.clone(), is_own.concat(), accept.clone()].concat()));
         rules.push(("query", [outgoing, drop.clone()].concat()));
+        // Without its link to the hub, as while the node restarts, the default route would take it.
+        let leaves = meta(7 /* oifname */, Is::Equal, format!("{UPLINK}\0").as_bytes());
+        rules.push(("egress", [within.clone(), leaves, drop.clone()].concat()));
         for chain in ["divert", "egress", "out"] {
             rules.push((chain, [within.clone(), accept.clone()].concat()));
         }

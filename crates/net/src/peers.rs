@@ -112,7 +112,9 @@ impl Joined {
     }
 
     /// Cuts the link while its namespace lives on. It blocks.
-    pub(crate) fn leave(self) -> io::Result<()> {
+    pub(crate) fn leave(self, namespace: &Namespace) -> io::Result<()> {
+        let (inside, own) = (namespace.enter(Netlink::route)?, self.membership.address.addr());
+        inside.remove_route(own.into(), GUEST, inside.index_of(TAP)?)?;
         let netlink = self.hub.namespace.enter(Netlink::route)?;
         netlink.remove_link(netlink.index_of(&self.link)?)
     }

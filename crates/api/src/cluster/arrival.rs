@@ -8,7 +8,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use coppice_cluster::{ClusterNode, Front, Routed, Task, refer};
-use coppice_model::{Elsewhere, Error};
+use coppice_model::{Elsewhere, Error, Record};
 use coppice_orchestrator::Command;
 use coppice_protocol::cluster::NODE_HEADER;
 
@@ -102,6 +102,12 @@ impl Local {
                 let is_unwanted = wish.is_some_and(|wish| wish != cluster.member.name());
                 self.yield_if_better(cluster, id, request.headers(), is_unwanted, routed.is_choosy)
                     .await?;
+            } else if own_path(&request).is_none()
+                && let Ok(status) = node.sandboxes.status(id)
+                && status.record.is_paused()
+                && status.record.resumes_by_itself()
+            {
+                self.yield_to_peers(&status.record).await?;
             }
         } else if let Some(target @ (By::Signature, _)) = target::of(node, &request).await {
             if target.1.is_err()
@@ -133,19 +139,8 @@ impl Local {
         if !record.is_paused() {
             return Ok(());
         }
-        let networks = record.networks.iter().map(|it| (&it.network_id, &it.group)).collect();
-        match node.sandboxes.check_home(&owner, networks).await {
-            Err(refusal @ Error::Elsewhere(_)) => {
-                return Err(node
-                    .sandboxes
-                    .hand_over(&record, true)
-                    .await
-                    .err()
-                    .unwrap_or(refusal)
-                    .into());
-            }
-            Ok(()) if record.networks.is_empty() => {}
-            with_its_peers => return Ok(with_its_peers?),
+        if !record.networks.is_empty() {
+            return self.yield_to_peers(&record).await;
         }
         let refusal = match cluster.check_placement(&record, is_choosy) {
             Err(refusal) => refusal,
@@ -157,6 +152,18 @@ impl Local {
             Err(error @ Error::Unavailable(_)) if is_unwanted => Err(error.into()),
             // It runs by now, or cannot leave.
             Err(_) => Ok(()),
+        }
+    }
+
+    /// Lets go of a paused sandbox if the other members of its networks are on another node.
+    async fn yield_to_peers(&self, record: &Arc<Record>) -> Result<()> {
+        let networks = record.networks.iter().map(|it| (&it.network_id, &it.group)).collect();
+        let sandboxes = &self.api.node.sandboxes;
+        match sandboxes.check_home(&record.owner, networks).await {
+            Err(refusal @ Error::Elsewhere(_)) => {
+                Err(sandboxes.hand_over(record, true).await.err().unwrap_or(refusal).into())
+            }
+            checked => Ok(checked?),
         }
     }
 

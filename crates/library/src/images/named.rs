@@ -105,6 +105,7 @@ impl Images {
         }
         let (this, size, mut layers) =
             (self.clone(), Size { disk_mib, ..self.size }, disk.manifest.layers());
+        size.check()?;
         layers.pop();
         let key = cache::key(json!(["named", image.id, layers, disk_mib]));
         let grow = async move {
@@ -171,6 +172,9 @@ impl Images {
         let id = id.unwrap_or_else(|| format!("sha256:{}", ids::digest(content)));
         let created_at = created.filter(|_| source.is_some()).and_then(|at| at.parse().ok());
         self.store.publish(manifest.layers()).await?;
+        if source.is_none() {
+            self.store.copy_from_registries_later(manifest.layers());
+        }
         let _naming = self.naming(owner).await?;
         let known = self.rows(owner, &id).await?.pop().map(|row| row.created_at);
         let created_at = created_at.or(known).unwrap_or_else(clock::now);

@@ -158,6 +158,9 @@ async fn mount_volumes(
             locks.push(lock);
         }
     }
+    if only_copies {
+        record.volumes.clear();
+    }
     Ok((holds, disks))
 }
 

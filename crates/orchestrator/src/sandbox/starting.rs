@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coppice_machine::{Flush, Keep, Mode};
-use coppice_model::{Checkpoint, Error, Mounted, Record, Result, State, Transition, clock};
+use coppice_model::{Checkpoint, Error, Record, Result, State, Transition, clock};
 use coppice_protocol::records::Event;
 use coppice_store::Snapshot;
 use futures_util::FutureExt;
@@ -76,7 +76,10 @@ impl Sandbox {
         reboot: bool,
         grant: Option<Grant>,
     ) -> Result<Started> {
-        if let Some(Mounted { name, .. }) = self.record.written_volumes().next() {
+        // A stopped container has let go of its volumes.
+        let own = self.record.container.iter().flat_map(|it| &it.volumes);
+        let written = self.record.written_volumes().map(|it| &it.name).next();
+        if let Some(name) = written.or(own.filter(|it| !it.read_only).map(|it| &it.name).next()) {
             return Err(Error::Conflict(format!(
                 "it writes the volume `{name}`, which cannot go back"
             )));

@@ -18,7 +18,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::Sandboxes;
+use super::{Sandboxes, networks};
 use crate::admission::{Grant, Purpose};
 use crate::history::Watch;
 use crate::hooks::check_params;
@@ -70,8 +70,7 @@ struct Draft {
     warm: WarmSpec,
     /// The volumes that it writes, each locked until it is recorded.
     writes: Vec<(Hold, Exclusive)>,
-    /// Its networks, likewise.
-    joined: Vec<Exclusive>,
+    networks: Vec<networks::Wanted>,
 }
 
 impl Sandboxes {
@@ -102,9 +101,10 @@ impl Sandboxes {
         if create.container.is_some() {
             let end_at = clock::after(create.timeout);
             let draft = Box::pin(self.draft(owner, &id, create)).await?;
+            let (networks, joined) = self.join(&draft.record, draft.networks).await?;
             let add = |this: Arc<Self>| async move {
-                let (_alone, _pins, _joined) = (alone, draft.snapshot, draft.joined);
-                this.add_stopped(Record { end_at, ..draft.record }).await
+                let (_alone, _pins, _joined) = (alone, draft.snapshot, joined);
+                this.add_stopped(Record { end_at, networks, ..draft.record }).await
             };
             return tasks.detached(self, add).await;
         }
@@ -116,8 +116,11 @@ impl Sandboxes {
         });
         let mut grant = admission.admit((owner, &id), purpose, Some(prepare)).await?;
         steps.lap("queue");
-        let Draft { mut record, snapshot, warm, writes, joined } =
+        let Draft { mut record, snapshot, warm, writes, networks } =
             draft.ok_or_else(Error::panicked)?;
+        // Only now, since a fork's children hold their memory while they wait for these locks.
+        let joined;
+        (record.networks, joined) = self.join(&record, networks).await?;
         let mode = if reboot { Mode::Boot } else { warm.mode() };
         let warm = self.services.take_warm(&warm, &Launch::new(&snapshot, mode, timeout));
         record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
@@ -227,9 +230,7 @@ impl Sandboxes {
         }
         let snapshot =
             self.services.store.snapshot(record.manifest.clone(), snapshot.state.clone());
-        let joined;
-        (record.networks, joined) = self.join(&record, networks).await?;
-        Ok(Draft { record, snapshot, warm, writes, joined })
+        Ok(Draft { record, snapshot, warm, writes, networks })
     }
 
     /// Starts a new sandbox that has been admitted, and its task.

@@ -173,7 +173,9 @@ impl Sandboxes {
                 others.map(|it| it.address.addr()).chain([router(subnet)]).collect();
             let is_free =
                 |it: &Ipv4Addr| !taken.contains(it) && join.address.is_none_or(|own| own == *it);
-            let address = subnet.hosts().find(is_free).ok_or_else(|| {
+            let present = sandbox.networks.iter().filter(|it| it.network_id == network_id);
+            let mut choices = present.map(|it| it.address.addr()).chain(subnet.hosts());
+            let address = choices.find(is_free).ok_or_else(|| {
                 Error::Conflict(match join.address {
                     Some(address) => {
                         format!("{address} is not a free address of the network {name}, {subnet}")
@@ -237,10 +239,14 @@ impl Sandboxes {
 
     /// A packet from a new member would wake none that has hibernated.
     pub(super) async fn wake_peers(&self, member: &Record) {
-        for peer in self.services.table.peers(member) {
-            if peer.is_hibernated() && !member.is_paused() {
-                let _ = self.ask(&peer, Request::Visit).await;
-            }
+        if member.is_paused() {
+            return;
+        }
+        // One that counts as running may be about to hibernate.
+        let peers = self.services.table.peers(member);
+        let own = Some(member).filter(|it| it.is_hibernated() && !peers.is_empty());
+        for each in peers.iter().map(|it| &**it).chain(own).collect::<Vec<_>>() {
+            let _ = self.ask(each, Request::Visit).await;
         }
     }
 }
