@@ -1,0 +1,3 @@
+#!/bin/bash
+[ "$(cat /app/answer)" = 42 ]
+echo $((1 - $?)) >/logs/verifier/reward.txt
