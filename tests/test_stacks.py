@@ -1,5 +1,7 @@
 """Builds, and tasks of several containers, by Docker's CLI, buildx and Compose."""
 
+import json
+
 import pytest
 
 from lab import images
@@ -86,3 +88,19 @@ def test_compose_brings_up_services_that_find_each_other(node, docker, image, tm
     ]
     compose("down --volumes --rmi local")
     assert (docker("volume ls -q"), docker("images -q task-web")) == ("", "")
+
+
+def test_a_context_on_standard_input(docker, image):
+    files = {"Dockerfile": f"FROM {image}\nCOPY file /".encode(), "file": b"copied"}
+    built = docker("build -q -", images.layer(files).decode())
+    assert docker(f"run --rm {built} cat /file") == "copied"
+
+
+def test_attached_services_use_a_volume_in_turn(docker, image):
+    shared = {"image": image, "volumes": ["data:/data"]}
+    after = {"first": {"condition": "service_completed_successfully"}}
+    first = {**shared, "command": "touch /data/handed-on"}
+    second = {**shared, "command": "ls /data", "depends_on": after}
+    text = json.dumps({"services": {"first": first, "second": second}, "volumes": {"data": {}}})
+    assert "handed-on" in docker("compose -p turns -f - up", text)
+    docker("compose -p turns -f - down --volumes", text)

@@ -122,6 +122,12 @@ impl Engine {
             if mounts[..index].iter().any(|other| is_at(other, &path)) {
                 return Err(Error::invalid(format!("Duplicate mount point: {path}")));
             }
+            let is_written_twice =
+                |it: &Mount| it.name == name && (it.is_writable || mount.is_writable);
+            if !name.is_empty() && mounts[..index].iter().any(is_written_twice) {
+                let what = format_args!("the volume {name:.128} at two paths");
+                return Err(Error::refused(what, "unless both are read-only"));
+            }
             // Binds are mounted last.
             let covers = |it: &&Mount| {
                 it.r#type == Kind::Bind && std::path::Path::new(&path).starts_with(&it.destination)

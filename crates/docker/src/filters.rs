@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use coppice_protocol::api::StringMap;
+use jiff::{SignedDuration, Timestamp};
 use regex_automata::meta::Regex;
 use serde::Deserialize;
 
@@ -20,6 +21,19 @@ enum Values {
 pub(crate) struct Filters {
     values: BTreeMap<String, Vec<String>>,
     names: Vec<Regex>,
+    until: Option<Timestamp>,
+}
+
+/// An age such as `1h30m`, seconds since the Unix epoch, or a date and time with its zone.
+fn time(text: &str) -> Result<Timestamp> {
+    let ago = text.parse().and_then(|age: SignedDuration| Timestamp::now().checked_sub(age));
+    ago.or_else(|_| format!("{text}s").parse().and_then(Timestamp::from_duration))
+        .or_else(|_| text.parse())
+        .map_err(|_| {
+            Error::invalid(format!(
+                "until is an age such as 24h, or a time with its zone, not {text:.64}"
+            ))
+        })
 }
 
 impl Filters {
@@ -28,7 +42,7 @@ impl Filters {
         let given: BTreeMap<String, Values> = params.json("filters")?;
         if let Some(name) = given.keys().find(|name| *name != "label" && !known.contains(&&***name))
         {
-            return Err(Error::invalid(format!("invalid filter '{name:.64}'")));
+            return Err(Error::refused(format_args!("the filter '{name:.64}' here"), ""));
         }
         let listed = |(name, values)| match values {
             Values::List(list) => (name, list),
@@ -38,7 +52,13 @@ impl Filters {
         // As in Docker, a pattern that is malformed matches only itself.
         let names =
             values.get("name").into_iter().flatten().filter_map(|it| Regex::new(it).ok()).collect();
-        Ok(Self { values, names })
+        let until =
+            values.get("until").and_then(|all| all.first()).map(|it| time(it)).transpose()?;
+        Ok(Self { values, names, until })
+    }
+
+    pub(crate) fn allows_pruning(&self, labels: &StringMap, created_at: Timestamp) -> bool {
+        self.allows_labels(labels) && self.until.is_none_or(|until| created_at < until)
     }
 
     pub(crate) fn values(&self, name: &str) -> &[String] {
@@ -92,6 +112,9 @@ mod tests {
             );
             assert!(filters.allows_name("xy") && !filters.allows_name("yx"));
         }
-        assert_eq!(parse(r#"{"size":["1"]}"#).err().unwrap().message, "invalid filter 'size'");
+        assert_eq!(
+            parse(r#"{"size":["1"]}"#).err().unwrap().message,
+            "Coppice does not support the filter 'size' here"
+        );
     }
 }

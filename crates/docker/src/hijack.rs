@@ -76,8 +76,20 @@ impl Writer {
         Ok(())
     }
 
+    /// Nothing if the client goes first.
+    pub(crate) async fn unless_closed<T, E>(
+        &self,
+        work: impl Future<Output = Result<Option<T>, E>>,
+    ) -> Result<Option<T>, E> {
+        tokio::select! {
+            biased;
+            done = work => done,
+            () = self.closed() => Ok(None),
+        }
+    }
+
     /// Returns when the client has gone. The end of its input does not tell, since it may read on.
-    pub(crate) async fn closed(&self) {
+    async fn closed(&self) {
         let Way::Socket(socket, _) = &self.way else { return std::future::pending().await };
         while !socket.try_write(&[]).is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
             sleep(Duration::from_secs(2)).await;

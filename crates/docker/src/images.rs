@@ -26,6 +26,10 @@ use crate::filters::Filters;
 use crate::routes::no_route;
 use crate::wire::{Given, Params, Shared, parse_json, progress};
 
+/// The instructions that a commit can apply.
+const CHANGES: &str =
+    "CMD ENTRYPOINT ENV EXPOSE HEALTHCHECK LABEL ONBUILD STOPSIGNAL USER VOLUME WORKDIR";
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Login {
@@ -263,11 +267,11 @@ impl Engine {
 }
 
 pub(crate) async fn prune(State(engine): Shared, params: Params) -> Result<Json<Value>> {
-    let (filters, mut steps) = (Filters::parse(&params, &["dangling"])?, Vec::new());
+    let (filters, mut steps) = (Filters::parse(&params, &["dangling", "until"])?, Vec::new());
     for image in engine.client.images().await? {
         let is_wanted = image.names.is_empty() || filters.flag("dangling") == Some(false);
         if is_wanted
-            && filters.allows_labels(&image.config.details.labels)
+            && filters.allows_pruning(&image.config.details.labels, image.created_at)
             && engine.user_of(&image).await?.is_none()
         {
             steps.extend(engine.remove_image(&image.image_id, true).await?);
@@ -291,6 +295,13 @@ pub(crate) async fn commit(
     let container = engine.find(params.get("container").unwrap_or_default()).await?;
     config.inherit(container.settings().config);
     let (name, changes) = (name_in(&params, "repo"), params.all("changes").collect::<Vec<_>>());
+    let mut words =
+        changes.iter().flat_map(|it| it.lines()).filter_map(|it| it.split_whitespace().next());
+    if let Some(word) =
+        words.find(|word| !CHANGES.split(' ').any(|it| it.eq_ignore_ascii_case(word)))
+    {
+        return Err(Error::invalid(format!("{word:.64} is not a valid change command")));
+    }
     let commit =
         Commit { name: name.clone().filter(|_| changes.is_empty()), config: config.into() };
     let image = engine.client.commit(container.id(), &commit).await?;

@@ -66,6 +66,7 @@ pub struct Engine {
     node: NodeInfo,
     /// The running containers that it has started or adopted, by ID.
     live: Mutex<HashMap<String, Arc<live::Live>>>,
+    attaches: attach::Waiting,
     execs: exec::Execs,
     events: events::Events,
     builds: buildkit::Builds,
@@ -80,8 +81,8 @@ impl Engine {
                 node.version
             )));
         }
-        let (live, execs, events, builds) = Default::default();
-        Ok(Arc::new(Self { client, options, node, live, execs, events, builds }))
+        let (live, attaches, execs, events, builds) = Default::default();
+        Ok(Arc::new(Self { client, options, node, live, attaches, execs, events, builds }))
     }
 
     pub async fn serve(self: &Arc<Self>, listener: UnixListener) -> Infallible {

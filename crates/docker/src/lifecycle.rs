@@ -23,13 +23,28 @@ const STOP_SECONDS: i64 = 10;
 const DONE: StatusCode = StatusCode::NO_CONTENT;
 
 impl Engine {
+    /// After a failure, Docker's CLI waits for its attach to end, and for what `--rm` does.
     async fn start(self: &Arc<Self>, container: &Container) -> Result<StatusCode> {
+        let started = self.try_start(container).await;
+        if started.is_err() {
+            self.attaches.dismiss(container.id());
+            let is_spent = |it: Container| {
+                it.config.auto_remove && it.status.starts == 0 && it.status.exits == 0
+            };
+            if self.find(container.id()).await.is_ok_and(is_spent) {
+                let _ = self.remove(container).await;
+            }
+        }
+        started
+    }
+
+    async fn try_start(self: &Arc<Self>, container: &Container) -> Result<StatusCode> {
         let (settings, id) = (container.settings(), container.id());
         self.release(id).await;
         let (listeners, copies) = (Listeners::bind(&settings).await?, Copies::new(&settings));
         let start = async || {
             let envd = self.enter(container).await?;
-            copies.refresh(&envd).await?;
+            tokio::join!(copies.refresh(&envd), self.attaches.admit(id)).0?;
             Result::Ok(envd.start_main().await?)
         };
         let (watch, mut started) = tokio::join!(Watch::open(&self.client, id), start());
@@ -253,9 +268,11 @@ pub(crate) async fn remove(
 }
 
 pub(crate) async fn prune(State(engine): Shared, params: Params) -> Result<Json<Value>> {
-    let filters = Filters::parse(&params, &[])?;
+    let filters = Filters::parse(&params, &["until"])?;
     let mut stopped = engine.containers(filters.label_pairs()).await?;
-    stopped.retain(|it| !it.status.is_alive() && filters.allows_labels(&it.info.metadata));
+    stopped.retain(|it| {
+        !it.status.is_alive() && filters.allows_pruning(&it.info.metadata, it.info.started_at)
+    });
     for container in &stopped {
         engine.remove(container).await?;
     }

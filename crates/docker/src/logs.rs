@@ -43,6 +43,11 @@ impl Log {
         Ok(Self { engine, id, envd, follows, stream, buffer: BytesMut::new(), latest: 0, seen: 0 })
     }
 
+    pub(crate) fn since(self, at: Timestamp) -> Self {
+        let seen = u64::try_from(at.as_nanosecond() - 1).unwrap_or(0);
+        Self { seen, latest: seen, ..self }
+    }
+
     pub(crate) async fn next(&mut self) -> Result<Option<LogFrame>> {
         loop {
             match LogFrame::decode(&mut self.buffer) {

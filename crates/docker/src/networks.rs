@@ -297,9 +297,13 @@ pub(crate) async fn remove(State(engine): Shared, Path(name): Path<String>) -> R
 }
 
 pub(crate) async fn prune(State(engine): Shared, params: Params) -> Result<Json<Value>> {
-    let (filters, mut removed) = (Filters::parse(&params, &[])?, Vec::new());
-    for network in
-        engine.client.networks().await?.into_iter().filter(|it| filters.allows_labels(&it.metadata))
+    let (filters, mut removed) = (Filters::parse(&params, &["until"])?, Vec::new());
+    for network in engine
+        .client
+        .networks()
+        .await?
+        .into_iter()
+        .filter(|it| filters.allows_pruning(&it.metadata, it.created_at))
     {
         match engine.client.remove_network(&network.network_id).await {
             Err(error) if error.status() == Some(409) => {}

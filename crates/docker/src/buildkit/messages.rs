@@ -199,7 +199,7 @@ pub struct Stat {
 }
 
 #[derive(Clone, Message)]
-pub struct Secret {
+pub struct Data {
     #[prost(bytes = "vec", tag = "1")]
     pub data: Vec<u8>,
 }

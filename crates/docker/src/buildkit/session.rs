@@ -16,7 +16,7 @@ use tonic::metadata::MetadataKey;
 use tonic::{Code, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use super::messages::{Packet, Secret, Stat, Text};
+use super::messages::{Data, Packet, Stat, Text};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
@@ -57,12 +57,26 @@ impl Session {
     pub(super) async fn secret(&self, id: String) -> Result<Option<Vec<u8>>> {
         let path = PathAndQuery::from_static("/moby.buildkit.secrets.v1.Secrets/GetSecret");
         let request = tonic::Request::new(Text { text: id });
-        match self.grpc().unary(request, path, ProstCodec::<Text, Secret>::default()).await {
+        match self.grpc().unary(request, path, ProstCodec::<Text, Data>::default()).await {
             Err(status) if matches!(status.code(), Code::NotFound | Code::Unimplemented) => {
                 Ok(None)
             }
             answer => Ok(Some(answer?.into_inner().data)),
         }
+    }
+
+    /// What the client has read from its standard input.
+    pub(super) async fn upload(&self, name: &str) -> Result<File> {
+        let path = PathAndQuery::from_static("/moby.upload.v1.Upload/Pull");
+        let mut request = tonic::Request::new(stream::empty());
+        request.metadata_mut().insert("urlpath", name.parse().map_err(failed)?);
+        let codec = ProstCodec::<Data, Data>::default();
+        let mut pieces = self.grpc().streaming(request, path, codec).await?.into_inner();
+        let mut file = tempfile::tempfile()?;
+        while let Some(Data { data }) = pieces.message().await? {
+            file.write_all(&data)?;
+        }
+        Ok(file)
     }
 
     /// One of the client's folders as a tar. `filter` is `followpaths` for only these paths, or

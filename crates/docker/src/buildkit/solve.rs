@@ -1,6 +1,7 @@
 //! From buildx's request to a build of the node's, and from that build's log to buildx's progress.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ use crate::Engine;
 use crate::build::{Order, dockerfile_in, dockerfile_names, text_in};
 use crate::error::{Error, Result};
 
+/// How the name of a context that came on the client's standard input starts.
+const UPLOAD: &str = "http://buildkit-session/";
 const SESSION_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Shows each of the builder's steps as one of BuildKit's.
@@ -130,6 +133,36 @@ async fn build(
     options.iter().try_for_each(|(name, value)| apply(engine, &mut order, name, value))?;
 
     progress.begin("files", "[internal] load the Dockerfile and the context");
+    let (session, filename) =
+        (engine.session(&request.session).await?, options.get("filename").map(String::as_str));
+    let tar;
+    (order.file.text, tar) = match options.get("context").and_then(|it| it.strip_prefix(UPLOAD)) {
+        Some(name) => {
+            let tar = session.upload(name).await?;
+            // A Dockerfile that is not in the tar comes in a folder.
+            let own = match options.get("dockerfilekey") {
+                Some(key) => {
+                    session.folder(key, "followpaths", &dockerfile_names(filename)).await?
+                }
+                None => tar.try_clone()?,
+            };
+            (dockerfile_in(&own, filename).await?, tar)
+        }
+        None => read_folders(engine, &request, &options).await?,
+    };
+    order.file.secrets = secrets(&session, &order.file.text).await?;
+    Ok((
+        engine.build(order, Some(tar), BTreeMap::new(), |entry| progress.show(entry)).await?,
+        names,
+    ))
+}
+
+/// The Dockerfile, and the context as a tar.
+async fn read_folders(
+    engine: &Engine,
+    request: &SolveRequest,
+    options: &StringMap,
+) -> Result<(String, File)> {
     // `docker buildx bake` serves a folder that several of its builds use from one session.
     let session_for = async |folder: &str| {
         engine
@@ -146,7 +179,7 @@ async fn build(
     let own_ignore = format!("{}.dockerignore", filename.unwrap_or("Dockerfile"));
     let wanted = [dockerfile_names(filename), vec![own_ignore.clone()]].concat();
     let tar = session_for(own).await?.folder(own, "followpaths", &wanted).await?;
-    order.file.text = dockerfile_in(&tar, filename).await?;
+    let text = dockerfile_in(&tar, filename).await?;
     let (session, usual_ignore) = (session_for(context).await?, vec![".dockerignore".to_owned()]);
     let ignore = match text_in(&tar, vec![own_ignore]).await? {
         None => {
@@ -160,12 +193,7 @@ async fn build(
     };
     let tar =
         session.folder(context, "exclude-patterns", &patterns(&ignore.unwrap_or_default())).await?;
-    order.file.secrets =
-        secrets(&engine.session(&request.session).await?, &order.file.text).await?;
-    Ok((
-        engine.build(order, Some(tar), BTreeMap::new(), |entry| progress.show(entry)).await?,
-        names,
-    ))
+    Ok((text, tar))
 }
 
 impl Engine {
@@ -231,6 +259,8 @@ fn apply(engine: &Engine, order: &mut Order, name: &str, value: &str) -> Result<
         | (("cache-from" | "cache-imports", _), _)
         | (("force-network-mode", _), "host")
         | (_, "") => {}
+        (("context", ""), _) if value.starts_with(UPLOAD) => {}
+        (("requestid", _), _) => return Err(Error::refused("--check and --call", "")),
         (("attest", _), _)
             if value.contains("disabled=true") || value.contains("inline-only=true") => {}
         _ => {
