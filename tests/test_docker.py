@@ -171,6 +171,8 @@ def test_ports_binds_limits_and_health(docker, image, tmp_path):
     assert httpx.get(url, timeout=PATIENCE, trust_env=False).text == "second"
     until("its health", lambda: docker.inspect(name)["State"]["Health"]["Status"] == "healthy")
     assert docker.attempt(f"exec {name} dd if=/dev/zero of=/dev/null bs=99M count=1").status == 137
+    taken = f"run --rm -p {url.removeprefix('http://')}:80 {image}"
+    assert "already allocated" in docker.refusal(taken)
     docker(f"rm -f {name}")
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", httpx.URL(url).port)) != 0
@@ -182,6 +184,7 @@ def test_ports_binds_limits_and_health(docker, image, tmp_path):
         ("--gpus all", "GPUs"),
         ("--network host", "the host's network"),
         ("-v /tmp:/live", "live bind of the host's /tmp"),
+        ("-v one:/a -v one:/b:ro", "at two paths"),
         ("--pid host", "PidMode"),
         ("--device /dev/kvm", "/dev/kvm"),
         ("-p 53:53/udp", "53/udp"),
@@ -198,8 +201,9 @@ def test_a_container_is_a_sandbox_that_forks_and_commits(docker, box):
     docker("exec box sh -c 'echo kept >/kept'")
     (child,) = fork(connect(docker.inspect(box)["Id"]), 1)
     assert docker(f"exec {child.sandbox_id} cat /kept /proc/1/comm").split() == ["kept", "tail"]
-    docker("commit box saved:1")
-    assert docker("run --rm saved:1 sh -c 'echo $(cat /kept) $GIVEN'") == "kept 1"
+    assert "RUN is not a valid" in docker.refusal("commit -c 'RUN true' box")
+    docker("commit -c 'ENV GIVEN=2' box saved:1")
+    assert docker("run --rm saved:1 sh -c 'echo $(cat /kept) $GIVEN'") == "kept 2"
     assert "Untagged: saved:1" in docker("rmi -f saved:1")
 
 
@@ -241,11 +245,30 @@ def test_a_volume_has_one_writer_or_only_readers(node, docker, image):
     writer = docker(f"run -d -v shared:/v {image} sleep infinity")
     docker(f"exec {writer} touch /v/written")
     assert docker(f"logs {reader}") == ""
-    assert "has the volume `shared`" in docker.refusal(f"start {reader}")
+    assert "has the volume `shared`" in docker.refusal(f"start -a {reader}")
+    assert "has the volume `shared`" in docker.refusal(f"run --rm -v shared:/v {image}")
     snapshot = connect(writer).create_snapshot().snapshot_id
     docker(f"stop {writer}")
     assert docker(f"start -a {reader}") == "written"
     back = {"snapshotID": snapshot}
     assert "cannot go back" in node.error(409, "POST", f"/sandboxes/{writer}/rollback", back)
-    docker(f"rm {reader} {writer}")
+    assert reader not in docker("container prune -f --filter until=1h")
+    assert {reader, writer} < set(docker("container prune -f --filter until=0s").split())
     docker("volume rm shared")
+
+
+def test_an_attach_sees_a_start_by_another_front_end(node, docker, client, image):
+    container = client.containers.create(image, ["sh", "-c", "echo x >>/n; wc -l </n"])
+    assert docker(f"start -a {container.id}") == "1"
+    output = container.attach(stream=True)
+    with front_end(node) as other:
+        other(f"start {container.id}")
+    assert b"".join(output) == b"2\n"
+
+
+def test_a_burst_of_results_comes_before_the_marker_that_follows_it(client, box):
+    """SWE-bench grades only the stdout that comes before a line on stderr."""
+    script = "i=0; while [ $((i += 1)) -le 300 ]; do echo $i; done; echo end >&2"
+    for _ in range(10):
+        _, output = client.containers.get(box).exec_run(["sh", "-c", script])
+        assert output.split()[-2:] == [b"300", b"end"]

@@ -27,6 +27,8 @@ use crate::server::rpc::until;
 const WINDOW: u64 = 128 << 10;
 /// How long the pipes may stay open after the first process has exited, as in `docker exec`.
 const LINGER: Duration = Duration::from_secs(2);
+/// After so many large reads in a row the other output gets one, so that a flood cannot starve it.
+const LONGEST_TURN: u32 = 64;
 
 type Pipe = Rc<AsyncFd<OwnedFd>>;
 /// The outputs that are still open: a terminal, or stdout and stderr.
@@ -127,7 +129,7 @@ impl Command {
     ) {
         let mut buffer = Vec::with_capacity(CHUNK);
         let mut pace = Pace::new(self.has_terminal);
-        let mut linger = None;
+        let (mut linger, mut turn) = (None, Turn::default());
         loop {
             if self.status.get().is_some() {
                 let now = Instant::now();
@@ -141,7 +143,7 @@ impl Command {
             // what the command wrote, so a slow subscriber must not hold it back as early.
             let is_held = self.is_held(if linger.is_some() { BACKLOG } else { WINDOW });
             tokio::select! {
-                source = read(&mut outputs, &mut buffer), if !is_held => {
+                source = read(&mut outputs, &mut buffer, &mut turn), if !is_held => {
                     let Some(source) = source else { continue };
                     all.record(&self, source, &buffer);
                     pace.after_read(buffer.len()).await;
@@ -176,7 +178,7 @@ impl Command {
         drop(self);
         // Closing the pipes would kill them at their next write.
         while outputs.iter().any(Option::is_some) {
-            read(&mut outputs, &mut buffer).await;
+            read(&mut outputs, &mut buffer, &mut turn).await;
             pace.after_read(buffer.len()).await;
         }
     }
@@ -293,21 +295,34 @@ impl Command {
     }
 }
 
+/// The output that was read last, and how often in a row.
+type Turn = (usize, u32);
+
 /// Fills `buffer` from either output, or closes one that has ended and returns `None`.
-async fn read(outputs: &mut Outputs, buffer: &mut Vec<u8>) -> Option<Source> {
+///
+/// Two pipes keep no common order, yet graders look for a test's stdout between markers on stderr. So
+/// what is likeliest to be older goes first: the rest of the output that was being read, or else
+/// stdout, which a program flushes just before its shell writes the next marker.
+async fn read(outputs: &mut Outputs, buffer: &mut Vec<u8>, turn: &mut Turn) -> Option<Source> {
     async fn ready(output: &Option<(Source, Pipe)>) -> bool {
         let Some((_, pipe)) = output else { return std::future::pending().await };
         pipe.readable().await.is_ok_and(|guard| !guard.ready().is_read_closed())
     }
+    let mut first = if turn.1 < LONGEST_TURN { turn.0 } else { 1 - turn.0 };
     loop {
         let (index, open) = tokio::select! {
-            open = ready(&outputs[0]) => (0, open),
-            open = ready(&outputs[1]) => (1, open),
+            biased;
+            open = ready(&outputs[first]) => (first, open),
+            open = ready(&outputs[1 - first]) => (1 - first, open),
         };
         let (source, pipe) = outputs[index].as_ref()?;
         match pipe.try_io(Interest::READABLE, |pipe| read_now(pipe, buffer)) {
-            Ok(1..) => return Some(*source),
-            Err(error) if open && error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(1..) => {
+                let is_flood = index == turn.0 && buffer.len() >= CHUNK / 2;
+                *turn = (index, if is_flood { turn.1 % LONGEST_TURN + 1 } else { 0 });
+                return Some(*source);
+            }
+            Err(error) if open && error.kind() == io::ErrorKind::WouldBlock => first = 0,
             // A terminal reports its end as an error.
             _ => return outputs[index].take().and(None),
         }
