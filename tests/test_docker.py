@@ -96,6 +96,8 @@ def test_docker_py_ends_an_exec_by_its_pid(client, box):
     assert (list(output), client.api.exec_inspect(made)["ExitCode"]) == ([], 143)
     with pytest.raises(ImageNotFound):
         client.images.get("absent")
+    with pytest.raises(ImageNotFound):
+        client.images.pull(f"{images.REGISTRY}/absent")
     with pytest.raises(APIError) as taken:
         client.containers.create(container.image.id, name=box)
     assert taken.value.status_code == 409
@@ -272,3 +274,21 @@ def test_a_burst_of_results_comes_before_the_marker_that_follows_it(client, box)
     for _ in range(10):
         _, output = client.containers.get(box).exec_run(["sh", "-c", script])
         assert output.split()[-2:] == [b"300", b"end"]
+
+
+def test_files_go_in_before_the_start_and_a_wait_sees_the_first_exit(client, image):
+    policy = {"Name": "always"}
+    container = client.containers.create(
+        image, "sh -c 'sleep 1; . ./script'", working_dir="/new", restart_policy=policy
+    )
+    container.put_archive("/new", images.layer({"script": b"exit 4"}))
+    container.start()
+    assert container.wait() == {"StatusCode": 4}
+
+
+def test_a_client_detaches_from_a_terminal(client, box):
+    made = client.api.exec_create(box, "cat", stdin=True, tty=True, detach_keys="ctrl-x")["Id"]
+    with client.api.exec_start(made, tty=True, socket=True) as stream:
+        stream._sock.sendall(b"\x18")
+        assert stream.read() == b""
+    assert client.api.exec_inspect(made)["Running"]

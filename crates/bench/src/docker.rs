@@ -141,7 +141,8 @@ impl Run<'_> {
         let mut each = [0.0; 2];
         for (each, is_docker) in each.iter_mut().zip([true, false]) {
             sleep(IDLE).await;
-            let gauge = host::Gauge::start(96.0 * count)?;
+            let is_qemu = self.node.config.engine == coppice_vmm::EngineKind::Qemu;
+            let gauge = host::Gauge::start(if is_qemu { 96.0 } else { 24.0 } * count)?;
             let start = async |_| match is_docker {
                 true => docker.run_and_exec().await,
                 false => Ok(self.create_and_run(new).await?.sandbox_id),

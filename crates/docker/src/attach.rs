@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::Engine;
 use crate::container::Container;
+use crate::detach::DetachKeys;
 use crate::error::{Error, Result};
 use crate::hijack::{Writer, feed, hijack, upgrade_of};
 use crate::logs::Log;
@@ -60,6 +61,7 @@ pub(crate) async fn attach(
     if container.phase() == Phase::Paused {
         container.ensure_running()?;
     }
+    let keys = DetachKeys::parse(params.get("detachKeys"))?;
     let query = LogQuery {
         history: params.flag("logs"),
         follow: if streams { Follow::UntilExit } else { Follow::No },
@@ -85,7 +87,14 @@ pub(crate) async fn attach(
                     .await;
                 drop(watch);
                 let closes = container.settings().config.stdin_once;
-                feed(reader, &envd, Selector::Tag(MAIN_TAG.into()), is_terminal, closes).await;
+                feed(
+                    reader,
+                    &envd,
+                    Selector::Tag(MAIN_TAG.into()),
+                    is_terminal.then_some(keys),
+                    closes,
+                )
+                .await;
             }
             std::future::pending().await
         };

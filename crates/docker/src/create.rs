@@ -70,6 +70,7 @@ pub(crate) async fn create(
     settings.config = config;
     let volumes = engine.place_mounts(&mut settings, &mut main).await?;
     let (config, options) = (&settings.config, &engine.options);
+    main.folders.extend(given(&config.working_dir));
     let usual_memory = options.memory_mib.filter(|_| main.memory_bytes.is_none());
     let container = NewContainer {
         name: params.get("name").map(|name| name.trim_start_matches('/').into()),

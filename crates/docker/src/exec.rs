@@ -19,6 +19,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::container::Container;
+use crate::detach::DetachKeys;
 use crate::error::{Error, Result};
 use crate::hijack::{Reader, Writer, feed, hijack, upgrade_of};
 use crate::watch::patiently;
@@ -44,6 +45,8 @@ pub(crate) struct Config {
     attach_stdin: bool,
     attach_stdout: bool,
     attach_stderr: bool,
+    #[serde(alias = "detachKeys")]
+    detach_keys: String,
     #[serde(flatten)]
     rest: JsonMap,
 }
@@ -68,6 +71,7 @@ struct Exec {
     id: String,
     container: Container,
     config: Config,
+    keys: Option<DetachKeys>,
     progress: watch::Sender<Progress>,
     changed_at: Mutex<Instant>,
 }
@@ -116,12 +120,13 @@ pub(crate) async fn create(
     Path(name): Path<String>,
     Given(mut config): Given<Config>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    // The path has the first, the start the second, and Docker's CLI sees to the keys itself.
-    config.rest.retain(|field, _| !["Container", "Detach", "DetachKeys"].contains(&&**field));
+    // The path has the first, and the start the second.
+    config.rest.retain(|field, _| !["Container", "Detach"].contains(&&**field));
     refuse_rest("", &config.rest)?;
     if config.cmd.as_ref().is_none_or(Vec::is_empty) {
         return Err(Error::invalid("No exec command specified"));
     }
+    let keys = Some(DetachKeys::parse(Some(&config.detach_keys))?).filter(|_| config.tty);
     // envd refuses the start if this is out of date.
     let known = engine.live(&name).map(|live| live.container.lock().clone());
     let container = match known.filter(|container| container.phase() == Phase::Running) {
@@ -134,6 +139,7 @@ pub(crate) async fn create(
         id: id.clone(),
         container,
         config,
+        keys,
         progress,
         changed_at: Instant::now().into(),
     });
@@ -226,10 +232,10 @@ impl Engine {
         let (reader, mut writer) = client.unzip();
         let (stream, code, remark) = match started {
             Ok((envd, process)) => {
-                let (pid, Config { attach_stdin, tty, .. }) = (process.pid, &exec.config);
+                let (pid, Config { attach_stdin, .. }) = (process.pid, &exec.config);
                 let input = async {
                     if let Some(reader) = reader.filter(|_| *attach_stdin) {
-                        feed(reader, &envd, pid.into(), *tty, true).await;
+                        feed(reader, &envd, pid.into(), exec.keys.clone(), true).await;
                     }
                     std::future::pending().await
                 };

@@ -11,11 +11,12 @@ use coppice_client::Envd;
 use coppice_protocol::envd::process::{Input, Selector};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Chain};
 use tokio::net::UnixStream;
-use tokio::net::unix::OwnedWriteHalf;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::time::{Instant, sleep};
 
+use crate::detach::DetachKeys;
 use crate::wire::{Sink, streamed};
 
 const INPUT_CHUNK: usize = 256 << 10;
@@ -23,7 +24,8 @@ const INPUT_CHUNK: usize = 256 << 10;
 const HEAD_PATIENCE: Duration =
     Duration::from_millis(if cfg!(target_os = "linux") { 1000 } else { 20 });
 
-pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
+/// What came with the request, and then the socket. A client that asked for no upgrade has none.
+pub(crate) type Reader = Option<Chain<Cursor<Bytes>, OwnedReadHalf>>;
 
 pub(crate) fn content_type(is_terminal: bool) -> &'static str {
     if is_terminal {
@@ -136,8 +138,7 @@ where
 {
     let Some(upgrade) = upgrade else {
         return streamed(content_type(is_terminal), |sink| async move {
-            let served =
-                serve(Box::new(tokio::io::empty()), Writer { way: Way::Body(sink), is_terminal });
+            let served = serve(None, Writer { way: Way::Body(sink), is_terminal });
             // In a task of its own, so that an exec's end is noted even if its client has gone.
             Ok(tokio::spawn(served).await?)
         });
@@ -146,11 +147,8 @@ where
         let parts = upgrade.await.ok()?.downcast::<TokioIo<UnixStream>>().ok()?;
         let (reader, writer) = parts.io.into_inner().into_split();
         let reader = AsyncReadExt::chain(Cursor::<Bytes>::new(parts.read_buf), reader);
-        serve(
-            Box::new(reader),
-            Writer { way: Way::Socket(writer, Some(Instant::now())), is_terminal },
-        )
-        .await;
+        serve(Some(reader), Writer { way: Way::Socket(writer, Some(Instant::now())), is_terminal })
+            .await;
         Some(())
     });
     let mut response = switched("tcp");
@@ -160,24 +158,34 @@ where
     response
 }
 
-/// Gives a process all that the client sends, and then perhaps the end of its input.
+/// Gives a process all that the client sends, and then perhaps the end of its input. It has `keys` if
+/// it has a terminal.
 pub(crate) async fn feed(
     mut reader: Reader,
     envd: &Envd,
     process: Selector,
-    is_terminal: bool,
+    mut keys: Option<DetachKeys>,
     closes: bool,
 ) {
     let mut bytes = Vec::with_capacity(INPUT_CHUNK);
-    while let Ok(1..) = reader.read_buf(&mut bytes).await {
-        let input = if is_terminal { Input::Pty } else { Input::Stdin };
-        if envd.send_input(process.clone(), input(bytes.clone())).await.is_err() {
+    while let Some(reader) = &mut reader
+        && let Ok(1..) = reader.read_buf(&mut bytes).await
+    {
+        let (input, has_detached) = match keys.as_mut().map(|keys| keys.filter(&bytes)) {
+            Some((typed, has_detached)) => (Input::Pty(typed), has_detached),
+            None => (Input::Stdin(bytes.clone()), false),
+        };
+        if envd.send_input(process.clone(), input).await.is_err() && !has_detached {
             // A client that cannot send the rest would never come to read the output.
-            let _ = tokio::io::copy(&mut reader, &mut tokio::io::sink()).await;
+            let _ = tokio::io::copy(reader, &mut tokio::io::sink()).await;
+        }
+        if has_detached {
+            let _ = rustix::net::shutdown(reader.get_ref().1.as_ref(), rustix::net::Shutdown::Both);
+            return;
         }
         bytes.clear();
     }
-    if closes && !is_terminal {
+    if closes && keys.is_none() {
         let _ = envd.close_stdin(process).await;
     }
 }

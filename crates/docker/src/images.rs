@@ -106,7 +106,12 @@ pub(crate) async fn pull(
             let _ = lines.send(json!({"status": "Converting", "id": step, "progressDetail": {"current": current, "total": total}}));
         };
         let name = full_name(&image).unwrap_or(image.clone());
-        let (pulled, name) = (engine.client.pull_image(&PullImage { image, credentials }, report).await?, familiar(&name));
+        let (asked, name) = (PullImage { image, credentials }, familiar(&name));
+        let pulled = engine.client.pull_image(&asked, report).await.map_err(|error| match Error::from(error) {
+            // docker-py knows a missing image by these words.
+            error if error.is_not_found() => Error::new(404, format!("No such image: {name}: {error}")),
+            error => error,
+        })?;
         engine.events.emit_named("image", "pull", name, name);
         let outcome = if before == Some(pulled.image_id) { "Image is up to date" } else { "Downloaded newer image" };
         let digest = pulled.digests.first().and_then(|it| Some(format!("Digest: {}", it.split_once('@')?.1)));

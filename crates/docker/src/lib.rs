@@ -12,6 +12,7 @@ mod buildkit;
 mod config;
 mod container;
 mod create;
+mod detach;
 mod error;
 mod events;
 mod exec;

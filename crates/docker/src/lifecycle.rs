@@ -233,7 +233,7 @@ pub(crate) async fn wait(
     let mut watch = Watch::open(&engine.client, engine.find(&name).await?.id()).await?;
     let exits = watch.latest.status.exits;
     let is_over: fn(&Status, u32) -> bool = match params.get("condition").unwrap_or("not-running") {
-        "not-running" => |status, _| !status.is_alive(),
+        "not-running" => |status, before| !status.is_alive() || status.exits > before,
         "next-exit" => |status, before| status.exits > before,
         "removed" => |_, _| false,
         other => return Err(Error::invalid(format!("invalid condition: {other:.64?}"))),

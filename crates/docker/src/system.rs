@@ -63,6 +63,7 @@ pub(crate) async fn info(State(engine): Shared) -> Result<Json<Value>> {
         "CpuCfsQuota": true,
         "CpuCfsPeriod": true,
         "IPv4Forwarding": true,
+        "ExperimentalBuild": false,
         "Swarm": {"LocalNodeState": "inactive"},
     })))
 }

@@ -83,8 +83,8 @@ pub async fn set_addresses(link: &Link, networks: &[Endpoint]) -> Result<()> {
     let body = serde_json::json!(addresses.collect::<Vec<_>>()).to_string().into();
     match order(link, control::ADDRESSES_ROUTE, body, CLOCK_LIMIT).await {
         Err(error) if error.kind() == io::ErrorKind::Unsupported => Err(Error::Invalid(
-            "its guest tools are too old for private networks: run `coppice setup` for `base`, build \
-             any other template again, or start with `memory: false`"
+            "its guest tools are too old for private networks and `init`: run `coppice setup` for \
+             `base`, build any other template again, or start with `memory: false`"
                 .into(),
         )),
         answer => answer.map(drop).step("give the guest its addresses"),
@@ -170,6 +170,8 @@ async fn refusal(response: Response<Incoming>) -> io::Error {
     let status = response.status();
     let body = Limited::new(response.into_body(), MAX_ANSWER).collect().await.unwrap_or_default();
     let text: String = String::from_utf8_lossy(&body.to_bytes()).chars().take(300).collect();
+    let parsed = serde_json::from_str::<serde_json::Value>(&text).unwrap_or_default();
+    let text = parsed["message"].as_str().unwrap_or(&text).replace('"', "`");
     let kind = if status == StatusCode::NOT_FOUND {
         io::ErrorKind::Unsupported
     } else {

@@ -111,7 +111,8 @@ impl Services {
             },
             _ => {}
         })?;
-        if !record.networks.is_empty() {
+        // An envd that would ignore `init` refuses this too.
+        if !record.networks.is_empty() || snapshot.manifest.defaults.init.is_some() {
             guest::set_addresses(vm.link(), &record.networks).boxed().await?;
         }
         grant.memory.iter().for_each(|ticket| ticket.used_by(vm.link()));

@@ -108,6 +108,8 @@ impl Container {
             // The disk may be that of an image which was made of another container.
             let log = Log::new(hidden, setup.main.log_bytes, status.starts == 0);
             self.log.get_or_init(|| log.into());
+            // Files may be copied into them before the first start, which reports any failure.
+            setup.main.folders.iter().for_each(|path| drop(std::fs::create_dir_all(path)));
             self.status.replace(status.clone());
             self.status.borrow_mut().lose_process(Timestamp::now());
         }
