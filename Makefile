@@ -10,7 +10,7 @@ CARGO := env -u MAKEFLAGS -u MFLAGS cargo
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 LAB := scripts/isolated env PYTHONPATH=$(CURDIR)/tests $(VENV)/bin/python
 SHELL_SCRIPTS := .ci/run $(wildcard scripts/*) tests/lab/agent.sh $(wildcard tests/deploy/*/*.sh) \
-	$(wildcard tests/frameworks/task/*/*.sh examples/harbor/*.sh examples/harbor/task/*/*.sh)
+	$(wildcard tests/frameworks/*/*/*.sh examples/harbor/*.sh examples/harbor/task/*/*.sh)
 HARBOR := $(TARGET)/frameworks/harbor
 DENO := DENO_DIR=$(TARGET)/deno DENO_NO_UPDATE_CHECK=1 $(VENV)/bin/deno
 
@@ -115,6 +115,7 @@ test-frameworks: override ARGS += --frameworks -m frameworks
 test-frameworks: seed $(VENV)/installed
 	scripts/frameworks
 	$(call suite,$(ENGINE))
+	$(call suite,$(ENGINE),tests/cluster)
 
 soak: override ARGS += tests/test_soak.py -s --soak $(MINUTES)
 soak: seed $(VENV)/installed

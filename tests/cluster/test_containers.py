@@ -2,6 +2,7 @@
 
 import pytest
 
+from frameworks.docker_runs import check_mini_swe_agent
 from lab import images
 from lab.docker import front_end, needs_clients
 from lab.util import until
@@ -30,3 +31,13 @@ def test_the_members_of_a_network_share_a_node(cluster, tmp_path):
         docker("rm -f web main")
         docker("network rm task")
         docker("rmi small")
+
+
+@pytest.mark.frameworks
+def test_mini_swe_agent_submits_through_a_gateway(cluster, tmp_path):
+    (tmp_path / "root.tar").write_bytes(images.debian_layer())
+    (tmp_path / "Dockerfile").write_text("FROM scratch\nADD root.tar /")
+    with front_end(cluster.front) as docker:
+        docker(f"build -t task {tmp_path}")
+        check_mini_swe_agent(cluster.front, tmp_path, "task")
+        docker("rmi -f task")

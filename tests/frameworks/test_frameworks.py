@@ -10,7 +10,7 @@ import pytest
 from e2b_code_interpreter import Sandbox as Interpreter
 
 from lab import images, outside
-from lab.guest import create, detach, proxied, sh
+from lab.guest import connect, create, detach, proxied, sh
 from lab.host import OUTSIDE
 from lab.plot import draw, sampled
 from lab.programs import HARBOR, INSTALLED, rewards, run
@@ -159,6 +159,15 @@ def test_docker_runs_in_a_sandbox(node, host):
     until(
         "the container's port", lambda: proxied(node, sandbox.sandbox_id, "/").text == "contained"
     )
+
+
+@pytest.mark.usefixtures("registry")
+def test_systemd_runs_as_the_init(node, host):
+    image = images.publish(host, "systemd", (INSTALLED / "systemd.tar").read_bytes(), User="root")
+    new = {"image": image, "init": "/sbin/init"}
+    sandbox = connect(node.api("POST", "/sandboxes-cold", new, status=201)["sandboxID"])
+    until("its start", lambda: sh(sandbox, "systemctl is-system-running; :") == "running", 600)
+    assert sh(sandbox, "systemd-run --quiet --pipe cat /proc/1/comm") == "systemd"
 
 
 def test_the_code_interpreter_draws(node):
