@@ -152,9 +152,9 @@ def test_files_and_the_log_outlive_a_stop(node, host, docker, image):
     docker("kill second")
     assert docker.inspect(name)["State"]["ExitCode"] == 137
     docker("rm second")
-    line = f"events --since {began} --until {time.time():.6f} -f container={name} --format {{{{.Action}}}}"
+    line = f"events --since {began} --until {time.time():.6f} -f container={name}"
     steps = "create start pause unpause rename kill die stop start kill die destroy"
-    assert docker(line).split() == steps.split()
+    assert docker(line + " --format {{.Action}}").split() == steps.split()
     assert node.cli_json(f"inspect {name} --json")["sandboxID"] == name
 
 

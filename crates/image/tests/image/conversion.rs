@@ -386,7 +386,8 @@ fn every_local_source_keeps_the_configuration() {
     let layers = store.import(&source).unwrap().layers;
     for source in [source, format!("oci:{dir}"), archive] {
         let converted = store.import(&source).unwrap();
-        assert_eq!((&converted.layers, &converted.config), (&layers, &config));
+        let expected = Config { id: Some(id.to_string()), ..config.clone() };
+        assert_eq!((&converted.layers, &converted.config), (&layers, &expected));
     }
 
     fs::write(format!("{dir}/rootfs.tgz"), gzip(&base)).unwrap();
