@@ -393,7 +393,8 @@ fn every_local_source_keeps_the_configuration() {
     fs::write(format!("{dir}/rootfs.tgz"), gzip(&base)).unwrap();
     let rootfs = LocalImage::from_rootfs_tar(format!("{dir}/rootfs.tgz"), config.clone()).unwrap();
     let converted = store.import_stream(&export(&rootfs)).unwrap();
-    assert_eq!((&converted.layers[..], converted.config), (&layers[..1], config));
+    let expected = Config { id: Some(rootfs.id().to_string()), ..config };
+    assert_eq!((&converted.layers[..], converted.config), (&layers[..1], expected));
 
     let index = image.index(&["s390x", ARCHITECTURE, "unknown"]);
     assert_eq!(store.import(&image.tag("all", index)).unwrap().config.env["ARCH"], ARCHITECTURE);
