@@ -2,8 +2,10 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::time::Duration;
 
-use tokio::net::TcpListener;
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
 use crate::{Client, Error};
@@ -22,8 +24,7 @@ impl Client {
             while connections.try_join_next().is_some() {}
             let (client, id) = (self.clone(), id.to_owned());
             connections.spawn(async move {
-                // Its peer may be on another host, and die.
-                let _ = rustix::net::sockopt::set_socket_keepalive(&local, true);
+                let _ = end_when_silent(&local);
                 let _ = local.set_nodelay(true);
                 let is_whole = match client.tunnel(&id, port).await {
                     Ok(mut remote) => {
@@ -41,4 +42,12 @@ impl Client {
             });
         }
     }
+}
+
+/// A peer on another host may die without a word. Its connection ends after two minutes.
+fn end_when_silent(stream: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(stream, 6)
 }

@@ -133,19 +133,12 @@ impl Config {
 
     pub(crate) fn health_check(&self) -> Result<Option<HealthCheck>> {
         let Some(Healthcheck { test, timing }) = self.healthcheck.clone() else { return Ok(None) };
-        let usual = ["/bin/sh".into(), "-c".into()];
-        let command = match test.split_first() {
-            Some((kind, argv @ [_, ..])) if kind == "CMD" => argv.to_vec(),
-            Some((kind, text)) if kind == "CMD-SHELL" => {
-                [if self.shell.is_empty() { &usual[..] } else { &self.shell }, text].concat()
-            }
-            Some((kind, _)) if kind != "NONE" => {
-                return Err(Error::invalid(
-                    "a health check is NONE, or CMD or CMD-SHELL and a command",
-                ));
-            }
-            _ => return Ok(None),
-        };
+        if test.first().is_none_or(|kind| kind == "NONE") {
+            return Ok(None);
+        }
+        let unknown =
+            || Error::invalid("a health check is NONE, or CMD or CMD-SHELL and a command");
+        let command = images::health_command(&test, &self.shell).ok_or_else(unknown)?;
         let times = [timing.interval, timing.timeout, timing.start_period, timing.start_interval];
         if times.iter().any(|nanos| (1..1_000_000).contains(nanos)) {
             return Err(Error::invalid("a time in Healthcheck cannot be less than 1ms"));

@@ -4,6 +4,7 @@
 //! owners share it, and all its VMs share the kernel's pages.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_machine::{Mode, Start};
 use coppice_model::{Chain, Error, Manifest, Result, ids};
@@ -16,6 +17,8 @@ use crate::boot::Booter;
 
 /// Their owner in the cache. No key has this name, so making one waits for no key's turn.
 const NO_OWNER: &str = "";
+/// Linux reports a sixteenth of its free memory every two seconds, from its boot on.
+const FIRST_FREE_PAGE_REPORT: Duration = Duration::from_secs(36);
 
 impl Booter {
     /// Like [`Self::generic_guest`], for requests that nothing else bounds. A boot goes on when its
@@ -36,7 +39,7 @@ impl Booter {
         self.tasks.detached(self, boot).await
     }
 
-    fn generic_key(&self, disk: &Manifest) -> String {
+    pub(crate) fn generic_key(&self, disk: &Manifest) -> String {
         self.cache.boot_key(json!(["generic", disk.machine, disk.device_bytes()]))
     }
 
@@ -76,13 +79,32 @@ impl Booter {
                 image_digest: None,
             };
             let empty = this.store.snapshot(manifest, Arc::default());
-            let identity =
-                Init { stays_generic: true, ..empty.manifest.identity("generic", &ids::token()) };
             let _room = this.room_to_build().await?;
-            let start = Start::new(&empty, Mode::Boot, identity, None);
+            let start = Start::new(&empty, Mode::Boot, generic_identity(&empty, "generic"), None);
             this.capture_for_sharing(this.hypervisor.start(start).await?).await
         };
         self.cache.get_or_make(NO_OWNER, self.generic_key(disk), Box::pin(boot)).await
+    }
+
+    /// Replaces a generic guest with one that has reported all of its free memory to the host.
+    ///
+    /// Until then each of its VMs finishes that report by itself, which takes 1 MiB of private memory
+    /// for each GiB of its size. The wait is too long for the first request of a size.
+    pub(crate) async fn settle_generic_guest(self: &Arc<Self>, disk: &Manifest) -> Result<()> {
+        if !self.hypervisor.host().engine().reports_free_pages() {
+            return Ok(());
+        }
+        let key = self.generic_key(disk);
+        let _alone = self.store.exclusive(format!("settle {key}")).await?;
+        let booted = self.generic_guest(disk).await?;
+        if booted.manifest.memory.iter().any(|memory| memory.chain.layers.len() > 1) {
+            return Ok(());
+        }
+        let _room = self.room_to_build().await?;
+        let start = Start::new(&booted, Mode::Shared, generic_identity(&booted, "generic"), None);
+        let vm = self.hypervisor.start(start).await?;
+        tokio::time::sleep(FIRST_FREE_PAGE_REPORT).await;
+        self.cache.remember(NO_OWNER, &key, &*self.capture_for_sharing(vm).await?).await
     }
 
     /// The disks of `manifest` under a generic guest. Restoring that does what booting them would.
@@ -90,4 +112,9 @@ impl Booter {
         let manifest = Manifest { memory: generic.manifest.memory.clone(), ..manifest.clone() };
         self.store.snapshot(manifest, generic.state.clone())
     }
+}
+
+/// Under this a generic guest mounts no disk.
+pub(crate) fn generic_identity(guest: &Snapshot, name: &str) -> Init {
+    Init { stays_generic: true, ..guest.manifest.identity(name, &ids::token()) }
 }

@@ -27,7 +27,7 @@ pub struct Library {
     pub volumes: Arc<Volumes>,
     pub builds: Arc<Builds>,
     pub(crate) cache: Arc<Cache>,
-    /// How often each image has been started since the last expiry, by its key in the cache.
+    /// How often each image and generic guest has been started since the last expiry, by its key in the cache.
     pub(crate) image_starts: Mutex<HashMap<String, u32>>,
     pub(crate) scratch: PathBuf,
     pub(crate) store: Arc<Store>,

@@ -137,14 +137,25 @@ impl Library {
         }
         let generic = self.booter.generic_guest_for(owner, &disk.manifest).await?;
         let snapshot = self.booter.under(&generic, &disk.manifest);
-        let starts =
-            *self.image_starts.lock().entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
-        if starts == HOT_STARTS {
+        let turns_hot = |key: String| {
+            *self.image_starts.lock().entry(key).and_modify(|it| *it += 1).or_insert(1)
+                == HOT_STARTS
+        };
+        let is_image_hot = turns_hot(key.clone());
+        if turns_hot(self.booter.generic_key(&disk.manifest)) || is_image_hot {
             let (booter, cache, owner) =
                 (self.booter.clone(), self.cache.clone(), owner.to_owned());
-            let boot = async move { booter.boot(&disk, &startup, &|_| {}).await };
+            let tasks = self.tasks.clone();
+            let improve = async move {
+                booter.settle_generic_guest(&disk.manifest).await?;
+                if is_image_hot {
+                    let boot = async move { booter.boot(&disk, &startup, &|_| {}).await };
+                    cache.get_or_make(&owner, key, Box::pin(boot)).await?;
+                }
+                Ok(())
+            };
             self.tasks.spawn(Box::pin(async move {
-                if let Err(error) = cache.get_or_make(&owner, key, Box::pin(boot)).await {
+                if let Err(error) = tasks.until_closing(improve).await {
                     tracing::info!(error = error_chain(&error), "a hot image gets no snapshot");
                 }
             }));

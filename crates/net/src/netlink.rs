@@ -38,7 +38,7 @@ pub(crate) fn message(kind: u16, flags: u16, parts: &[Vec<u8>]) -> Vec<u8> {
     [&len.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat()
 }
 
-/// A `struct ifinfomsg`.
+/// A `struct rtmsg`, and its attributes.
 fn route(to: Ipv4Net, via: Ipv4Addr, index: u32) -> [Vec<u8>; 4] {
     let route = [libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, 0, libc::RTN_UNICAST];
     [
@@ -49,6 +49,7 @@ fn route(to: Ipv4Net, via: Ipv4Addr, index: u32) -> [Vec<u8>; 4] {
     ]
 }
 
+/// A `struct ifinfomsg`.
 fn link_header(index: u32, up: bool) -> Vec<u8> {
     let flags = u32::from(up);
     [0, index, flags, flags].map(u32::to_ne_bytes).concat()

@@ -44,6 +44,18 @@ pub struct Details {
     pub health: HealthTiming,
 }
 
+/// The program and arguments that a health check's `Test` stands for, if it has a command.
+pub fn health_command(test: &[String], shell: &[String]) -> Option<Vec<String>> {
+    let usual = ["/bin/sh".into(), "-c".into()];
+    match test.split_first()? {
+        (kind, argv @ [_, ..]) if kind == "CMD" => Some(argv.to_vec()),
+        (kind, text) if kind == "CMD-SHELL" => {
+            Some([if shell.is_empty() { &usual } else { shell }, text].concat())
+        }
+        _ => None,
+    }
+}
+
 /// Each entry of `GET /images`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -238,14 +238,8 @@ pub(crate) fn inherited(image: coppice_image::Config) -> coppice_recipe::Config 
         details,
         ..
     } = image;
-    let healthcheck = match healthcheck.split_first() {
-        Some((kind, argv)) if kind == "CMD" => argv.to_vec(),
-        Some((kind, text)) if kind == "CMD-SHELL" => {
-            let usual = ["/bin/sh".into(), "-c".into()];
-            [if shell.is_empty() { &usual[..] } else { &shell }, text].concat()
-        }
-        _ => Vec::new(),
-    };
+    let healthcheck =
+        coppice_protocol::images::health_command(&healthcheck, &shell).unwrap_or_default();
     let directives = Directives { entrypoint, cmd, shell, on_build, healthcheck, details };
     coppice_recipe::Config { env, user, workdir, directives }
 }
