@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn build(out_dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
     let workspace = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..");
-    for input in ["crates/envd", "crates/protocol", "Cargo.toml", "Cargo.lock"] {
+    for input in ["crates/diff", "crates/envd", "crates/protocol", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     // OUT_DIR is <target dir>/<profile>/build/<unit>/out. Going up lets check, clippy and build,

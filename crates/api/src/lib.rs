@@ -2,11 +2,13 @@
 
 mod auth;
 mod builds;
+mod changes;
 mod cluster;
 mod containers;
 mod dashboard;
 mod error;
 mod extract;
+mod groups;
 mod idempotency;
 mod images;
 mod listing;
@@ -19,6 +21,7 @@ mod paging;
 mod proxy;
 mod records;
 mod routes;
+mod rpc_stream;
 mod sandboxes;
 mod server;
 mod stall;

@@ -7,13 +7,12 @@ use coppice_protocol::networks::{NewNetwork, PrivateNetwork, SetNetworks};
 use crate::auth::Caller;
 use crate::error::Result;
 use crate::extract::{Body, Id};
-use crate::new_sandbox::check_metadata;
 
 pub(crate) async fn create(
     Caller { node, owner, .. }: Caller,
     Body(new): Body<NewNetwork>,
 ) -> Result<(StatusCode, Json<PrivateNetwork>)> {
-    new.metadata.iter().try_for_each(check_metadata)?;
+    new.metadata.iter().try_for_each(coppice_model::labels::check)?;
     Ok((StatusCode::CREATED, Json(node.sandboxes.create_network(&owner, new).await?)))
 }
 

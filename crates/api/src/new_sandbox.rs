@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use axum::http::HeaderMap;
 use coppice_library::StartFrom;
 use coppice_model::ids::digest;
+use coppice_model::labels::{self, Carry};
 use coppice_model::{Egress, Idempotency, Ingress, Lifecycle, Wanted, boot_args};
 use coppice_orchestrator::{Content, Create, Mount, OwnDefaults};
 use coppice_protocol::api::{
@@ -20,36 +21,15 @@ use crate::error::{ApiError, Result, ensure};
 use crate::images::credentials;
 use crate::{Options, idempotency};
 
-/// For the SDKs, which cannot send `checkpointSeconds`.
-const CHECKPOINT_KEY: &str = "coppice.checkpointSeconds";
-/// Nor `networks`. It has `NETWORK` or `NETWORK:ALIAS`, or several with commas between them.
-const NETWORKS_KEY: &str = "coppice.networks";
 const RETENTION_SECONDS: RangeInclusive<u64> = 3600..=100 * 366 * 86400;
 /// Linux passes a program no variable above 128 KiB, and little more than 2 MiB in all.
 const MAX_VARIABLE: usize = 127 << 10;
-/// The most pairs, and the most bytes in all their names and values. The server keeps these in
-/// memory for every sandbox, paused ones too, and a fork copies them for each child.
-const MAX_METADATA: (usize, usize) = (256, 32 << 10);
+/// The most pairs, and the most bytes in all their names and values.
 const MAX_ENV: (usize, usize) = (2048, 512 << 10);
 const MAX_PORTS: usize = 1024;
 /// In bytes: a domain with a port, and an image's name with its tag and digest.
 const MAX_HOST: usize = 300;
 const MAX_IMAGE: usize = 1024;
-
-fn check_size(field: &str, map: &StringMap, (most, most_bytes): (usize, usize)) -> Result<()> {
-    let (pairs, bytes) = (map.len(), map.iter().map(|(a, b)| a.len() + b.len()).sum::<usize>());
-    ensure(
-        pairs <= most && bytes <= most_bytes,
-        format!(
-            "{field} has {pairs} pairs of {bytes} bytes in all, and the limit is {most} pairs and \
-             {most_bytes} bytes"
-        ),
-    )
-}
-
-pub(crate) fn check_metadata(metadata: &StringMap) -> Result<()> {
-    check_size("metadata", metadata, MAX_METADATA)
-}
 
 fn check_length(what: &str, text: &str, most: usize) -> Result<()> {
     let length = text.len();
@@ -75,10 +55,11 @@ pub(crate) fn check(
             )));
         }
     }
-    check_size("envVars", &env, MAX_ENV)?;
+    labels::check_size("envVars", &env, MAX_ENV)?;
     let metadata = request.metadata.unwrap_or_default();
-    check_metadata(&metadata)?;
-    let labelled = metadata.get(CHECKPOINT_KEY).map(|seconds| seconds.parse().unwrap_or(0));
+    labels::check(&metadata)?;
+    let labelled =
+        metadata.get(labels::CHECKPOINT_SECONDS).map(|seconds| seconds.parse().unwrap_or(0));
     let checkpoint_seconds = request.checkpoint_seconds.or(labelled);
     ensure(
         checkpoint_seconds != Some(0),
@@ -90,12 +71,17 @@ pub(crate) fn check(
         auto_pause_disk_only: request.auto_pause_memory == Some(false),
         auto_resume: request.auto_resume.is_some_and(|resume| resume.enabled),
         retention_seconds: check_retention(request.paused_retention_seconds)?,
+        ..Lifecycle::default().with_labels(&metadata)?
     };
+    let carry = metadata.get(labels::CARRY).map(|text| Carry::parse(text)).transpose()?;
+    ensure(carry.is_none() || request.container.is_none(), "container excludes coppice.carry")?;
     let is_possible = !policy.auto_pause_disk_only || policy.auto_pause && !policy.auto_resume;
     ensure(is_possible, "autoPauseMemory: false needs autoPause, and excludes autoResume")?;
 
     // The SDKs send `base` when their caller names no template.
     let labelled = options.image_key.as_ref().and_then(|key| metadata.get(key)).cloned();
+    let names_image =
+        labelled.is_some() && request.image.is_none() && matches!(&*request.template_id, "" | BASE);
     let from = match (request.image, &*request.template_id, labelled) {
         (label, "", _) if let Some(container) = &request.container => {
             check_container(container)?;
@@ -123,7 +109,7 @@ pub(crate) fn check(
         (None, _, _) if request.credentials.is_none() => StartFrom::Template(request.template_id),
         _ => return Err(ApiError::invalid("templateID excludes image and credentials")),
     };
-    let class = size_class(&metadata, options)?;
+    let class = size_class(&metadata, options, names_image)?;
     let size = Wanted {
         cpus: request.cpu_count.or(class.cpus),
         memory_mib: request.memory_mb.or(class.memory_mib),
@@ -132,6 +118,13 @@ pub(crate) fn check(
     let volumes = request.volume_mounts.into_iter().flatten().map(volume);
     let mounts = volumes
         .chain(request.attached_drives.into_iter().flatten().map(drive))
+        .chain(
+            metadata
+                .get(labels::DRIVES)
+                .into_iter()
+                .flat_map(|it| it.split_terminator(','))
+                .map(labelled_drive),
+        )
         .collect::<Result<_>>()?;
     let mut network = request.network.unwrap_or_default();
     network.allow_internet_access = request.allow_internet_access.or(network.allow_internet_access);
@@ -145,7 +138,7 @@ pub(crate) fn check(
         Join { name: names.next().unwrap_or_default(), aliases: names.collect(), address: None }
     };
     let labelled =
-        metadata.get(NETWORKS_KEY).into_iter().flat_map(|list| list.split_terminator(','));
+        metadata.get(labels::NETWORKS).into_iter().flat_map(|list| list.split_terminator(','));
     let networks = request.networks.into_iter().flatten().chain(labelled.map(join)).collect();
     let is_path =
         |path: &String| path.starts_with('/') && path.len() < 4096 && !path.contains('\0');
@@ -166,6 +159,7 @@ pub(crate) fn check(
         reboot: request.memory == Some(false) || boot_args.is_some(),
         networks,
         container: request.container,
+        carry,
         defaults: OwnDefaults {
             init: request.init,
             boot_args,
@@ -197,12 +191,17 @@ fn check_container(container: &NewContainer) -> Result<()> {
     }
 }
 
-/// On a node with no classes, `size` is a label like any other.
-fn size_class(metadata: &StringMap, options: &Options) -> Result<Wanted> {
-    let Some(name) = metadata.get("size").filter(|_| !options.sizes.is_empty()) else {
+/// On a node with no classes `size` is a label like any other, unless the metadata `names_image`
+/// too. That is how slime asks for a size.
+fn size_class(metadata: &StringMap, options: &Options, names_image: bool) -> Result<Wanted> {
+    let Some(name) = metadata.get("size").filter(|_| names_image || !options.sizes.is_empty())
+    else {
         return Ok(Wanted::default());
     };
-    let known = || options.sizes.keys().cloned().collect::<Vec<_>>().join(", ");
+    let known = || match options.sizes.is_empty() {
+        true => "the node's, which has none: its operator names sizes with --size-class".to_owned(),
+        false => options.sizes.keys().cloned().collect::<Vec<_>>().join(", "),
+    };
     let unknown = || {
         ApiError::invalid(format!("the size `{name:.64}` in metadata is not one of {}", known()))
     };
@@ -229,9 +228,27 @@ fn volume(VolumeMount { name, path, read_only }: VolumeMount) -> Result<Mount> {
     mount(path, read_only || marked, Content::Volume(name))
 }
 
+fn labelled_drive(text: &str) -> Result<Mount> {
+    let at = text.find(":/").ok_or_else(|| {
+        ApiError::invalid(format!("{} is SNAPSHOT:/path[,...], not `{text:.200}`", labels::DRIVES))
+    })?;
+    mount(text[at + 1..].trim(), true, Content::Snapshot(text[..at].trim().into()))
+}
+
 fn drive(drive: AttachedDrive) -> Result<Mount> {
     let label = drive.image.xor(drive.source.map(|source| source.image));
     let path = drive.mount_path.or(drive.drive_id.map(|id| format!("/mnt/{id}")));
+    if let Some(snapshot) = drive.snapshot_id {
+        let is_plain =
+            label.is_none() && drive.credentials.is_none() && drive.disk_size_mb.is_none();
+        let path =
+            path.filter(|_| is_plain && drive.read_only != Some(false)).ok_or_else(|| {
+                ApiError::invalid(
+                    "a drive of a snapshot is read-only, and has only a mountPath or driveID",
+                )
+            })?;
+        return mount(&path, true, Content::Snapshot(snapshot));
+    }
     let incomplete =
         || ApiError::invalid("each of attachedDrives needs one image, and a mountPath or driveID");
     let (label, path) = label.zip(path).ok_or_else(incomplete)?;

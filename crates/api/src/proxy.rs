@@ -11,13 +11,14 @@ use axum::{Extension, Json};
 use coppice_cluster::{splice, strip_hop_headers};
 use coppice_machine::LinkError;
 use coppice_model::{Error, Ingress};
-use coppice_orchestrator::Node;
+use coppice_orchestrator::{Node, Services};
 use coppice_protocol::api::{API_KEY_HEADER, TRAFFIC_TOKEN_HEADER};
 use coppice_protocol::{envd, error_chain};
 use serde_json::json;
 
 use crate::error::{ApiError, Result};
 use crate::extract::boxed;
+use crate::rpc_stream::RpcStream;
 use crate::same_secret;
 use crate::target::{By, Target, below_prefix, file_query, signed_by};
 
@@ -60,23 +61,26 @@ pub(crate) async fn forward(node: &Node, (by, target): Target, mut request: Requ
 
 async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result<Response> {
     let bad_gateway = |message: &str| ApiError::new(StatusCode::BAD_GATEWAY, message.to_owned());
+    let services = &node.sandboxes.services;
+    let gone = || bad_gateway(&loss(services, id).unwrap_or_else(|| NOT_FOUND.into()));
     let status = node.sandboxes.status(id).map_err(|error| match error {
-        Error::NotFound(_) => bad_gateway(NOT_FOUND),
+        Error::NotFound(_) => gone(),
         moved => moved.into(),
     })?;
     if port != envd::PORT {
         admit(&status.record.ingress, port, request.headers_mut())?;
     }
+    let has_token = |request: &Request| {
+        let token = request.headers().get(envd::TOKEN_HEADER);
+        token.is_some_and(|token| same_secret(token.as_bytes(), &status.record.access_token))
+    };
     // envd checks its token itself, but it cannot before it is resumed.
     let resumes = status.record.policy.auto_resume || status.record.container.is_some();
     let may_resume = resumes && !status.record.is_hibernated();
     if port == envd::PORT && status.link.is_none() && may_resume {
-        let token = request.headers().get(envd::TOKEN_HEADER);
-        let has_token =
-            token.is_some_and(|t| same_secret(t.as_bytes(), &status.record.access_token));
         let expiry = file_query(&request).signature_expiration;
         let is_fresh = expiry.is_none_or(|at| at >= jiff::Timestamp::now().as_second());
-        if !(has_token || is_fresh && signed_by(&request)(&status.record.access_token)) {
+        if !(has_token(&request) || is_fresh && signed_by(&request)(&status.record.access_token)) {
             let refusal = "the sandbox is paused, and only its access token resumes it";
             return Err(ApiError::new(StatusCode::FORBIDDEN, refusal.to_owned()));
         }
@@ -88,9 +92,18 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
     }
     let link = match node.sandboxes.reach(&status).await {
         Ok(Some(link)) => link,
-        Ok(None) | Err(Error::NotFound(_)) => return Err(bad_gateway(NOT_FOUND)),
+        Ok(None) | Err(Error::NotFound(_)) => return Err(gone()),
         Err(error) => return Err(error.into()),
     };
+    let (policy, mut transcript) = (status.record.policy, None);
+    if policy.turn_seconds.is_some() || policy.keeps_output {
+        let is_start = request.uri().path().strip_prefix(envd::process::SERVICE) == Some("Start");
+        let is_command = port == envd::PORT && is_start && has_token(&request);
+        transcript = match Box::pin(node.sandboxes.before_request(&status, is_command)).await {
+            Err(Error::NotFound(_)) => return Err(gone()),
+            transcript => transcript?,
+        };
+    }
 
     let upgrade =
         strip_hop_headers(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
@@ -105,7 +118,7 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
             StatusCode::SERVICE_UNAVAILABLE,
             "the sandbox moved to another node meanwhile",
         ),
-        LinkError::Ended => bad_gateway(NOT_FOUND),
+        LinkError::Ended => gone(),
         LinkError::PortClosed => bad_gateway(PORT_CLOSED),
         LinkError::Failed(_) => bad_gateway(&error_chain(&error)),
     })?;
@@ -117,7 +130,19 @@ async fn relay(node: &Node, id: &str, port: u16, mut request: Request) -> Result
         tokio::spawn(async move { drop((tunnel.await, link)) });
         return Ok(response.map(Body::new));
     }
+    let kind = response.headers().get(header::CONTENT_TYPE);
+    if port == envd::PORT && kind.is_some_and(|kind| kind == envd::connect::STREAM_TYPE) {
+        let (services, id) = (services.clone(), id.to_owned());
+        let loss = move || loss(&services, &id);
+        return Ok(
+            response.map(|body| Body::new(RpcStream::new(link.during(body), transcript, loss)))
+        );
+    }
     Ok(response.map(|body| Body::new(link.during(body))))
+}
+
+fn loss(services: &Services, id: &str) -> Option<String> {
+    services.table.verdict_on_lost(id).map(|verdict| format!("{NOT_FOUND}: it was lost; {verdict}"))
 }
 
 /// Checks the traffic token, if the sandbox has one, and masks the host.

@@ -2,10 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
-use axum::http::Method;
-use axum::response::Response;
-use coppice_protocol::records::{Event, Level, LogEntry, Logs, Metric, Report, Summary};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::{BoxError, Json};
+use coppice_model::Position;
+use coppice_orchestrator::HistoryFilter;
+use coppice_protocol::records::{
+    Event, Level, LogEntry, Logs, Metric, RecordQuery, Report, Run, SetReward, Summary,
+};
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -15,17 +21,16 @@ use serde_json::{Value, json};
 use crate::auth::Caller;
 use crate::cluster::Others;
 use crate::error::{Result, ensure};
-use crate::extract::{Id, Query};
+use crate::extract::{Body, Id, Query};
 use crate::{listing, paging};
 
 const MAX_IDS: usize = 100;
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct ListQuery {
-    metadata: Option<String>,
-    limit: Option<u16>,
-    next_token: Option<String>,
+#[serde(deny_unknown_fields)]
+pub(crate) struct RunQuery {
+    /// The label that tells runs apart: `run` if absent.
+    key: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,16 +69,70 @@ pub(crate) struct Ids {
     sandbox_ids: String,
 }
 
+fn filter(query: &RecordQuery) -> Result<HistoryFilter> {
+    let words = |field: &str, list: &Option<String>, known: &[&str]| {
+        let words: Vec<_> =
+            list.iter().flat_map(|it| it.split(',')).map(|it| it.trim().to_owned()).collect();
+        let are_known = words.iter().all(|word| known.contains(&&**word));
+        ensure(are_known, format!("{field} must be one or more of {}", known.join(", ")))
+            .map(|()| words)
+    };
+    Ok(HistoryFilter {
+        metadata: listing::metadata(query.metadata.as_deref().unwrap_or_default())
+            .into_iter()
+            .collect(),
+        since: query.since.map(Timestamp::as_microsecond),
+        before: query.until.map(|until| (until.as_microsecond(), String::new())),
+        faults: words("fault", &query.fault, &["guest", "machine", "none"])?,
+        end_reasons: words(
+            "endReason",
+            &query.end_reason,
+            &["killed", "expired", "exited", "lost", "none"],
+        )?,
+        family: query.family.clone(),
+    })
+}
+
 pub(crate) async fn list(
     Caller { node, owner, .. }: Caller,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<RecordQuery>,
 ) -> Result<Response> {
-    let (limit, after) = paging::bounds(query.limit, query.next_token.as_deref())?;
-    let metadata =
-        listing::metadata(query.metadata.as_deref().unwrap_or_default()).into_iter().collect();
-    let found = node.history.summaries(&owner, &metadata, after, u32::from(limit) + 1).await?;
+    let (limit, after) = paging::bounds::<Position>(query.limit, query.next_token.as_deref())?;
+    let mut filter = filter(&query)?;
+    filter.before = after.map(|(at, id)| (at.as_microsecond(), id)).or(filter.before);
+    let found = node.history.summaries(&owner, &filter, u32::from(limit) + 1).await?;
     let position = |it: &Summary| (it.started_at, it.sandbox_id.clone());
     Ok(paging::page(found, limit, position, Clone::clone))
+}
+
+/// A failure breaks the stream, so that what came before it does not look whole.
+pub(crate) async fn export(
+    Caller { node, owner, .. }: Caller,
+    Query(query): Query<RecordQuery>,
+) -> Result<Response> {
+    ensure(query.limit.is_none() && query.next_token.is_none(), "an export has no pages")?;
+    let reports = node.history.clone().export(owner, filter(&query)?);
+    let lines = reports.map(|report| Ok::<_, BoxError>(serde_json::to_string(&report?)? + "\n"));
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines))
+        .into_response())
+}
+
+pub(crate) async fn runs(
+    Caller { node, owner, .. }: Caller,
+    Query(query): Query<RunQuery>,
+) -> Result<Json<Vec<Run>>> {
+    Ok(Json(node.history.runs(&owner, query.key.as_deref().unwrap_or("run")).await?))
+}
+
+pub(crate) async fn set_reward(
+    Caller { node, owner, .. }: Caller,
+    Id(id): Id,
+    Body(SetReward { reward }): Body<SetReward>,
+) -> Result<StatusCode> {
+    // Sums of them must not overflow.
+    ensure(reward.is_none_or(|it| it.abs() <= 1e100), "reward must be from -1e100 to 1e100")?;
+    node.history.set_reward(&owner, &id, reward).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn report(Caller { node, owner, .. }: Caller, Id(id): Id) -> Result<Json<Report>> {
@@ -144,10 +203,11 @@ pub(crate) async fn latest_metrics(
 ) -> Result<Json<Value>> {
     let ids: Vec<_> = ids.sandbox_ids.split(',').collect();
     ensure(ids.len() <= MAX_IDS, format!("sandbox_ids may have {MAX_IDS} entries"))?;
-    let samples = async |id: &str| match others.call(Method::GET, id, "/metrics").await {
-        Some(answer) => serde_json::from_slice(&answer.ok()?).ok(),
-        None => node.sandboxes.metrics(&owner, id).await.ok(),
-    };
+    let samples =
+        async |id: &str| match others.call(Method::GET, id, "/metrics", String::new()).await {
+            Some(answer) => serde_json::from_slice(&answer.ok()?).ok(),
+            None => node.sandboxes.metrics(&owner, id).await.ok(),
+        };
     let all: Vec<_> = ids.iter().map(|id| samples(id)).collect();
     let latest =
         ids.iter().zip(join_all(all).await).filter_map(|(id, samples)| Some((id, samples?.pop()?)));

@@ -6,7 +6,8 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::{Json, Router};
 use coppice_protocol::api::{
     Connect, Drained, Fork, Forked, JsonMap, Killed, Network, NewSandbox, NewSnapshot, NodeInfo,
-    Pause, Refresh, Rename, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
+    Outcomes, Pause, Refresh, Rename, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout,
+    SnapshotInfo,
 };
 use coppice_protocol::builds::{
     AssignTags, BuildInfo, BuildStatus, NewBuild, RemoveTags, Reserved, StartBuild, Tag, Tagged,
@@ -17,7 +18,9 @@ use coppice_protocol::images::{Commit, Image, ImageQuery, PullImage, TagImage};
 use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::networks::{NewNetwork, PrivateNetwork, SetNetworks};
-use coppice_protocol::records::{Logs, Metric, Report, Summary};
+use coppice_protocol::records::{
+    ChangedPath, ChangesQuery, Logs, Metric, RecordQuery, Report, Run, SetReward, Summary, Turn,
+};
 use coppice_protocol::storage::{
     Collect, Collected, Convert, Converted, NodeStorage, Push, Pushed,
 };
@@ -31,8 +34,8 @@ use crate::error::ApiError;
 use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
 use crate::{
-    Api, builds, containers, dashboard, idempotency, images, metrics, networks, node, records,
-    sandboxes, templates, traffic, volumes,
+    Api, builds, changes, containers, dashboard, groups, idempotency, images, metrics, networks,
+    node, records, sandboxes, templates, traffic, volumes,
 };
 
 pub(crate) fn router(api: Api) -> Router {
@@ -75,7 +78,9 @@ fn sandbox_routes(r: &mut Routes) {
     r.add("POST /sandboxes-cold", sandboxes::create::<300>, "Create from an image").body::<NewSandbox>().gives::<Sandbox>(201);
     r.add("GET /v2/sandboxes", listing::sandboxes, "List sandboxes").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
     r.add("GET /sandboxes", listing::running_sandboxes, "List those that run").query::<SandboxQuery>().gives::<Vec<SandboxInfo>>(200);
-    r.add("DELETE /sandboxes", sandboxes::kill_matching, "Kill by metadata").query::<sandboxes::ByMetadata>().gives::<Killed>(200);
+    r.add("DELETE /sandboxes", groups::kill, "Kill by metadata").query::<groups::ByMetadata>().gives::<Killed>(200);
+    r.add("POST /sandboxes/pause", groups::pause, "Pause by metadata").query::<groups::ByMetadata>().body::<Pause>().gives::<Outcomes>(200);
+    r.add("POST /sandboxes/resume", groups::resume, "Resume by metadata").query::<groups::ByMetadata>().body::<Connect>().gives::<Outcomes>(200);
     r.add("GET /sandboxes/{id}", sandboxes::info, "Describe a sandbox").gives::<SandboxInfo>(200);
     r.add("DELETE /sandboxes/{id}", sandboxes::kill, "Kill a sandbox").ends(204);
     for route in ["POST /v2/sandboxes/{id}/connect", "POST /sandboxes/{id}/connect"] {
@@ -89,7 +94,7 @@ fn sandbox_routes(r: &mut Routes) {
     r.add("PUT /sandboxes/{id}/network", sandboxes::set_network, "Replace the egress policy").body::<Network>().ends(204);
     r.add("POST /sandboxes/{id}/fork", sandboxes::fork, "Fork").body::<Fork>().gives::<Vec<Forked>>(201);
     r.add("POST /sandboxes/{id}/snapshots", sandboxes::snapshot, "Make a snapshot").body::<NewSnapshot>().gives::<SnapshotInfo>(201);
-    r.add("POST /sandboxes/{id}/rollback", sandboxes::rollback, "Go back to a snapshot").body::<Rollback>().gives::<Sandbox>(200);
+    r.add("POST /sandboxes/{id}/rollback", sandboxes::rollback, "Go back to a snapshot or a turn").body::<Rollback>().gives::<Sandbox>(200);
     r.add("GET /sandboxes/{id}/tcp/{port}", sandboxes::tunnel, "With `Upgrade: tcp`, a byte stream to a port").ends(101);
     r.add("GET /snapshots", listing::snapshots, "List snapshots").query::<TemplateQuery>().gives::<Vec<SnapshotInfo>>(200);
     r.add("GET /snapshots/{id}", templates::snapshot, "Describe a snapshot").gives::<SnapshotInfo>(200);
@@ -116,7 +121,15 @@ fn container_routes(r: &mut Routes) {
 
 #[rustfmt::skip]
 fn record_routes(r: &mut Routes) {
-    r.add("GET /records", records::list, "List sandboxes, ended ones too").query::<records::ListQuery>().gives::<Vec<Summary>>(200);
+    r.add("GET /records", records::list, "List sandboxes, ended ones too").query::<RecordQuery>().gives::<Vec<Summary>>(200);
+    r.add("GET /records/export", records::export, "Their records in full, one a line").query::<RecordQuery>().ends(200);
+    r.add("GET /runs", records::runs, "Sum up the records of each value of a label").query::<records::RunQuery>().gives::<Vec<Run>>(200);
+    r.add("PUT /sandboxes/{id}/reward", records::set_reward, "Note a reward on a record").body::<SetReward>().ends(204);
+    for route in ["GET /sandboxes/{id}/changes", "GET /snapshots/{id}/changes"] {
+        r.add(route, changes::list, "The paths that differ from what it started from").query::<ChangesQuery>().gives::<Vec<ChangedPath>>(200);
+    }
+    r.add("GET /sandboxes/{id}/turns", changes::turns, "List its turns").gives::<Vec<Turn>>(200);
+    r.add("DELETE /sandboxes/{id}/turns", changes::remove_turns, "Remove its turns").ends(204);
     r.add("GET /sandboxes/{id}/record", records::report, "What happened in a sandbox").gives::<Report>(200);
     r.add("GET /v2/sandboxes/{id}/logs", records::logs, "Its events").query::<records::LogQuery>().gives::<Logs>(200);
     r.add("GET /sandboxes/{id}/logs", records::old_logs, "Its events, in the older form").query::<records::LogQuery>().gives::<Value>(200);

@@ -2,28 +2,23 @@
 
 use axum::Json;
 use axum::extract::Request;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
-use coppice_model::{Error, Page, Selection, Wanted};
+use coppice_model::Wanted;
 use coppice_orchestrator::{Command, Resume};
 use coppice_protocol::api::{
-    AGENTENV_ID_HEADER, Connect, Fork, Forked, JsonMap, Killed, Network, NewSandbox, NewSnapshot,
-    Pause, Refresh, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
+    AGENTENV_ID_HEADER, Connect, Fork, Forked, JsonMap, Network, NewSandbox, NewSnapshot, Pause,
+    Refresh, Rollback, Sandbox, SandboxInfo, SetRetention, SetTimeout, SnapshotInfo,
 };
-use futures_util::{StreamExt, stream};
 use hyper_util::rt::TokioIo;
-use schemars::JsonSchema;
-use serde::Deserialize;
 
 use crate::auth::Caller;
-use crate::cluster::Others;
 use crate::error::{ApiError, Result, ensure};
-use crate::extract::{Body, Id, Query};
-use crate::{listing, new_sandbox, views};
+use crate::extract::{Body, Id};
+use crate::{new_sandbox, views};
 
 /// The lifetime of a connected or forked sandbox whose request names none.
 const DEFAULT_TIMEOUT: u32 = 300;
-const PARALLEL_KILLS: usize = 64;
 
 type Answer<T> = Result<(StatusCode, Json<T>)>;
 
@@ -57,58 +52,25 @@ pub(crate) async fn kill(Caller { node, owner, .. }: Caller, Id(id): Id) -> Resu
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ByMetadata {
-    metadata: String,
-}
-
-pub(crate) async fn kill_matching(
-    Caller { node, owner, .. }: Caller,
-    others: Others,
-    Query(query): Query<ByMetadata>,
-) -> Result<Json<Killed>> {
-    let pairs = listing::metadata(&query.metadata);
-    ensure(!pairs.is_empty(), "metadata must have at least one pair")?;
-    let wanted = Selection { metadata: pairs, ..Selection::all_of(&owner) };
-    let records = node.sandboxes.select(&wanted, Page { ascending: true, ..Page::ALL }).await?;
-    let ids: Vec<_> = records.iter().map(|record| record.id.clone()).collect();
-    // In a task, so that a client that hangs up does not leave half of them.
-    let task = tokio::spawn(async move {
-        let kill = async |id: &str| match others.call(Method::DELETE, id, "").await {
-            Some(answer) => answer.map(drop),
-            None => Ok(node.sandboxes.kill(&owner, id).await?),
-        };
-        let kills: Vec<_> = ids.iter().map(|id| kill(id)).collect();
-        let results: Vec<_> = stream::iter(kills).buffered(PARALLEL_KILLS).collect().await;
-        let mut outcome = Killed::default();
-        for (id, result) in ids.into_iter().zip(results) {
-            match result {
-                Ok(()) => outcome.killed.push(id),
-                Err(error) if error.status == StatusCode::NOT_FOUND => {}
-                Err(error) => drop(outcome.failed.insert(id, error.message)),
-            }
-        }
-        Json(outcome)
-    });
-    Ok(task.await.map_err(Error::from)?)
-}
-
 pub(crate) async fn connect(
     Caller { node, owner, options }: Caller,
     Id(id): Id,
     Body(request): Body<Connect>,
 ) -> Answer<Sandbox> {
-    let resume = Resume {
+    let (record, resumed) = node.sandboxes.connect(&owner, &id, resumption(&request)).await?;
+    let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(views::sandbox(&record, &options))))
+}
+
+pub(crate) fn resumption(request: &Connect) -> Resume {
+    Resume {
         size: Wanted { cpus: request.cpu_count, memory_mib: request.memory_mb, disk_mib: None },
         timeout: request.timeout.unwrap_or(DEFAULT_TIMEOUT),
         reboot: request.memory == Some(false),
         auto_pause: request.auto_pause,
+        keeps_timeout: request.keep_timeout.unwrap_or(false),
         is_visit: false,
-    };
-    let (record, resumed) = node.sandboxes.connect(&owner, &id, resume).await?;
-    let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::sandbox(&record, &options))))
+    }
 }
 
 /// Like `connect`, but only for a paused sandbox.
@@ -212,7 +174,9 @@ pub(crate) async fn fork(
     Body(request): Body<Fork>,
 ) -> Answer<Vec<Forked>> {
     let (count, timeout) = (request.count.unwrap_or(1), request.timeout.unwrap_or(DEFAULT_TIMEOUT));
-    let children = node.sandboxes.fork(&owner, &id, count, timeout).await?.into_iter();
+    let (turn, metadata) = (request.turn, request.metadata.unwrap_or_default());
+    let fork = coppice_orchestrator::Fork { count, timeout, turn, metadata };
+    let children = node.sandboxes.fork(&owner, &id, fork).await?.into_iter();
     let children = children.map(|child| match child {
         Ok(record) => Forked::Sandbox(views::sandbox(&record, &options)),
         Err(error) => Forked::Error(ApiError::from(error).into_body()),
@@ -241,6 +205,8 @@ pub(crate) async fn rollback(
     Body(request): Body<Rollback>,
 ) -> Result<Json<Sandbox>> {
     let reboot = request.memory == Some(false);
-    let record = node.sandboxes.rollback(&owner, &id, &request.snapshot_id, reboot).await?;
+    let to = request.snapshot_id.xor(request.turn.map(|turn| format!("{id}@{turn}")));
+    let to = to.ok_or_else(|| ApiError::invalid("give either snapshotID or turn"))?;
+    let record = node.sandboxes.rollback(&owner, &id, &to, reboot).await?;
     Ok(Json(views::sandbox(&record, &options)))
 }

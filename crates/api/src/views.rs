@@ -64,6 +64,7 @@ pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>
     let pause_mode =
         if manifest.memory.is_some() { PauseMode::Full } else { PauseMode::Filesystem };
     let on_timeout = if policy.auto_pause { OnTimeout::Pause } else { OnTimeout::Kill };
+    let (fault, fault_evidence) = record.verdict().map(|it| (it.fault, it.evidence)).unzip();
     SandboxInfo {
         sandbox_id: record.id.clone(),
         template_id: record.template_id.clone(),
@@ -104,6 +105,9 @@ pub(crate) fn listed(record: &Record, options: &Options, safety: Option<&Safety>
         recovered_from: record.recovered_from,
         image_digest: manifest.image_digest.clone(),
         unresponsive_since: record.unresponsive_since(),
+        fault,
+        fault_evidence,
+        recovered_turn: record.recovered_turn,
         networks: record.networks.clone(),
         container: record.container.as_deref().cloned(),
     }

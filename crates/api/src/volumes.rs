@@ -46,7 +46,7 @@ pub(crate) async fn create(
     Caller { node, owner, .. }: Caller,
     Body(new): Body<NewVolume>,
 ) -> Result<(StatusCode, Json<Volume>)> {
-    crate::new_sandbox::check_metadata(&new.metadata)?;
+    coppice_model::labels::check(&new.metadata)?;
     let volume = node.library.volumes.create(&owner, new).await?;
     Ok((StatusCode::CREATED, Json(view(volume))))
 }

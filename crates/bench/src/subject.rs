@@ -125,7 +125,7 @@ impl Subject {
     }
 
     pub async fn fork(&self, sandbox: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
-        let fork = Fork { count: Some(count), timeout: Some(LIFETIME) };
+        let fork = Fork { count: Some(count), timeout: Some(LIFETIME), ..Fork::default() };
         let children = self.client.fork(&sandbox.sandbox_id, &fork).await?.into_iter();
         let started = |child| match child {
             Forked::Sandbox(sandbox) => Ok(sandbox),

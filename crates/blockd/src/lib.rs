@@ -20,7 +20,7 @@ pub use client::{Blockd, Config, Disk, View, supply};
 pub use daemon::{DaemonArgs, run};
 pub use error::{Error, Result};
 pub use fuse::usable as fuse_usable;
-pub use protocol::DiskUsage;
+pub use protocol::{DiskUsage, Health};
 pub use rate::Rate;
 use serde::{Deserialize, Serialize};
 pub use ublk::{trial as ublk_trial, usable as ublk_usable};

@@ -2,7 +2,7 @@
 //!
 //! Every request can be sent twice, because the client picks the [`Key`] of what it attaches.
 
-use std::{fmt, path::PathBuf};
+use std::{fmt, path::PathBuf, time::Duration};
 
 use coppice_layers::LayerId;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,8 @@ pub enum Request {
     Restack { key: Key, from: Vec<LayerId>, to: Vec<LayerId> },
     /// `Option<String>`.
     WriteErrors { key: Key },
+    /// [`Health`], of a disk or a view.
+    Health { key: Key },
     /// `()`. The writable layer is written out, and leaves the page cache.
     Uncache { key: Key },
     /// `Vec<(LayerId, Vec<u64>)>`: the chunks that were read since the last such request.
@@ -105,4 +107,15 @@ pub struct DiskUsage {
     pub hidden_bytes: u64,
     /// Whether a write waits for space.
     pub is_waiting: bool,
+}
+
+/// How well the host has served a disk or a view.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Health {
+    /// How long a disk's requests have waited, apart from its rate limit.
+    pub waited: Duration,
+    /// Whether a request waits now, for a fetch or for space.
+    pub is_blocked: bool,
+    /// The latest read or write that the host failed. A view has only a recent one.
+    pub error: Option<String>,
 }

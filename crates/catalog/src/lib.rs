@@ -20,17 +20,19 @@ mod sandboxes;
 mod settings;
 mod sqlite;
 mod templates;
+mod turns;
 mod volumes;
 
 pub use cluster::{Held, Labelled, Lease, NodeRow, Search};
 pub use copies::{Holder, ObjectRow, Totals};
-pub use histories::{EventRow, HistoryRow};
+pub use histories::{EventRow, HistoryFilter, HistoryRow, RunRow};
 pub use keys::KeyRow;
 pub use notices::NoticeRow;
 pub use query::{Interceptor, Statement};
 pub use resources::Kind;
 pub use sandboxes::SandboxRow;
 pub use templates::{Cursor, Filter, TemplateKey, TemplateRow, Usage};
+pub use turns::TurnRow;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -102,7 +102,7 @@ impl Catalog {
     }
 
     /// The test of the owner where another column must choose the index.
-    fn is_owner(&self) -> &'static str {
+    pub(crate) fn is_owner(&self) -> &'static str {
         self.either("+owner = $1", "owner || '' = $1")
     }
 

@@ -57,6 +57,13 @@ pub async fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
     write(io::stdout(), bytes.as_ref()).await
 }
 
+pub async fn copy(mut from: coppice_client::Chunks, to: impl AsFd) -> Result<()> {
+    while let Some(chunk) = from.next().await? {
+        write(&to, &chunk).await?;
+    }
+    Ok(())
+}
+
 /// A reader that has gone stops the program quietly, as SIGPIPE would.
 pub async fn write(to: impl AsFd, bytes: &[u8]) -> Result<()> {
     let (to, bytes) = (to.as_fd().try_clone_to_owned(), bytes.to_vec());

@@ -9,6 +9,23 @@ pub fn seconds(text: &str) -> Result<u32, String> {
     seconds.ok_or_else(|| "expected a duration such as 90, 15m, 2h or 1d".into())
 }
 
+/// A time with its zone, or a duration before now.
+pub fn time(text: &str) -> Result<jiff::Timestamp, String> {
+    let ago =
+        |seconds: u32| jiff::Timestamp::now() - std::time::Duration::from_secs(seconds.into());
+    // A bare number could as well be meant as Unix time.
+    let past = seconds(text).ok().filter(|_| text.ends_with(char::is_alphabetic)).map(ago);
+    let expected = "expected a time such as 2026-01-31T12:00:00Z, or a duration such as 15m or 2h";
+    past.or_else(|| text.parse().ok()).ok_or_else(|| expected.into())
+}
+
+pub fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|it: &f64| it.is_finite())
+        .ok_or("expected a number such as 1 or -0.25")
+}
+
 pub fn pair(text: &str) -> Result<(String, String), String> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),

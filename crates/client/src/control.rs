@@ -1,13 +1,12 @@
 //! The routes of the control plane.
 
 use coppice_protocol::api::{
-    self, Connect, Drained, Fork, Forked, Killed, NewSandbox, NewSnapshot, NodeInfo, Pause,
-    Rollback, Sandbox, SandboxInfo, SetTimeout, SnapshotInfo, State, StringMap,
+    self, Connect, Drained, Fork, Forked, Killed, NewSandbox, NewSnapshot, NodeInfo, Outcomes,
+    Pause, Rollback, Sandbox, SandboxInfo, SetTimeout, SnapshotInfo, State, StringMap,
 };
 use coppice_protocol::cluster::{Drain, Member};
 use coppice_protocol::envd;
 use coppice_protocol::keys::{Key, MetricsKey, NewKey};
-use coppice_protocol::records::{Logs, Report, Summary};
 use coppice_protocol::templates::Template;
 use coppice_protocol::volumes::{NewVolume, Volume};
 use reqwest::{Method, RequestBuilder};
@@ -43,12 +42,16 @@ pub struct SnapshotFilter {
 
 /// As the SDKs do it: each key and value is percent-encoded, then the pairs are encoded as a
 /// form, and the query encodes that form once more.
-fn encode_metadata<S: serde::Serializer>(pairs: &StringMap, to: S) -> Result<S::Ok, S::Error> {
+pub fn metadata_query(pairs: &StringMap) -> String {
     let encode = |text: &str| {
         form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
     };
     let pairs = pairs.iter().map(|(key, value)| (encode(key), encode(value)));
-    to.serialize_str(&form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+}
+
+fn encode_metadata<S: serde::Serializer>(pairs: &StringMap, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&metadata_query(pairs))
 }
 
 impl Client {
@@ -119,6 +122,20 @@ impl Client {
         self.node.call(self.node.request(Method::DELETE, &["sandboxes"]).query(&filter)).await
     }
 
+    pub async fn pause_matching(&self, metadata: &StringMap, pause: &Pause) -> Result<Outcomes> {
+        let query = [("metadata", metadata_query(metadata))];
+        self.node.call(self.post(&["sandboxes", "pause"], pause).query(&query)).await
+    }
+
+    pub async fn resume_matching(
+        &self,
+        metadata: &StringMap,
+        connect: &Connect,
+    ) -> Result<Outcomes> {
+        let query = [("metadata", metadata_query(metadata))];
+        self.node.call(self.post(&["sandboxes", "resume"], connect).query(&query)).await
+    }
+
     /// A byte stream to a port of a sandbox.
     pub async fn tunnel(&self, id: &str, port: u16) -> Result<reqwest::Upgraded> {
         let request = self.get(&["sandboxes", id, "tcp", &port.to_string()]);
@@ -128,22 +145,6 @@ impl Client {
             response = self.node.accept(response).await?;
         }
         response.upgrade().await.map_err(|error| self.node.failed(error))
-    }
-
-    /// Of sandboxes that live or have ended, newest first.
-    pub async fn records(&self, metadata: StringMap) -> Result<Vec<Summary>> {
-        let filter = SandboxFilter { metadata, ..SandboxFilter::default() };
-        self.pages(|| self.get(&["records"]).query(&filter)).await
-    }
-
-    pub async fn report(&self, id: &str) -> Result<Report> {
-        self.node.call(self.get(&["sandboxes", id, "record"])).await
-    }
-
-    pub async fn logs(&self, id: &str) -> Result<Logs> {
-        self.node
-            .call(self.get(&["v2", "sandboxes", id, "logs"]).query(&[("limit", u32::MAX)]))
-            .await
     }
 
     pub async fn create_key(&self, new: &NewKey) -> Result<Key> {

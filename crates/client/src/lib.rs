@@ -10,11 +10,13 @@ mod forward;
 mod lines;
 mod main_process;
 mod pull;
+mod records;
 mod storage;
 mod transport;
 
-pub use control::{Client, SandboxFilter, SnapshotFilter};
+pub use control::{Client, SandboxFilter, SnapshotFilter, metadata_query};
 pub use envd::{Command, Download, Envd, Finished, Process, ProcessEvent};
 pub use error::{Error, Result};
 pub use lines::Lines;
+pub use records::Chunks;
 pub use reqwest::Body;

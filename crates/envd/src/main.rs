@@ -13,6 +13,7 @@ mod accounts;
 mod boot;
 mod container;
 mod copy_tool;
+mod diff;
 mod drives;
 mod files;
 mod identity;

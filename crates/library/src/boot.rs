@@ -231,7 +231,7 @@ impl Booter {
         instance.end().await;
 
         let mut manifest = captured.manifest.clone();
-        manifest.disk.base = manifest.disk.layers.len();
+        (manifest.disk.base, manifest.origin) = (manifest.disk.layers.len(), Vec::new());
         if let Some(memory) = &mut manifest.memory {
             memory.chain.base = memory.chain.layers.len();
             memory.mapped = memory.chain.layers.len();

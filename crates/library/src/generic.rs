@@ -77,6 +77,7 @@ impl Booter {
                 memory: None,
                 defaults: Arc::default(),
                 image_digest: None,
+                origin: Vec::new(),
             };
             let empty = this.store.snapshot(manifest, Arc::default());
             let _room = this.room_to_build().await?;

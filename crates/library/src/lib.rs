@@ -7,6 +7,7 @@ mod boot;
 mod builds;
 mod cache;
 mod config;
+mod diff;
 mod generic;
 mod images;
 mod library;
@@ -18,6 +19,7 @@ mod volumes;
 
 pub use config::Config;
 pub use coppice_catalog::Filter;
+pub use diff::Differences;
 pub use images::{Progress, Source};
 pub use library::Library;
 pub use origin::{Origin, StartFrom};

@@ -81,7 +81,7 @@ impl Library {
                 let mut manifest =
                     Manifest { machine: Machine::new(1, 0), ..disk.manifest.clone() };
                 manifest.machine = machine(&manifest)?;
-                manifest.disk.base = manifest.disk.layers.len();
+                (manifest.disk.base, manifest.origin) = (manifest.disk.layers.len(), Vec::new());
                 // A container names its own, and these serve only to warm a hot image up.
                 manifest.defaults =
                     Defaults { user: Some("root".into()), ..Defaults::default() }.into();
@@ -104,6 +104,8 @@ impl Library {
                 };
                 let snapshot =
                     self.resize(owner, template, snapshot, machine, size.disk_mib, reboot).await?;
+                let snapshot =
+                    self.store.snapshot(snapshot.manifest.as_origin(), snapshot.state.clone());
                 let warm = WarmSpec { snapshot: snapshot.clone(), source };
                 Ok(Origin { template_id: key.id, template_name: key.name, snapshot, warm })
             }

@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::link::{Body, Link, Ports, call};
+use crate::link::{Body, Duplex, Link, Ports, call};
 
 const MAX_ANSWER: usize = 64 << 10;
 const CLOCK_LIMIT: Duration = Duration::from_secs(60);
@@ -82,13 +82,39 @@ pub async fn set_addresses(link: &Link, networks: &[Endpoint]) -> Result<()> {
     let addresses = networks.iter().map(|it| (it.address.addr(), it.address.prefix_len()));
     let body = serde_json::json!(addresses.collect::<Vec<_>>()).to_string().into();
     match order(link, control::ADDRESSES_ROUTE, body, CLOCK_LIMIT).await {
-        Err(error) if error.kind() == io::ErrorKind::Unsupported => Err(Error::Invalid(
-            "its guest tools are too old for private networks and `init`: run `coppice setup` for \
-             `base`, build any other template again, or start with `memory: false`"
-                .into(),
-        )),
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+            Err(too_old("private networks and `init`"))
+        }
         answer => answer.map(drop).step("give the guest its addresses"),
     }
+}
+
+/// A connection on which a generic guest compares two disks.
+pub async fn open_diff(link: &Link) -> io::Result<impl Duplex + use<>> {
+    let port = read(link.control(post(control::DIFF_ROUTE, Vec::new())?).await?).await?;
+    link.open(serde_json::from_slice(&port)?).await.map_err(io::Error::other)
+}
+
+/// Has a guest unpack a tar of another sandbox's files onto its root disk.
+pub async fn carry(link: &Link, tar: Body) -> Result<()> {
+    let request = Request::post(control::CARRY_ROUTE).body(tar).step("carry the files")?;
+    let response = link.control(request).await.step("carry the files")?;
+    match response.status() {
+        StatusCode::NO_CONTENT => Ok(()),
+        StatusCode::NOT_FOUND => Err(too_old("`coppice.carry`")),
+        StatusCode::BAD_REQUEST => Err(Error::Conflict(format!(
+            "the carried files do not fit: {}",
+            refusal(response).await
+        ))),
+        _ => Err(refusal(response).await).step("carry the files"),
+    }
+}
+
+fn too_old(feature: &str) -> Error {
+    Error::Invalid(format!(
+        "its guest tools are too old for {feature}: run `coppice setup` for `base`, build any other \
+         template again, or start with `memory: false`"
+    ))
 }
 
 /// Readies a guest for a capture that may be restored more than once, so that its programs draw

@@ -10,6 +10,7 @@ use coppice_store::{Learn, Snapshot};
 use coppice_vmm::{Meter, Switch};
 use futures_util::future::BoxFuture;
 
+use crate::condition::{Condition, Loss};
 use crate::events::Observer;
 use crate::link::Link;
 
@@ -147,7 +148,11 @@ pub trait Instance: Send + Sync {
     fn uncache(&self, what: Uncache) -> BoxFuture<'static, Result<()>>;
 
     /// Waits until the guest cannot go on, and says why.
-    async fn lost(&self) -> String;
+    async fn lost(&self) -> Loss;
+
+    async fn condition(&self) -> Condition {
+        Condition::default()
+    }
 
     /// Ends the VM, and returns when its process is gone. The rest is released in the background.
     async fn end(self: Box<Self>);

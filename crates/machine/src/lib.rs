@@ -6,6 +6,7 @@
 
 mod adopt;
 mod capacity;
+mod condition;
 mod empty;
 mod events;
 mod exec;
@@ -25,6 +26,7 @@ mod pool;
 mod queue;
 
 pub use capacity::{Capacity, DiskReading};
+pub use condition::{Condition, Loss};
 pub use events::Observer;
 pub use exec::{Command, Shell, in_memory};
 pub use gate::Pass;

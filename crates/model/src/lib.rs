@@ -5,6 +5,7 @@ pub mod boot_args;
 pub mod clock;
 mod error;
 pub mod ids;
+pub mod labels;
 mod manifest;
 mod record;
 mod reference;
@@ -15,7 +16,9 @@ mod state;
 
 pub use error::{Context, Elsewhere, Error, Result};
 pub use manifest::{Chain, Defaults, Drive, Manifest, Memory, Portable, Version};
-pub use record::{Checkpoint, Egress, ForkBatch, Idempotency, Ingress, Lifecycle, Mounted, Record};
+pub use record::{
+    Checkpoint, Egress, ForkBatch, Idempotency, Ingress, Lifecycle, Mounted, OpenTurn, Record,
+};
 pub use reference::Reference;
 pub use runtime::Runtime;
 pub use selection::{Page, Position, Selection};

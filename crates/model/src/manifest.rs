@@ -46,6 +46,9 @@ pub struct Manifest {
     /// index or manifest. Absent if it came from no registry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_digest: Option<String>,
+    /// The disk that its sandbox started from, unless that is the base of its chain.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub origin: Vec<LayerId>,
 }
 
 impl Manifest {
@@ -78,6 +81,25 @@ impl Manifest {
     pub fn layers(&self) -> Vec<LayerId> {
         let memory = self.memory.iter().flat_map(|memory| &memory.chain.layers);
         self.disks().flat_map(|disk| &disk.layers).chain(memory).copied().collect()
+    }
+
+    /// Those that it runs on, and those that its changes are told against. A merge may have taken
+    /// the latter out of its chain.
+    pub fn kept_layers(&self) -> Vec<LayerId> {
+        let merged = self.origin.iter().filter(|layer| !self.disk.layers.contains(layer));
+        self.layers().into_iter().chain(merged.copied()).collect()
+    }
+
+    /// The layers of the disk that its sandbox started from.
+    pub fn origin(&self) -> &[LayerId] {
+        if self.origin.is_empty() { &self.disk.layers[..self.disk.base] } else { &self.origin }
+    }
+
+    /// For a new sandbox that starts from this.
+    pub fn as_origin(&self) -> Self {
+        let Chain { layers, base } = &self.disk;
+        let origin = if *base == layers.len() { Vec::new() } else { layers.clone() };
+        Self { origin, ..self.clone() }
     }
 
     /// The root disk, then the drives.

@@ -10,7 +10,7 @@ use coppice_protocol::api::{Container, JsonMap, StringMap};
 use coppice_protocol::container::{self, Status};
 use coppice_protocol::control::{self, Init};
 use coppice_protocol::networks::Endpoint;
-use coppice_protocol::records::Summary;
+use coppice_protocol::records::{Summary, Verdict};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,12 @@ pub struct Record {
     pub template_id: String,
     pub template_name: Option<String>,
     pub parent: Option<String>,
+    /// The turn of its parent that it was forked from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent_turn: Option<u32>,
+    /// From the first to its parent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestors: Vec<String>,
     pub access_token: String,
     pub metadata: StringMap,
     /// The variables given at create. They win over the manifest's.
@@ -48,6 +54,16 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovered_from: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovered_turn: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<OpenTurn>,
+    /// Why its guest does not answer, or why it was lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Box<Verdict>>,
+    /// The host has failed a read or a write of its disks, so what it has done since is in doubt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage_error: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container: Option<Box<Container>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub networks: Vec<Endpoint>,
@@ -64,10 +80,19 @@ pub struct Record {
     pub tenure: i64,
 }
 
+/// The turn of a sandbox's latest command.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct OpenTurn {
+    pub number: u32,
+    pub awaits_capture: bool,
+}
+
 /// A capture of a running sandbox that is wholly in the repository.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u32>,
     #[serde(flatten)]
     pub saved: Portable,
 }
@@ -85,6 +110,20 @@ pub struct Lifecycle {
     /// How often it is captured, so that it can go on elsewhere if its node fails.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint_seconds: Option<u32>,
+    /// It is captured after each command, and those turns outlive it by this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn_seconds: Option<u32>,
+    /// Its turns are checkpoints too. That needs a cluster, and a sandbox that writes no volume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub checkpoints_turns: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_output: bool,
+}
+
+impl Lifecycle {
+    pub fn has_checkpoints(&self) -> bool {
+        self.checkpoint_seconds.is_some() || self.checkpoints_turns
+    }
 }
 
 /// What a sandbox may reach, as it was asked for.
@@ -158,8 +197,8 @@ impl Record {
 
     /// All that it keeps from being freed.
     pub fn layers(&self) -> Vec<LayerId> {
-        let earlier = self.checkpoint.iter().flat_map(|it| it.saved.manifest.layers());
-        self.manifest.layers().into_iter().chain(earlier).collect()
+        let earlier = self.checkpoint.iter().flat_map(|it| it.saved.manifest.kept_layers());
+        self.manifest.kept_layers().into_iter().chain(earlier).collect()
     }
 
     pub fn row<'a>(&'a self, layers: &'a [LayerId], state: &'a [u8]) -> SandboxRow<'a, Self> {
@@ -174,6 +213,9 @@ impl Record {
             phase: Phase::Hibernated { working: true },
             manifest: checkpoint.saved.manifest.clone(),
             recovered_from: Some(checkpoint.at),
+            recovered_turn: checkpoint.turn,
+            turn: self.turn.map(|turn| OpenTurn { awaits_capture: false, ..turn }),
+            failure: None,
             ..self.clone()
         };
         Ok(Some((record, checkpoint.saved.state()?)))
@@ -195,7 +237,7 @@ impl Record {
 
     /// Another node may take it over, once the lease of its own has ended.
     pub fn may_fail_over(&self) -> bool {
-        !self.has_vm() || self.policy.checkpoint_seconds.is_some()
+        !self.has_vm() || self.policy.has_checkpoints()
     }
 
     /// When something happens to it unasked.
@@ -264,6 +306,12 @@ impl Record {
         unresponsive_since
     }
 
+    /// Whose fault it is, if anything has gone wrong. A guest that got I/O errors is not to blame.
+    pub fn verdict(&self) -> Option<Verdict> {
+        let storage = |error| Verdict::machine(format!("its storage failed: {error}"));
+        self.storage_error.as_ref().map(storage).or_else(|| self.failure.as_deref().cloned())
+    }
+
     pub fn is_hibernated(&self) -> bool {
         matches!(self.phase, Phase::Hibernated { .. })
     }
@@ -307,17 +355,23 @@ impl Record {
 
 impl From<&Record> for Summary {
     fn from(record: &Record) -> Self {
+        let (fault, fault_evidence) = record.verdict().map(|it| (it.fault, it.evidence)).unzip();
         Self {
             sandbox_id: record.id.clone(),
             template_id: record.template_id.clone(),
             alias: record.template_name.clone(),
             parent_sandbox_id: record.parent.clone(),
+            parent_turn: record.parent_turn,
+            ancestors: record.ancestors.clone(),
             image_digest: record.manifest.image_digest.clone(),
             metadata: record.metadata.clone(),
             started_at: record.started_at,
             ended_at: None,
             end_reason: None,
             end_detail: None,
+            fault,
+            fault_evidence,
+            reward: None,
         }
     }
 }

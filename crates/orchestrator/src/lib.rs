@@ -20,12 +20,13 @@ mod sandboxes;
 mod services;
 mod table;
 
+pub use coppice_catalog::HistoryFilter;
 pub use governor::{Governor, Rules};
-pub use history::{History, Webhooks};
+pub use history::{History, Transcript, Webhooks};
 pub use hooks::Hooks;
 pub use keys::Keys;
 pub use node::{Config, Node};
 pub use request::{Command, Resume};
-pub use sandboxes::{Content, Create, Mount, OwnDefaults, Sandboxes};
+pub use sandboxes::{Content, Create, Fork, Mount, OwnDefaults, Sandboxes};
 pub use services::Services;
-pub use table::{Status, Table};
+pub use table::{Lost, Status, Table};

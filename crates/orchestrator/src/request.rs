@@ -26,6 +26,8 @@ pub struct Resume {
     pub timeout: u32,
     pub reboot: bool,
     pub auto_pause: Option<bool>,
+    /// A paused sandbox gets the time that it had left, if that is more.
+    pub keeps_timeout: bool,
     /// A stopped container is only to be looked at, so copies of its volumes will do.
     pub is_visit: bool,
 }
@@ -47,6 +49,12 @@ pub(crate) enum Request {
         is_for_clones: bool,
         reply: Reply<(Arc<Record>, Arc<Snapshot>)>,
     },
+    /// Its disks, with all that it has written to them. A sandbox that has no VM gets none for this.
+    Disk(Reply<Arc<Snapshot>>),
+    /// A command is about to start. The reply is the number of its turn.
+    BeginTurn(Reply<u32>),
+    /// Look at the VM from outside. The reply is how long it has stalled, beyond what its events say.
+    Examine(Reply<Duration>),
     /// Wake if hibernated, and give the link for a proxied request. `None` if it is paused.
     Visit(Reply<Option<Visit>>),
     /// Hibernate if unused for this long. The reply says whether it did.
@@ -79,6 +87,8 @@ pub enum Command {
     /// Merge this into the parameters for the operator's hooks.
     PatchParams(JsonMap),
     CheckHealth,
+    /// The command of this turn has ended.
+    EndTurn(u32),
     /// Give the volumes that it writes what it has written, durably.
     SaveVolumes,
     /// Write the record again, since the catalog may have another.

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use coppice_library::Library;
+use coppice_library::{Differences, Library};
 use coppice_machine::{
     Capacity, Hypervisor, Instance, Mode, OnNamespace, Start, Warm, WarmSpec, guest,
 };
-use coppice_model::{Error, Page, Phase, Record, Result, Selection, clock, ids};
+use coppice_model::{Context, Error, Page, Phase, Record, Result, Selection, clock, ids};
 use coppice_protocol::error_chain;
-use coppice_protocol::records::{EndReason, Event};
+use coppice_protocol::records::{EndReason, Event, Verdict};
 use coppice_store::{Ownership, Snapshot, Store};
 use coppice_tasks::Tasks;
 use futures_util::FutureExt;
@@ -42,11 +42,20 @@ pub(crate) struct Launch<'a> {
     pub(crate) timeout: Option<u32>,
     /// It has nothing of a sandbox's or a template's saved memory.
     pub(crate) is_fresh: bool,
+    /// Files of another sandbox, which it gets before any client is let in.
+    pub(crate) carried: Option<Differences>,
 }
 
 impl<'a> Launch<'a> {
     pub(crate) fn new(snapshot: &'a Snapshot, mode: Mode, timeout: Option<u32>) -> Self {
-        Self { snapshot, mode, warm: None, timeout, is_fresh: mode.memory_of(snapshot).is_none() }
+        Self {
+            snapshot,
+            mode,
+            warm: None,
+            timeout,
+            is_fresh: mode.memory_of(snapshot).is_none(),
+            carried: None,
+        }
     }
 }
 
@@ -88,7 +97,7 @@ impl Services {
     async fn start_instance(
         &self,
         record: &mut Record,
-        Launch { snapshot, mode, warm, timeout, is_fresh }: Launch<'_>,
+        Launch { snapshot, mode, warm, timeout, is_fresh, carried }: Launch<'_>,
         grant: &Grant,
     ) -> Result<Box<dyn Instance>> {
         let is_new = self.table.get(&record.id).is_none();
@@ -106,7 +115,16 @@ impl Services {
             // A start that the machine spoiled leaves a record, as a guest's panic does. A new
             // sandbox has no other record, so it is noted as lost.
             Error::Step { .. } | Error::Internal(_) | Error::Unresponsive => match is_new {
-                true => self.mark_lost(record, error_chain(error)),
+                // A fork that does not answer has that from its parent.
+                true if matches!(error, Error::Unresponsive) && record.parent.is_some() => {
+                    let verdict = Verdict::guest("it is a fork of a guest that does not answer");
+                    self.note_lost(record, verdict, error_chain(error));
+                }
+                true => self.note_lost(
+                    record,
+                    Verdict::machine("its VM did not start"),
+                    error_chain(error),
+                ),
                 false => note(error),
             },
             _ => {}
@@ -115,6 +133,15 @@ impl Services {
         if !record.networks.is_empty() || snapshot.manifest.defaults.init.is_some() {
             guest::set_addresses(vm.link(), &record.networks).boxed().await?;
         }
+        if let Some(files) = carried {
+            let mut steps = self.tasks.steps("carry");
+            tokio::select! {
+                carried = guest::carry(vm.link(), files.into_replica()).boxed() => carried?,
+                loss = vm.lost() => return Err(loss).step("carry the files"),
+            }
+            steps.lap("unpack");
+        }
+        record.failure = None;
         grant.memory.iter().for_each(|ticket| ticket.used_by(vm.link()));
         (record.phase, record.manifest) = (Phase::running(vm.id()), vm.manifest().clone());
         if is_new {
@@ -145,7 +172,13 @@ impl Services {
         self.ownership.save(record, state).await.inspect(|()| steps.lap("write"))
     }
 
+    /// For a sandbox that the machine has lost, while it had no task.
     pub fn mark_lost(&self, record: &Record, why: String) {
+        self.note_lost(record, Verdict::machine(&why), why);
+    }
+
+    fn note_lost(&self, record: &Record, verdict: Verdict, why: String) {
+        let record = &Record { failure: Some(verdict.into()), ..record.clone() };
         self.table.note_lost(record, &why);
         self.history.mark(record, Event::Ended { reason: EndReason::Lost, detail: Some(why) });
     }
@@ -153,7 +186,8 @@ impl Services {
     pub fn mark_recovered(&self, record: &Record) {
         if let Some(checkpoint_at) = record.recovered_from {
             tracing::warn!(sandbox = record.id, %checkpoint_at, "goes back to its checkpoint");
-            self.history.mark(record, Event::Recovered { checkpoint_at });
+            self.history
+                .mark(record, Event::Recovered { checkpoint_at, turn: record.recovered_turn });
         }
     }
 }

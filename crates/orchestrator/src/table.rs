@@ -11,6 +11,7 @@ use std::sync::Arc;
 use coppice_library::Hold;
 use coppice_machine::{Link, guest};
 use coppice_model::{Defaults, Error, Page, Position, Record, Result, Runtime};
+use coppice_protocol::records::Verdict;
 use coppice_vmm::{Meter, Switch};
 use jiff::Timestamp;
 use parking_lot::RwLock;
@@ -45,7 +46,10 @@ impl Status {
     pub async fn envd_failure(&self) -> Option<String> {
         let since = self.record.unresponsive_since()?;
         guest::check_health(self.link.as_ref()?).await.err()?;
-        Some(format!("The sandbox is unresponsive: its envd has not answered since {since:.0}"))
+        let verdict = self.record.verdict().map(|it| format!("; {it}")).unwrap_or_default();
+        Some(format!(
+            "The sandbox is unresponsive: its envd has not answered since {since:.0}{verdict}"
+        ))
     }
 }
 
@@ -71,12 +75,19 @@ struct Inner {
     deadlines: BTreeSet<(Timestamp, String)>,
     runtimes: Interned<Runtime>,
     defaults: Interned<Defaults>,
-    /// ID, owner and reason.
-    lost: VecDeque<[String; 3]>,
+    lost: VecDeque<Lost>,
     /// How many this node has found lost since it started.
     lost_count: u64,
     /// Those that went to other nodes, for the requests that were on their way here.
     moved: VecDeque<String>,
+}
+
+/// What is remembered of a sandbox that was lost.
+pub struct Lost {
+    pub id: String,
+    pub owner: String,
+    pub detail: String,
+    pub verdict: Option<Verdict>,
 }
 
 /// Values that are equal in many records, and larger than all the rest of one.
@@ -249,22 +260,28 @@ impl Table {
     pub(crate) fn note_lost(&self, record: &Record, reason: &str) {
         tracing::warn!(sandbox = record.id, reason, "lost a sandbox");
         self.0.write().lost_count += 1;
-        self.note_gone(&record.id, Some([&record.owner, reason]));
+        let (id, owner, detail) = (record.id.clone(), record.owner.clone(), reason.to_owned());
+        self.note_gone(&record.id, Some(Lost { id, owner, detail, verdict: record.verdict() }));
     }
 
     pub fn lost_count(&self) -> u64 {
         self.0.read().lost_count
     }
 
-    /// For a sandbox that no node has, perhaps with its owner and why it was lost.
-    pub fn note_gone(&self, id: &str, lost: Option<[&str; 2]>) {
+    /// For a sandbox that no node has, and that may have been lost.
+    pub fn note_gone(&self, id: &str, lost: Option<Lost>) {
         let mut inner = self.0.write();
         inner.moved.retain(|moved| moved != id);
-        if let Some([owner, reason]) = lost {
-            inner.lost.retain(|[known, ..]| known != id);
+        if let Some(lost) = lost {
+            inner.lost.retain(|known| known.id != id);
             inner.lost.truncate(LOST_KEPT - 1);
-            inner.lost.push_front([id, owner, reason].map(str::to_owned));
+            inner.lost.push_front(lost);
         }
+    }
+
+    /// Whose fault it is that a sandbox was lost, for the proxy, which knows no owners.
+    pub fn verdict_on_lost(&self, id: &str) -> Option<Verdict> {
+        self.0.read().lost.iter().find(|lost| lost.id == id)?.verdict.clone()
     }
 
     pub(crate) fn note_moved(&self, id: &str) {
@@ -281,8 +298,15 @@ impl Table {
         if inner.moved.iter().any(|moved| moved == id) {
             return Error::moved(id);
         }
-        Error::NotFound(match inner.lost.iter().find(|[i, o, _]| i == id && o == owner) {
-            Some([.., reason]) => format!("sandbox {id} was lost: {reason}"),
+        Error::NotFound(match inner.lost.iter().find(|it| it.id == id && it.owner == owner) {
+            // The detail may have words of the guest's, so it comes last.
+            Some(Lost { detail, verdict: Some(verdict), .. }) if verdict.evidence != *detail => {
+                format!("sandbox {id} was lost: {verdict}: {detail}")
+            }
+            Some(Lost { verdict: Some(verdict), .. }) => {
+                format!("sandbox {id} was lost: {verdict}")
+            }
+            Some(Lost { detail, .. }) => format!("sandbox {id} was lost: {detail}"),
             None => format!("sandbox {id} was not found"),
         })
     }

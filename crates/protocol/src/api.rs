@@ -177,6 +177,9 @@ pub struct AttachedDrive {
     /// The image is named here or in `source`.
     pub image: Option<String>,
     pub source: Option<DriveSource>,
+    /// Coppice's own, in place of an image: the root disk of a snapshot, a template or a turn.
+    #[serde(rename = "snapshotID", skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<String>,
     /// `/mnt/<driveID>` if absent.
     pub mount_path: Option<String>,
     /// True if absent.
@@ -291,6 +294,14 @@ pub struct SandboxInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub unresponsive_since: Option<Timestamp>,
+    /// Who caused that, or `machine` if its storage has failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<crate::records::Fault>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault_evidence: Option<String>,
+    /// The turn that it went on from, when its node last failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovered_turn: Option<u32>,
     /// Coppice's own, like the next.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub networks: Vec<Endpoint>,
@@ -330,6 +341,9 @@ pub struct Connect {
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
     pub auto_pause: Option<bool>,
+    /// Coppice's own: a paused sandbox gets the time that it had left, if that is more than `timeout`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_timeout: Option<bool>,
 }
 
 /// `POST /sandboxes/{id}/timeout`; 204.
@@ -351,6 +365,14 @@ pub struct Refresh {
 pub struct Killed {
     pub killed: Vec<String>,
     /// Why each of the others is still there.
+    pub failed: StringMap,
+}
+
+/// The answer to `POST /sandboxes/pause?metadata=`, and to `POST /sandboxes/resume?metadata=`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Outcomes {
+    pub done: Vec<String>,
+    /// Why each of the others is as it was.
     pub failed: StringMap,
 }
 
@@ -377,6 +399,12 @@ pub struct SetRetention {
 pub struct Fork {
     pub count: Option<u32>,
     pub timeout: Option<u32>,
+    /// Coppice's own, like the next: the children start from this turn. The sandbox may have ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u32>,
+    /// Labels of their own, on top of their parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<StringMap>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -410,8 +438,11 @@ pub struct SnapshotInfo {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    #[serde(rename = "snapshotID")]
-    pub snapshot_id: String,
+    #[serde(rename = "snapshotID", skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<String>,
+    /// One of its own turns, in place of a snapshot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u32>,
     /// False boots from the snapshot's disk.
     pub memory: Option<bool>,
 }

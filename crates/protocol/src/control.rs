@@ -59,6 +59,10 @@ pub const CLOCK_ROUTE: &str = "/v1/clock";
 /// `POST` a list of addresses, each with the length of its prefix; 204 once the guest has those
 /// beside [`GUEST`]. An [`Init`] takes them away.
 pub const ADDRESSES_ROUTE: &str = "/v1/addresses";
+/// `POST`, to a generic guest; 200 with a port that takes one connection, for a [`crate::diff::Job`].
+pub const DIFF_ROUTE: &str = "/v1/diff";
+/// `POST` a tar, which may have deletions; 204 once the root disk has it. No link is followed.
+pub const CARRY_ROUTE: &str = "/v1/carry";
 /// `GET <route>/<port>` with `Upgrade: tcp`; 101 and then a byte stream to that port on the
 /// guest's loopback (IPv4, else IPv6), or 502 if nothing listens there.
 pub const DIAL_ROUTE: &str = "/v1/dial";

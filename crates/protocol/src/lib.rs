@@ -8,6 +8,7 @@ pub mod builds;
 pub mod cluster;
 pub mod container;
 pub mod control;
+pub mod diff;
 pub mod envd;
 #[cfg(feature = "api")]
 pub mod images;

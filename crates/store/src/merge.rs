@@ -58,8 +58,12 @@ impl Store {
     /// Whether a chain is so long that a capture has to wait for a merge.
     pub fn must_merge(&self, manifest: &Manifest) -> bool {
         let longest = if self.repository.is_some() { LONGEST_REMOTE } else { LONGEST };
-        let memory = manifest.memory.iter().map(|memory| &memory.chain);
-        manifest.disks().chain(memory).any(|chain| chain.layers.len() - chain.base > longest)
+        longest_chain(manifest) > longest
+    }
+
+    /// Whether a merge must begin now, to be done before any capture has to wait for it.
+    pub fn must_merge_soon(&self, manifest: &Manifest) -> bool {
+        longest_chain(manifest) > LONGEST - TIDY
     }
 
     /// The work of merging a manifest's chains, if there is any. With `must_send` it includes
@@ -136,6 +140,11 @@ impl Store {
         let (dir, own) = (self.dir.clone(), layers[first..].to_vec());
         Ok(blocking(move || plan_to_free(&dir, &own)).await?.map(|start| first + start))
     }
+}
+
+fn longest_chain(manifest: &Manifest) -> usize {
+    let memory = manifest.memory.iter().map(|memory| &memory.chain);
+    manifest.disks().chain(memory).map(|chain| chain.layers.len() - chain.base).max().unwrap_or(0)
 }
 
 /// The layers that may be merged, of each chain that has many or may hold deleted data. With

@@ -97,7 +97,7 @@ impl Store {
     }
 
     pub fn snapshot(&self, manifest: Manifest, state: Arc<[u8]>) -> Arc<Snapshot> {
-        Arc::new(Snapshot { _pins: self.pin(&manifest.layers()), manifest, state })
+        Arc::new(Snapshot { _pins: self.pin(&manifest.kept_layers()), manifest, state })
     }
 
     /// A snapshot's disks without its memory, to be booted on `machine`.

@@ -133,6 +133,10 @@ impl Vm {
     /// or be an [`IdleVmm`].
     pub fn adopt(Jailer { node, cgroups, .. }: &Jailer) -> Result<Vec<Self>, Error> {
         let found = Process::find(&format!("{node}\n")).map_err(Error::at("look for VMs"))?;
+        let pids: Vec<_> = found.iter().map(|(_, process)| process.pid).collect();
+        if let Some(Err(error)) = (!pids.is_empty()).then(|| crate::exit::trace(pids)) {
+            tracing::warn!(%error, "cannot watch how adopted VMs end");
+        }
         let labelled = |(label, mut process): (String, Process)| {
             let label: Label = serde_json::from_str(&label).ok()?;
             process.cgroup = cgroups.as_ref().map(|cgroups| cgroups.of(&label.id));

@@ -10,6 +10,7 @@ mod confine;
 mod confinement;
 mod console;
 mod engine;
+mod exit;
 mod firecracker;
 mod host;
 mod jail;

@@ -30,6 +30,14 @@ impl Meter {
         (!failed).then_some(time)
     }
 
+    /// Whether a signal has stopped it.
+    pub fn is_stopped(self) -> bool {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.as_raw_pid()));
+        stat.is_ok_and(|it| {
+            it.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 't']))
+        })
+    }
+
     /// How long its most hindered thread has waited for one of the host's CPUs.
     pub fn stalled(self) -> Duration {
         let threads = fs::read_dir(format!("/proc/{}/task", self.0.as_raw_pid()));

@@ -93,7 +93,7 @@ impl Drop for Process {
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
                 let _ = pidfd.readable().await;
-                // An adopted VMM is not our child, and its own parent reaps it.
+                // An adopted VMM is only traced, and this leaves it to its own parent.
                 let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
                 let _ = rustix::process::waitid(WaitId::PidFd(pidfd.as_fd()), options);
                 for _ in 0..50 {

@@ -87,6 +87,12 @@ pub(crate) fn filter(memory_on_stdin: bool) -> Vec<sock_filter> {
         program.extend(by_argument(libc::SYS_openat, THIRD_ARGUMENT, test, zero, allow));
         let stdin = jump_if_equal(0, 0, 1);
         program.extend(by_argument(libc::SYS_fallocate, FIRST_ARGUMENT, stdin, zero, load(NUMBER)));
+        // QEMU would catch these and exit with status 0, as it does when its guest powers off.
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+            let (call, test) =
+                (libc::SYS_rt_sigaction, jump_if_equal(signal.cast_unsigned(), 0, 1));
+            program.extend(by_argument(call, FIRST_ARGUMENT, test, zero, load(NUMBER)));
+        }
     }
     // Holes are how a guest's discards reach its disk. Other modes could fill the host's.
     let punch = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE).cast_unsigned();

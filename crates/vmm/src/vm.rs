@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use coppice_protocol::records::Verdict;
 use rustix::fs::OFlags;
 
 use crate::confinement::Label;
@@ -155,6 +156,11 @@ impl Vm {
     pub async fn exited(&self) -> String {
         self.process.exited().await;
         self.process.console.console_excerpt()
+    }
+
+    /// Who ended the VMM, once it has exited.
+    pub fn verdict(&self) -> Verdict {
+        crate::exit::verdict(&*self.process.pidfd)
     }
 
     /// Ends the VMM and waits until it is gone.

@@ -210,5 +210,5 @@ fn is_about_this_node(request: &Request) -> bool {
 }
 
 fn is_history(request: &Request) -> bool {
-    matches!(segments(request)[..], ["sandboxes", _, "record" | "logs"])
+    matches!(segments(request)[..], ["sandboxes", _, "record" | "logs" | "reward" | "turns"])
 }

@@ -88,10 +88,16 @@ impl FromRequestParts<Api> for Others {
 
 impl Others {
     /// The answer to a route of one sandbox. Nothing outside a cluster.
-    pub(crate) async fn call(&self, method: Method, id: &str, rest: &str) -> Option<Result<Bytes>> {
+    pub(crate) async fn call(
+        &self,
+        method: Method,
+        id: &str,
+        rest: &str,
+        body: String,
+    ) -> Option<Result<Bytes>> {
         let (front, headers) = self.0.as_ref().filter(|_| target::is_id(id))?;
         let request = Request::builder().method(method).uri(format!("/sandboxes/{id}{rest}"));
-        let mut request = request.body(Body::empty()).ok()?;
+        let mut request = request.body(Body::from(body)).ok()?;
         request.headers_mut().clone_from(headers);
         let call = async {
             let response = front.forward(Route::Sandbox(id.to_owned()), boxed(request)).await?;

@@ -5,6 +5,7 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, Method};
 use axum::response::Response;
 use coppice_cluster::{Front, Route, RoutingError, origin};
+use coppice_model::labels::Carry;
 use coppice_protocol::cluster::NODE_HEADER;
 use serde::Deserialize;
 
@@ -25,6 +26,8 @@ struct Source {
 #[derive(Deserialize)]
 struct Labels {
     image: Option<String>,
+    #[serde(rename = "coppice.carry")]
+    carry: Option<String>,
 }
 
 /// The path of a request that is for no sandbox's port, and names no node.
@@ -50,7 +53,9 @@ fn route(request: &Request) -> Option<Route> {
     let uploads_to = || request.uri().query()?.strip_prefix("node=");
     Some(match (request.method(), &segments(request)[..]) {
         (&Method::POST, ["sandboxes" | "sandboxes-cold"]) => return None,
-        (_, ["sandboxes", id, ..]) if *id != "metrics" && target::is_id(id) => {
+        (_, ["sandboxes", id, ..])
+            if !["metrics", "pause", "resume"].contains(id) && target::is_id(id) =>
+        {
             Route::Sandbox((*id).into())
         }
         (&Method::POST, ["templates"] | ["templates", "pull" | "import"] | ["images", _]) => {
@@ -77,8 +82,17 @@ pub(super) async fn pass_on(
             let body = read_body(std::mem::take(request.body_mut()), MAX_BODY).await?;
             let source: Source = serde_json::from_slice(&body).unwrap_or_default();
             *request.body_mut() = body.into();
-            let label = source.metadata.and_then(|labels| labels.image);
-            Route::Place(origin((source.template, source.image, label)))
+            let (label, carry) = source.metadata.map(|it| (it.image, it.carry)).unwrap_or_default();
+            // Only the node of a sandbox can give its files.
+            let carried = carry.and_then(|text| Carry::parse(&text).ok()).map(|it| it.source);
+            match carried
+                .as_deref()
+                .and_then(|it| it.split('@').next())
+                .filter(|it| target::is_id(it))
+            {
+                Some(id) => Route::Sandbox(id.to_owned()),
+                None => Route::Place(origin((source.template, source.image, label))),
+            }
         }
     };
     if let Route::Sandbox(id) = &route {

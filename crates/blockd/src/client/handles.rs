@@ -4,7 +4,7 @@ use std::{
 };
 
 use coppice_layers::LayerId;
-use coppice_protocol::error_chain;
+use coppice_protocol::{error_chain, records::Verdict};
 use tokio::sync::SetOnce;
 use tokio::task::{JoinHandle, spawn_blocking};
 
@@ -12,7 +12,7 @@ use super::{Blockd, joined};
 use crate::{
     Backend, Result,
     error::Context,
-    protocol::{Attachment, Key, Kind, Request},
+    protocol::{Attachment, Health, Key, Kind, Request},
     ublk,
 };
 
@@ -22,7 +22,7 @@ pub(super) struct Claim {
     client: Blockd,
     key: Key,
     owned: bool,
-    lost: Arc<SetOnce<String>>,
+    lost: Arc<SetOnce<Verdict>>,
 }
 
 impl Claim {
@@ -47,6 +47,10 @@ impl Claim {
                 tracing::warn!("cannot release a disk or view: {}", error_chain(error));
             })
         })
+    }
+
+    async fn health(&self) -> Result<Health> {
+        self.client.call(&Request::Health { key: self.key }).await
     }
 
     fn leave(mut self) {
@@ -129,6 +133,11 @@ impl Disk {
         self.claim.client.call(&Request::WriteErrors { key: self.claim.key }).await
     }
 
+    /// The first release's daemon refuses this.
+    pub async fn health(&self) -> Result<Health> {
+        self.claim.health().await
+    }
+
     /// Writes out what has been written since the last seal, and drops it from the page cache.
     pub fn uncache(&self) -> impl Future<Output = Result<()>> + use<> {
         let (client, key) = (self.claim.client.clone(), self.claim.key);
@@ -142,7 +151,7 @@ impl Disk {
     }
 
     /// Waits until the daemon has lost this disk for good, or it was given up, and says why.
-    pub async fn lost(&self) -> String {
+    pub async fn lost(&self) -> Verdict {
         self.claim.lost.wait().await.clone()
     }
 
@@ -182,6 +191,10 @@ impl View {
 
     pub fn layers(&self) -> Vec<LayerId> {
         self.layers.clone()
+    }
+
+    pub async fn health(&self) -> Result<Health> {
+        self.claim.health().await
     }
 
     /// Waits until the daemon has lost this view for good.

@@ -13,6 +13,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use coppice_layers::LayerId;
+use coppice_protocol::records::Verdict;
 use coppice_supervise::supervise;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -53,7 +54,7 @@ struct Shared {
     /// What the handles of this client own.
     claimed: Mutex<HashSet<Key>>,
     /// Of those, the ones that the daemon has confirmed. Each gets a reason when it is lost.
-    confirmed: Mutex<HashMap<Key, Arc<SetOnce<String>>>>,
+    confirmed: Mutex<HashMap<Key, Arc<SetOnce<Verdict>>>>,
     watcher: Mutex<Option<AbortOnDropHandle<()>>>,
     fallbacks: AtomicU64,
 }
@@ -133,11 +134,11 @@ impl Blockd {
         self.call(&Request::Usage { kept_for_pauses }).await
     }
 
-    /// Has [`Disk::lost`] return `reason`, so that the disk's holder ends its VM.
+    /// Has [`Disk::lost`] blame the guest, for `reason`, so that the disk's holder ends its VM.
     pub fn give_up(&self, disk: &DiskUsage, reason: &str) {
         if let Some(lost) = self.0.confirmed.lock().get(&disk.key) {
             // This fails if the disk is lost already, and then the earlier reason is kept.
-            let _ = lost.set(reason.to_owned());
+            let _ = lost.set(Verdict::guest(reason));
         }
     }
 
@@ -212,7 +213,7 @@ async fn notice_losses(client: Weak<Shared>) {
             let attached = client.call::<Vec<Attachment>>(&Request::List).await.unwrap_or_default();
             attached.iter().for_each(|attachment| drop(missing.remove(&attachment.key)));
             for lost in missing.values() {
-                let _ = lost.set("the block daemon lost its disk".into());
+                let _ = lost.set(Verdict::machine("the block daemon lost its disk"));
             }
         }
         drop(client);

@@ -163,6 +163,7 @@ impl Worker {
             Request::Seal { key } => encode(service.seal(key)),
             Request::Restack { key, from, to } => encode(service.restack(key, &from, to)),
             Request::WriteErrors { key } => encode(service.write_errors(key)),
+            Request::Health { key } => encode(Ok(service.health(key))),
             Request::Uncache { key } => encode(service.uncache(key)),
             Request::Touched => encode(Ok(service.touched())),
             Request::Usage { kept_for_pauses } => encode(Ok(service.usage(kept_for_pauses))),

@@ -19,6 +19,7 @@ mod records;
 mod service;
 mod space;
 pub(crate) mod volume;
+mod waits;
 
 use std::{
     fmt,

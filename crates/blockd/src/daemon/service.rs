@@ -28,7 +28,7 @@ use crate::{
     error::Context,
     fuse::{Content, Files, Published},
     layout,
-    protocol::{Attachment, DiskUsage, Key, Kind},
+    protocol::{Attachment, DiskUsage, Health, Key, Kind},
     ublk::{Device, Devices},
 };
 
@@ -247,6 +247,20 @@ impl Service {
 
     pub fn volume(&self, key: Key) -> Result<Arc<Volume>> {
         self.with_disk(key, |_, volume| Ok(volume.clone()))
+    }
+
+    pub fn health(&self, key: Key) -> Health {
+        let slot = self.attached.lock().get(&key).cloned().unwrap_or_default();
+        match &*slot.lock() {
+            Some(Attached { volume: Some(volume), .. }) => volume.health(),
+            Some(Attached { frontend: Frontend::File(file), .. }) => {
+                match self.files.get(file.key()) {
+                    Some(Content::View(view)) => view.health(),
+                    _ => Health::default(),
+                }
+            }
+            _ => Health::default(),
+        }
     }
 
     pub fn usage(&self, kept_for_pauses: u64) -> Vec<DiskUsage> {

@@ -11,7 +11,7 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use coppice_layers::{Error, Stack, Writable};
@@ -23,23 +23,33 @@ use super::{
     fetch::Supplier,
     log,
     space::{Gauge, Share},
+    waits::Waits,
 };
 use crate::{
-    protocol::{DiskUsage, Key},
+    protocol::{DiskUsage, Health, Key},
     rate::{Pacer, Rate},
 };
 
 /// How often a write that waits for space is tried again.
 const RETRY: Duration = Duration::from_millis(50);
+/// Many VMs share a view, so its error says something of one of them only for this long.
+const RECENT: Duration = Duration::from_secs(10);
 
 /// Logs the I/O errors of one file, ever more rarely, since a guest can cause any number.
 #[derive(Default)]
-struct ErrorLog(AtomicU64);
+struct ErrorLog {
+    count: AtomicU64,
+    /// The latest that was the host's, and not that of a request which asked for the impossible.
+    latest: Mutex<Option<(Instant, String)>>,
+}
 
 impl ErrorLog {
     /// Returns what the guest is told.
     fn report(&self, subject: fmt::Arguments<'_>, error: Error) -> Errno {
-        let count = self.0.fetch_add(1, Relaxed) + 1;
+        let count = self.count.fetch_add(1, Relaxed) + 1;
+        if !matches!(error, Error::Invalid(_)) {
+            *self.latest.lock() = Some((Instant::now(), error_chain(&error)));
+        }
         if count < 8 || count.is_power_of_two() {
             log(format_args!("{subject}: I/O error {count}: {}", error_chain(&error)));
         }
@@ -51,20 +61,37 @@ pub struct View {
     pub stack: Arc<Stack>,
     supplier: Supplier,
     errors: ErrorLog,
+    waits: Waits,
 }
 
 impl View {
     pub fn new(stack: Arc<Stack>, supplier: &Supplier) -> Self {
-        Self { stack, supplier: supplier.clone(), errors: ErrorLog::default() }
+        Self {
+            stack,
+            supplier: supplier.clone(),
+            errors: ErrorLog::default(),
+            waits: Waits::default(),
+        }
     }
 
     pub fn read(&self, buf: &mut [u8], offset: u64, on_wait: &dyn Fn()) -> Result<(), Errno> {
-        let keep_waiting = || {
-            on_wait();
-            true
-        };
-        (self.supplier.with_fetches(keep_waiting, || self.stack.read_at(buf, offset)))
-            .map_err(|error| self.errors.report(format_args!("a memory view"), error))
+        let read = self.waits.time(on_wait, |on_wait| {
+            let keep_waiting = || {
+                on_wait();
+                true
+            };
+            self.supplier.with_fetches(keep_waiting, || self.stack.read_at(buf, offset))
+        });
+        read.map_err(|error| self.errors.report(format_args!("a memory view"), error))
+    }
+
+    pub fn health(&self) -> Health {
+        let error = self.errors.latest.lock().clone().filter(|(at, _)| at.elapsed() < RECENT);
+        Health {
+            waited: Duration::ZERO,
+            is_blocked: self.waits.read().1,
+            error: error.map(|it| it.1),
+        }
     }
 }
 
@@ -77,6 +104,7 @@ pub struct Volume {
     pub(super) share: Share,
     /// How many requests wait for space.
     waiting: AtomicU64,
+    waits: Waits,
     errors: ErrorLog,
     first_write_error: Mutex<Option<String>>,
     writing_behind: AtomicBool,
@@ -98,6 +126,7 @@ impl Volume {
             waiting: AtomicU64::new(0),
             writable,
             pacer: Pacer::new(rate),
+            waits: Waits::default(),
             errors: ErrorLog::default(),
             first_write_error: Mutex::default(),
             writing_behind: AtomicBool::new(false),
@@ -130,23 +159,28 @@ impl Volume {
         let must_wait = |result: &Result<(), Error>| {
             result.as_ref().is_err_and(Error::is_out_of_space) && !self.is_released.load(Relaxed)
         };
-        // A change to part of a block reads the rest.
-        let mut result = self.with_fetches(on_wait, &work);
-        if must_wait(&result) {
-            on_wait();
-            self.waiting.fetch_add(1, Relaxed);
-            while must_wait(&result) {
-                thread::sleep(RETRY);
-                result = self.with_fetches(on_wait, &work);
+        let result = self.waits.time(on_wait, |on_wait| {
+            // A change to part of a block reads the rest.
+            let mut result = self.with_fetches(on_wait, &work);
+            if must_wait(&result) {
+                on_wait();
+                self.waiting.fetch_add(1, Relaxed);
+                while must_wait(&result) {
+                    thread::sleep(RETRY);
+                    result = self.with_fetches(on_wait, &work);
+                }
+                self.waiting.fetch_sub(1, Relaxed);
             }
-            self.waiting.fetch_sub(1, Relaxed);
-        }
+            result
+        });
         self.share.note(self.writable.usage().stored);
         result.map_err(|error| self.write_failed(error))
     }
 
     pub fn read(&self, buf: &mut [u8], offset: u64, on_wait: &dyn Fn()) -> Result<(), Errno> {
-        let read = self.with_fetches(on_wait, || self.writable.read_at(buf, offset));
+        let read = self.waits.time(on_wait, |on_wait| {
+            self.with_fetches(on_wait, || self.writable.read_at(buf, offset))
+        });
         read.map_err(|error| self.failed(error))
     }
 
@@ -198,6 +232,11 @@ impl Volume {
             hidden_bytes: usage.hidden,
             is_waiting: self.waiting.load(Relaxed) > 0,
         }
+    }
+
+    pub fn health(&self) -> Health {
+        let (waited, is_blocked) = self.waits.read();
+        Health { waited, is_blocked, error: self.errors.latest.lock().clone().map(|it| it.1) }
     }
 
     pub fn take_write_error(&self) -> Option<String> {

@@ -39,7 +39,7 @@ impl Files {
         Published { files: self.clone(), key }
     }
 
-    pub(super) fn get(&self, key: Key) -> Option<Content> {
+    pub fn get(&self, key: Key) -> Option<Content> {
         self.table.read().get(&key).cloned()
     }
 }

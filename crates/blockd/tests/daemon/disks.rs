@@ -143,7 +143,7 @@ async fn a_write_to_a_full_host_disk_waits_until_its_disk_is_released(node: &Nod
     io::copy(&mut io::repeat(1), &mut filler).expect_err("a full disk");
     let writer = flood(&disk, 16)?;
     blockd.give_up(&await_waiting(&blockd).await?, "a reason");
-    assert_eq!((disk.lost().await.as_str(), writer.is_finished()), ("a reason", false));
+    assert_eq!((disk.lost().await.evidence.as_str(), writer.is_finished()), ("a reason", false));
     disk.detach().await?;
     writer.join().expect("the writer").expect_err("a write to a detached disk");
     Ok(filler.set_len(0)?)

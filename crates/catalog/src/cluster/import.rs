@@ -11,11 +11,12 @@ const TEMPLATES: [&str; 2] = [
     "id tag owner name source created_at spawn_count last_spawned_at layers record state",
 ];
 /// Each with its columns. Sandboxes and objects need more than a copy.
-const TABLES: [[&str; 2]; 11] = [
+const TABLES: [[&str; 2]; 12] = [
     ["blobs", "layer owner repository size source"],
     ["traces", "layer trace"],
     ["cache", "owner key used_at layers record state"],
-    ["histories", "id owner started_at ended_at summary labels"],
+    ["histories", "id owner started_at ended_at summary labels end_reason fault family reward"],
+    ["turns", "sandbox number owner at bytes seconds expires_at layers record state"],
     ["events", "sandbox at event"],
     ["notices", "hook id node sandbox body at"],
     ["requests", "owner key digest answer at"],
@@ -37,8 +38,8 @@ impl Catalog {
         };
         let fields = columns.split(' ').map(field).collect::<Vec<_>>().join(", ");
         let query = self.query(format!(
-            "SELECT max(number), json_group_array(json_object({fields})) FROM \
-             (SELECT rowid AS number, * FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT 500)"
+            "SELECT max(place), json_group_array(json_object({fields})) FROM \
+             (SELECT rowid AS place, * FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT 500)"
         ));
         let page: Option<(Option<i64>, String)> = query.bind(after).rows().await?.pop();
         Ok(page.and_then(|(last, rows)| Some((last?, rows))))

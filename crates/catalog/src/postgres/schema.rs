@@ -10,10 +10,11 @@ use super::{has_code, run};
 use crate::{Error, Result};
 
 /// Applied in order. Each has the format that the database is in after it.
-const MIGRATIONS: [(&str, u32); 3] = [
+const MIGRATIONS: [(&str, u32); 4] = [
     (include_str!("../../migrations/postgres/1.sql"), 1),
     (include_str!("../../migrations/postgres/2.sql"), 1),
     (include_str!("../../migrations/postgres/3.sql"), 1),
+    (include_str!("../../migrations/postgres/4.sql"), 1),
 ];
 
 /// It needs no right to create anything, unless a migration is due.

@@ -2,6 +2,7 @@
 
 mod access;
 mod build;
+mod changes;
 mod convert;
 mod docker;
 mod download;
@@ -57,6 +58,14 @@ pub enum Command {
     Logs(On<records::Logs>),
     /// Sum up what happened in a sandbox, or list those that are remembered
     Inspect(On<records::Inspect>),
+    /// Print the records of a run in full, as JSON Lines
+    Export(On<records::Export>),
+    /// Note a reward on a sandbox's record
+    Reward(On<records::Reward>),
+    /// List the paths that a sandbox has changed, or get those files as a tar
+    Changes(On<changes::Changes>),
+    /// List the turns that a sandbox has kept
+    Turns(On<changes::Turns>),
     /// List sandboxes
     Ls(On<sandboxes::List>),
     /// Set the time that a sandbox has left
@@ -72,7 +81,7 @@ pub enum Command {
     /// Create, list and remove snapshots
     #[command(subcommand)]
     Snapshot(Snapshot),
-    /// Put a sandbox back at a snapshot
+    /// Put a sandbox back at a snapshot or a turn
     Rollback(On<snapshots::Rollback>),
     /// List and remove templates
     #[command(subcommand)]
@@ -200,6 +209,10 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Gc(on) => act(on, signals).await,
         Command::Logs(on) => act(on, signals).await,
         Command::Inspect(on) => act(on, signals).await,
+        Command::Export(on) => act(on, signals).await,
+        Command::Reward(on) => act(on, signals).await,
+        Command::Changes(on) => act(on, signals).await,
+        Command::Turns(on) => act(on, signals).await,
         Command::Volume(Volume::Create(on)) => act(on, signals).await,
         Command::Volume(Volume::Ls(on)) => list(on, signals, Client::volumes).await,
         Command::Volume(Volume::Rm(on)) => act(on, signals).await,

@@ -1,13 +1,70 @@
-//! `logs` and `inspect`.
+//! `logs`, `inspect`, `export` and `reward`.
 
 use anyhow::Result;
 use clap::Args;
-use coppice_client::Client;
-use coppice_protocol::records::{Command, LogEntry, Summary};
+use coppice_client::{Client, metadata_query};
+use coppice_protocol::records::{Command, LogEntry, RecordQuery, Summary};
+use jiff::Timestamp;
 
 use super::Action;
 use crate::output::{Format, Row, print, relative};
 use crate::values;
+
+#[derive(Args, Default)]
+#[group(id = "filter")]
+struct Filter {
+    /// Only those with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+    /// Only those that started since then: 2026-01-31T12:00:00Z, or so long ago, as in 2h
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    since: Option<Timestamp>,
+    /// Only those that started before then
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    until: Option<Timestamp>,
+    /// Only those with one of these faults
+    #[arg(long, value_delimiter = ',', value_parser = ["guest", "machine", "none"])]
+    fault: Vec<String>,
+}
+
+impl Filter {
+    fn query(self) -> RecordQuery {
+        RecordQuery {
+            metadata: Some(metadata_query(&self.metadata.into_iter().collect())),
+            since: self.since,
+            until: self.until,
+            fault: (!self.fault.is_empty()).then(|| self.fault.join(",")),
+            ..RecordQuery::default()
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    filter: Filter,
+}
+
+impl Action for Export {
+    async fn run(self, client: &Client) -> Result<()> {
+        crate::output::copy(client.export(&self.filter.query()).await?, std::io::stdout()).await
+    }
+}
+
+#[derive(Args)]
+pub struct Reward {
+    /// The sandbox, which may have ended
+    id: String,
+    /// A number
+    #[arg(allow_negative_numbers = true, value_parser = values::finite)]
+    reward: f64,
+}
+
+impl Action for Reward {
+    async fn run(self, client: &Client) -> Result<()> {
+        Ok(client.set_reward(&self.id, Some(self.reward)).await?)
+    }
+}
 
 #[derive(Args)]
 pub struct Logs {
@@ -26,8 +83,8 @@ impl Action for Logs {
         let ids = match self.id {
             Some(id) => vec![id],
             None => {
-                let records = client.records(self.metadata.into_iter().collect()).await?;
-                records.into_iter().rev().map(|it| it.sandbox_id).collect()
+                let query = Filter { metadata: self.metadata, ..Filter::default() }.query();
+                client.records(&query).await?.into_iter().rev().map(|it| it.sandbox_id).collect()
             }
         };
         let mut all = Vec::new();
@@ -44,11 +101,10 @@ impl Action for Logs {
 #[derive(Args)]
 pub struct Inspect {
     /// The sandbox, which may have ended [default: list all that are remembered]
-    #[arg(conflicts_with = "metadata")]
+    #[arg(conflicts_with = "filter")]
     id: Option<String>,
-    /// List only those with this label
-    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
-    metadata: Vec<(String, String)>,
+    #[command(flatten)]
+    filter: Filter,
     #[command(flatten)]
     format: Format,
 }
@@ -56,7 +112,7 @@ pub struct Inspect {
 impl Action for Inspect {
     async fn run(self, client: &Client) -> Result<()> {
         let Some(id) = self.id else {
-            let records = client.records(self.metadata.into_iter().collect()).await?;
+            let records = client.records(&self.filter.query()).await?;
             return self.format.many(&records).await;
         };
         let report = client.report(&id).await?;
@@ -68,7 +124,9 @@ impl Action for Inspect {
         let refused = refused.reduce(|list, next| format!("{list}, {next}"));
         let image = report.summary.image_digest.as_deref();
         let word = |is_so| if is_so { "yes" } else { "no" };
+        let verdict = report.summary.verdict().map(|it| format!("{}: {}", it.fault, it.evidence));
         let lines = [
+            format!("Fault:           {}", verdict.as_deref().unwrap_or("none")),
             format!("Image:           {}", image.unwrap_or("none")),
             format!("OOM kills:       {}", report.oom_kills),
             format!("Disk full:       {}", word(report.disk_full)),
@@ -94,7 +152,8 @@ impl Row for LogEntry {
 }
 
 impl Row for Summary {
-    const HEADINGS: &[&str] = &["ID", "TEMPLATE", "STARTED", "ENDED", "METADATA", "WHY"];
+    const HEADINGS: &[&str] =
+        &["ID", "TEMPLATE", "STARTED", "ENDED", "METADATA", "REWARD", "FAULT", "WHY"];
 
     fn cells(&self) -> Vec<String> {
         let metadata = self.metadata.iter().map(|(key, value)| format!("{key}={value}"));
@@ -105,6 +164,8 @@ impl Row for Summary {
             relative(self.started_at),
             self.ended_at.map(relative).unwrap_or_default(),
             metadata.collect::<Vec<_>>().join(","),
+            self.reward.map(|it| it.to_string()).unwrap_or_default(),
+            self.fault.map(|it| it.to_string()).unwrap_or_default(),
             why.chain(self.end_detail.clone()).collect::<Vec<_>>().join(": "),
         ]
     }

@@ -153,9 +153,7 @@ impl Action for Remove {
     async fn run(self, client: &Client) -> Result<()> {
         if !self.metadata.is_empty() {
             let failed = client.kill_matching(self.metadata.into_iter().collect()).await?.failed;
-            return fail_if_any(
-                failed.iter().map(|(id, why)| anyhow!("cannot remove {id}: {why}")).collect(),
-            );
+            return fail_for(failed, "remove");
         }
         let remove =
             async |id| client.kill(id).await.with_context(|| format!("cannot remove {id}"));
@@ -165,10 +163,25 @@ impl Action for Remove {
     }
 }
 
+fn fail_for(failed: api::StringMap, verb: &str) -> Result<()> {
+    fail_if_any(failed.iter().map(|(id, why)| anyhow!("cannot {verb} {id}: {why}")).collect())
+}
+
+// One sandbox, or all of a run.
+#[derive(Args)]
+struct Chosen {
+    /// The sandbox
+    #[arg(required_unless_present = "metadata", conflicts_with = "metadata")]
+    id: Option<String>,
+    /// Every sandbox with this label instead
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
+}
+
 #[derive(Args)]
 pub struct Pause {
-    /// The sandbox
-    id: String,
+    #[command(flatten)]
+    chosen: Chosen,
     /// Keep the files and not the memory, so that it boots afresh
     #[arg(long)]
     disk_only: bool,
@@ -177,18 +190,23 @@ pub struct Pause {
 impl Action for Pause {
     async fn run(self, client: &Client) -> Result<()> {
         let pause = api::Pause { memory: Some(!self.disk_only), ..api::Pause::default() };
-        Ok(client.pause(&self.id, &pause).await?)
+        let Chosen { id, metadata } = self.chosen;
+        let Some(id) = id else {
+            let outcomes = client.pause_matching(&metadata.into_iter().collect(), &pause).await?;
+            return fail_for(outcomes.failed, "pause");
+        };
+        Ok(client.pause(&id, &pause).await?)
     }
 }
 
 #[derive(Args)]
 pub struct Resume {
-    /// The sandbox
-    id: String,
+    #[command(flatten)]
+    chosen: Chosen,
     /// Boot from the disk, and drop the saved memory
     #[arg(long)]
     reboot: bool,
-    /// How long it lives from now
+    /// How long it lives from now. With --metadata, each keeps the time that it had left if that is more
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::seconds)]
     timeout: u32,
     #[command(flatten)]
@@ -199,7 +217,13 @@ impl Action for Resume {
     async fn run(self, client: &Client) -> Result<()> {
         let memory = self.reboot.then_some(false);
         let connect = Connect { timeout: Some(self.timeout), memory, ..Connect::default() };
-        self.format.one(&client.connect(&self.id, &connect).await?).await
+        let Chosen { id, metadata } = self.chosen;
+        let Some(id) = id else {
+            let outcomes =
+                client.resume_matching(&metadata.into_iter().collect(), &connect).await?;
+            return fail_for(outcomes.failed, "resume");
+        };
+        self.format.one(&client.connect(&id, &connect).await?).await
     }
 }
 
@@ -207,6 +231,12 @@ impl Action for Resume {
 pub struct Fork {
     /// The sandbox
     id: String,
+    /// Start from the state after its Nth command. It may have ended since
+    #[arg(long, value_name = "N")]
+    turn: Option<u32>,
+    /// A label of their own, on top of its labels
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
     /// How many copies to make
     #[arg(long, value_name = "N", default_value_t = 1)]
     count: u32,
@@ -219,7 +249,13 @@ pub struct Fork {
 
 impl Action for Fork {
     async fn run(self, client: &Client) -> Result<()> {
-        let fork = api::Fork { count: Some(self.count), timeout: Some(self.timeout) };
+        let metadata = (!self.metadata.is_empty()).then(|| self.metadata.into_iter().collect());
+        let fork = api::Fork {
+            count: Some(self.count),
+            timeout: Some(self.timeout),
+            turn: self.turn,
+            metadata,
+        };
         let (mut children, mut errors) = (Vec::new(), Vec::new());
         for forked in client.fork(&self.id, &fork).await? {
             match forked {

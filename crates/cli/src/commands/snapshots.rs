@@ -53,7 +53,11 @@ pub struct Rollback {
     /// The sandbox
     id: String,
     /// Its name or ID
-    snapshot: String,
+    #[arg(required_unless_present = "turn", conflicts_with = "turn")]
+    snapshot: Option<String>,
+    /// One of the sandbox's own turns instead
+    #[arg(long, value_name = "N")]
+    turn: Option<u32>,
     /// Boot from the snapshot's disk, without its memory
     #[arg(long)]
     reboot: bool,
@@ -64,7 +68,7 @@ pub struct Rollback {
 impl Action for Rollback {
     async fn run(self, client: &Client) -> Result<()> {
         let memory = self.reboot.then_some(false);
-        let rollback = api::Rollback { snapshot_id: self.snapshot, memory };
+        let rollback = api::Rollback { snapshot_id: self.snapshot, turn: self.turn, memory };
         self.format.one(&client.rollback(&self.id, &rollback).await?).await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use coppice_catalog::Held;
 use coppice_model::{Elsewhere, Error, Record, Result, clock};
-use coppice_orchestrator::Command;
+use coppice_orchestrator::{Command, Lost};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event, Summary};
 use coppice_store::Ownership;
@@ -92,8 +92,11 @@ impl ClusterNode {
 
     async fn learn_fate(&self, id: &str) -> Result<()> {
         let history = self.member.catalog.history::<Summary>(id).await?;
-        let lost = history.as_ref().filter(|(_, it)| it.end_reason == Some(EndReason::Lost));
-        let lost = lost.map(|(owner, it)| [owner, it.end_detail.as_deref().unwrap_or_default()]);
+        let lost = history.filter(|(_, it)| it.end_reason == Some(EndReason::Lost));
+        let lost = lost.map(|(owner, it)| {
+            let (verdict, detail) = (it.verdict(), it.end_detail.unwrap_or_default());
+            Lost { id: it.sandbox_id, owner, detail, verdict }
+        });
         self.services.table.note_gone(id, lost);
         Ok(())
     }

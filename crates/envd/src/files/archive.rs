@@ -68,7 +68,8 @@ pub async fn put(
     let put = move || {
         let unpack = || match path.canonicalize()? {
             folder if folder.is_dir() => {
-                Unpack { owner, keeps_kinds: query.keep_kinds, in_place: false }.run(tar, &folder)
+                Unpack { owner, keeps_kinds: query.keep_kinds, ..Unpack::default() }
+                    .run(tar, &folder)
             }
             _ => Err(io::ErrorKind::NotADirectory.into()),
         };
@@ -89,6 +90,12 @@ pub async fn replace(folder: String, body: Incoming) -> Result<(), Error> {
         Unpack { in_place: true, ..Unpack::default() }.run(tar, &folder)
     };
     blocking(replace).await?.map_err(|error| failed("copy", "a bind's source".as_ref(), error))
+}
+
+/// Makes paths of the root disk what another sandbox has there.
+pub async fn carry(body: Incoming) -> Result<io::Result<()>, Error> {
+    let tar = reader(body);
+    blocking(move || Unpack { is_replica: true, ..Unpack::default() }.run(tar, "/".as_ref())).await
 }
 
 /// Copies the content, owner and mode of one folder to another. It blocks.

@@ -87,14 +87,18 @@ impl<W: Write> Packer<W> {
     }
 }
 
-/// As PAX records.
-fn xattrs(path: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {
+pub(super) fn xattr_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
     let mut names = Vec::with_capacity(MAX_XATTR);
     rustix::fs::llistxattr(path, rustix::buffer::spare_capacity(&mut names))?;
-    let record = |name: &[u8]| {
+    Ok(names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(Into::into).collect())
+}
+
+/// As PAX records.
+fn xattrs(path: &Path) -> io::Result<Vec<(String, Vec<u8>)>> {
+    let record = |name: Vec<u8>| {
         let mut value = Vec::with_capacity(MAX_XATTR);
-        rustix::fs::lgetxattr(path, name, rustix::buffer::spare_capacity(&mut value))?;
-        Ok((format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)), value))
+        rustix::fs::lgetxattr(path, &*name, rustix::buffer::spare_capacity(&mut value))?;
+        Ok((format!("SCHILY.xattr.{}", String::from_utf8_lossy(&name)), value))
     };
-    names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(record).collect()
+    xattr_names(path)?.into_iter().map(record).collect()
 }

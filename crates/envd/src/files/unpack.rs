@@ -5,9 +5,12 @@ use std::io::{self, BufRead, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
+use coppice_protocol::diff::{DELETED_RECORD, XATTR_RECORD};
 use coppice_protocol::paths::normalise;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use tar::{Entry, EntryType};
+
+use super::pack::xattr_names;
 
 #[derive(Clone, Copy, Default)]
 pub struct Unpack {
@@ -17,6 +20,8 @@ pub struct Unpack {
     pub keeps_kinds: bool,
     /// A file that is there is written again and not replaced, so that its mounts show the change.
     pub in_place: bool,
+    /// No link is followed, entries may be deletions, and a file has only the attributes of its entry.
+    pub is_replica: bool,
 }
 
 fn invalid(why: String) -> io::Error {
@@ -38,8 +43,15 @@ impl Unpack {
             if kind.is_pax_global_extensions() {
                 continue;
             }
-            let (path, time) = (below(to, &name)?, entry.header().mtime().unwrap_or(0));
+            let (path, time) = (below(to, &name)?, time_of(&mut entry));
             let named = |e: io::Error| io::Error::new(e.kind(), format!("{}: {e}", name.display()));
+            if self.is_replica {
+                refuse_links_above(&path).map_err(named)?;
+                if record(&mut entry, DELETED_RECORD).is_some() {
+                    remove(&path).map_err(named)?;
+                    continue;
+                }
+            }
             self.add(&mut entry, to, &path).map_err(named)?;
             // Its entries would change a folder's time again.
             if kind.is_dir() { folders.push((path, time)) } else { set_time(&path, time)? }
@@ -81,6 +93,12 @@ impl Unpack {
         let id = |id: io::Result<u64>| id.ok().and_then(|id| id.try_into().ok()).unwrap_or(0);
         let (uid, gid) = self.owner.unwrap_or((id(header.uid()), id(header.gid())));
         lchown(path, Some(uid), Some(gid))?;
+        if self.is_replica {
+            // A folder may have had some, and a new file inherits its folder's default ACL.
+            xattr_names(path)?
+                .iter()
+                .try_for_each(|name| rustix::fs::lremovexattr(path, &**name))?;
+        }
         if !kind.is_symlink() {
             fs::set_permissions(path, Permissions::from_mode(header.mode()? & 0o7777))?;
         }
@@ -89,6 +107,10 @@ impl Unpack {
                 // As in Docker, an attribute that this file system cannot have is left out.
                 let _ =
                     rustix::fs::lsetxattr(path, name, record.value_bytes(), XattrFlags::empty());
+            } else if let Some(name) = record.key_bytes().strip_prefix(XATTR_RECORD.as_bytes()) {
+                let decode = |text| hex::decode(text).map_err(io::Error::other);
+                let (name, value) = (decode(name)?, decode(record.value_bytes())?);
+                rustix::fs::lsetxattr(path, &*name, &value, XattrFlags::empty())?;
             }
         }
         Ok(())
@@ -102,8 +124,42 @@ fn below(root: &Path, name: &Path) -> io::Result<PathBuf> {
     Ok(root.join(normalise(name)))
 }
 
-fn set_time(path: &Path, seconds: u64) -> io::Result<()> {
-    let time = Timespec { tv_sec: seconds.try_into().unwrap_or(0), tv_nsec: 0 };
+fn refuse_links_above(path: &Path) -> io::Result<()> {
+    // The nearest folder that is there has no link in its path if it is its own real path.
+    let nearest = path.ancestors().skip(1).find(|it| it.symlink_metadata().is_ok());
+    match nearest {
+        Some(folder) if folder.canonicalize().ok().as_deref() != Some(folder) => {
+            Err(invalid(format!("{} is behind a link", folder.display())))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}
+
+fn record(entry: &mut Entry<impl Read>, key: &str) -> Option<String> {
+    let found = entry.pax_extensions().ok()??.flatten().find(|it| it.key() == Ok(key))?;
+    found.value().ok().map(str::to_owned)
+}
+
+/// A PAX record has the fraction of a second, by which `make` tells what is newer.
+fn time_of(entry: &mut Entry<impl Read>) -> Timespec {
+    let exact = record(entry, "mtime").and_then(|text| {
+        let (seconds, fraction) = text.split_once('.')?;
+        let nanoseconds: u32 = format!("{fraction:0<9.9}").parse().ok()?;
+        Some(Timespec { tv_sec: seconds.parse().ok()?, tv_nsec: nanoseconds.into() })
+    });
+    let seconds = entry.header().mtime().ok().and_then(|it| it.try_into().ok());
+    exact.unwrap_or(Timespec { tv_sec: seconds.unwrap_or(0), tv_nsec: 0 })
+}
+
+fn set_time(path: &Path, time: Timespec) -> io::Result<()> {
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }

@@ -208,6 +208,9 @@ fn not_run(program: &str, errno: Errno) -> Error {
 fn describe(Config { cmd, args, .. }: &Config) -> String {
     match &args[..] {
         [login, command, text] if login == "-l" && command == "-c" => format!("{text:.2000}"),
-        _ => format!("{:.2000}", [std::slice::from_ref(cmd), args].concat().join(" ")),
+        _ => {
+            let words = std::iter::once(cmd).chain(args).map(String::as_str);
+            format!("{:.2000}", shlex::try_join(words).unwrap_or_default())
+        }
     }
 }

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use coppice_protocol::control::{
-    ADDRESSES_ROUTE, CLOCK_ROUTE, DIAL_ROUTE, EVENTS_ROUTE, INIT_ROUTE, Init, PAGE_OUT_ROUTE,
-    PREPARE_CLONE_ROUTE, REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
+    ADDRESSES_ROUTE, CARRY_ROUTE, CLOCK_ROUTE, DIAL_ROUTE, DIFF_ROUTE, EVENTS_ROUTE, INIT_ROUTE,
+    Init, PAGE_OUT_ROUTE, PREPARE_CLONE_ROUTE, REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
 };
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
@@ -24,10 +24,10 @@ use tokio::time::timeout;
 use super::Daemon;
 use super::http::{self, Failure, Request, Response};
 use super::link::{Link, Socket};
-use crate::files::{blocking, volume};
+use crate::files::{archive, blocking, volume};
 use crate::identity::{Identity, refresh_kernel, set_clock};
 use crate::openssl::Generators;
-use crate::{Step, reclaim, sync, warn};
+use crate::{Step, diff, reclaim, sync, warn};
 
 const TUNNEL_BUFFER: usize = 32 << 10;
 /// A process that is stuck in the kernel may keep others from its memory.
@@ -92,6 +92,14 @@ impl Connection {
                 self.daemon.generators.replace(blocking(Generators::find).await?);
                 Ok(http::empty(204))
             }
+            (Method::POST, DIFF_ROUTE, _) if self.daemon.guest.image.get().is_none() => {
+                let port = diff::listen().map_err(|error| Failure::new(500, error.to_string()))?;
+                Ok(http::json(200, &port))
+            }
+            (Method::POST, CARRY_ROUTE, _) => match archive::carry(body).await? {
+                Ok(()) => Ok(http::empty(204)),
+                Err(error) => Err(Failure::new(400, error.to_string())),
+            },
             (Method::POST, TRIM_ROUTE, _) => done(reclaim::trim().await),
             (Method::POST, PAGE_OUT_ROUTE, _) => done(reclaim::page_out(&self.daemon.guest).await),
             (Method::POST, CLOCK_ROUTE, _) => done(set_clock(http::read_json(body).await?)),

@@ -219,6 +219,7 @@ impl Images {
             memory: None,
             defaults: defaults.into(),
             image_digest,
+            origin: Vec::new(),
         };
         Ok(self.store.snapshot(manifest, Arc::default()))
     }

@@ -229,7 +229,7 @@ impl Templates {
             },
         };
         let catalog = &self.store.catalog;
-        catalog.put_template(&template, &snapshot.manifest.layers(), &snapshot.state).await?;
+        catalog.put_template(&template, &snapshot.manifest.kept_layers(), &snapshot.state).await?;
         drop(naming);
         steps.done("record")?;
         catalog.sync().await?;

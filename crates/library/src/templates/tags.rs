@@ -40,7 +40,7 @@ impl Templates {
                 this.keep_replaced(&earlier, tag, &template.record.id).await?;
                 let key = TemplateKey { tag: tag.clone(), ..template.key.clone() };
                 let row = Template { key, ..template.clone() };
-                let layers = snapshot.manifest.layers();
+                let layers = snapshot.manifest.kept_layers();
                 this.store.catalog.put_template(&row, &layers, &snapshot.state).await?;
             }
             this.store.catalog.sync().await?;

@@ -13,6 +13,7 @@ use coppice_blockd::{Disk, View};
 use coppice_model::{Manifest, Memory, Result};
 use coppice_net::{Attached, Policy};
 use coppice_protocol::error_chain;
+use coppice_protocol::records::Verdict;
 use coppice_store::{Pins, Snapshot};
 use coppice_tasks::blocking;
 use coppice_vmm::{Meter, Switch, Vm};
@@ -20,6 +21,7 @@ use futures_util::future::{BoxFuture, select_all, try_join_all};
 use hyper::body::Incoming;
 use tokio::task::JoinSet;
 
+use crate::condition::{Condition, Loss};
 use crate::events::{self, Observer};
 use crate::guest;
 use crate::instance::{Instance, Keep, Mode, Then, Uncache};
@@ -31,6 +33,7 @@ use crate::parts::Parts;
 /// A VMM that has not exited after this long no longer holds up the ends of others.
 const END_TURN: Duration = Duration::from_millis(50);
 const KILL_PATIENCE: Duration = Duration::from_secs(2);
+const DAEMON_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Dropping it releases everything, in the order of the fields.
 pub(crate) struct MicroVm {
@@ -241,7 +244,7 @@ impl Instance for MicroVm {
         self.pins = self.launcher.store.pin(&self.manifest.layers());
     }
 
-    async fn lost(&self) -> String {
+    async fn lost(&self) -> Loss {
         let disks_lost: Vec<_> = self.disks.iter().map(|disk| Box::pin(disk.lost())).collect();
         let view_lost = async {
             match &self.view {
@@ -251,13 +254,38 @@ impl Instance for MicroVm {
         };
         tokio::select! {
             biased;
-            (why, ..) = select_all(disks_lost) => why,
-            words = self.vm.exited() => match words.is_empty() {
-                true => "its VM ended".to_owned(),
-                false => format!("its VM ended: {words}"),
-            },
-            () = view_lost => "the block daemon lost its memory".to_owned(),
+            (verdict, ..) = select_all(disks_lost) => verdict.into(),
+            words = self.vm.exited() => Loss { verdict: self.vm.verdict(), console: Some(words) },
+            () = view_lost => Verdict::machine("the block daemon lost its memory").into(),
         }
+    }
+
+    async fn condition(&self) -> Condition {
+        let meter = self.vm.meter();
+        let mut condition = Condition {
+            cpu_used: meter.cpu().unwrap_or_default(),
+            cpu_waited: meter.stalled(),
+            hindrance: meter.is_stopped().then_some("its VMM has been stopped"),
+            ..Condition::default()
+        };
+        let ask = async {
+            let mut is_blocked = false;
+            for disk in &self.disks {
+                let health = disk.health().await.unwrap_or_default();
+                condition.disk_waited = condition.disk_waited.max(health.waited);
+                condition.disk_error = condition.disk_error.take().or(health.error);
+                is_blocked |= health.is_blocked;
+            }
+            if let Some((view, _)) = &self.view {
+                let health = view.health().await.unwrap_or_default();
+                condition.memory_error = health.error;
+                is_blocked |= health.is_blocked;
+            }
+            is_blocked.then_some("it waits for the host's disk, or for the repository")
+        };
+        let storage = tokio::time::timeout(DAEMON_PATIENCE, ask).await;
+        let storage = storage.unwrap_or(Some("the block daemon does not answer"));
+        Condition { hindrance: condition.hindrance.or(storage), ..condition }
     }
 
     async fn end(mut self: Box<Self>) {

@@ -55,8 +55,8 @@ struct Run {
     governor: Arc<Governor>,
     /// When the block daemon was last asked, and what it was told to keep for pauses.
     surveyed: (Instant, u64),
-    /// The disks that wait, by name: since when, and their sandbox's ID.
-    waits: HashMap<String, (Instant, Option<String>)>,
+    /// The disks that wait, by name: since when.
+    waits: HashMap<String, Instant>,
     /// Those of them whose VM is being ended.
     evicted: HashSet<String>,
     evicted_at: Option<Instant>,
@@ -130,24 +130,18 @@ impl Run {
                 sandbox.iter().for_each(|id| {
                     governor.sandboxes.services.history.note(id, Event::HostDiskFull)
                 });
-                (Instant::now(), sandbox)
+                Instant::now()
             });
             self.waits.insert(disk.name.clone(), wait);
         }
-        for (name, (since, sandbox)) in before {
-            self.evicted.remove(&name);
-            let ms = since.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
-            sandbox
-                .iter()
-                .for_each(|id| governor.sandboxes.services.history.note(id, Event::Stalled { ms }));
-        }
+        self.evicted.retain(|name| !before.contains_key(name));
     }
 
     fn writer(&self, disk: &DiskUsage) -> Writer {
         Writer {
             stored_bytes: disk.stored_bytes,
             recent_bytes: disk.recent_bytes,
-            waited: self.waits.get(&disk.name).map_or(Duration::ZERO, |(since, _)| since.elapsed()),
+            waited: self.waits.get(&disk.name).map_or(Duration::ZERO, Instant::elapsed),
             is_evicted: self.evicted.contains(&disk.name),
         }
     }

@@ -6,9 +6,11 @@
 mod outbox;
 mod report;
 mod requests;
+mod transcript;
 mod watch;
 mod webhooks;
 
+pub use transcript::Transcript;
 pub(crate) use watch::Watch;
 pub use webhooks::Webhooks;
 
@@ -51,10 +53,13 @@ impl History {
         Ok(history)
     }
 
-    /// Forgets the sandboxes that ended more than `seconds` ago.
+    /// Forgets the sandboxes that ended more than `seconds` ago, and the turns whose time is up.
     pub(crate) async fn expire(&self, seconds: u32) -> Result<()> {
         if self.store.ownership.is_leader().await {
             self.store.catalog.expire_histories(seconds).await?;
+            while let layers @ [_, ..] = &self.store.catalog.expire_turns().await?[..] {
+                self.store.review(layers);
+            }
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use coppice_machine::Observer;
 use coppice_model::{Record, Result};
@@ -18,6 +18,7 @@ use super::History;
 
 /// For each sandbox, since the node started. A command makes two reports.
 const MAX_REPORTS: u32 = 40_000;
+const MAX_OUTPUT: usize = 8 << 20;
 const MAX_REFUSALS: u32 = 2000;
 /// An hour of work.
 const MAX_SAMPLES: usize = 720;
@@ -27,6 +28,8 @@ pub(crate) struct Watch {
     history: Arc<History>,
     reports: AtomicU32,
     refusals: AtomicU32,
+    transcripts: AtomicU32,
+    output_bytes: AtomicUsize,
     pub(crate) samples: Mutex<VecDeque<Metric>>,
     /// What the guest said last of its main process, until the sandbox's task takes it.
     status: Mutex<Option<Box<Status>>>,
@@ -43,6 +46,8 @@ impl Watch {
             history: history.clone(),
             reports,
             refusals,
+            transcripts: AtomicU32::new(0),
+            output_bytes: AtomicUsize::new(0),
             samples,
             status,
             reported,
@@ -85,6 +90,16 @@ impl Watch {
         if let Ok(before) = count.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next) {
             self.history.note(&self.sandbox, if before < most { event } else { Event::Truncated });
         }
+    }
+
+    pub(super) fn note_transcript(&self, event: Event) {
+        self.note(&self.transcripts, MAX_REPORTS / 2, event);
+    }
+
+    /// Takes the room, if there is that much.
+    pub(super) fn has_room_for_output(&self, bytes: usize) -> bool {
+        let add = |kept| Some(kept + bytes).filter(|&kept| kept <= MAX_OUTPUT);
+        self.output_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok()
     }
 
     pub(crate) fn sample(&self, metrics: &Metrics) {

@@ -1,9 +1,10 @@
 //! Captures a sandbox, to pause it or to run on, and keeps its chains of layers short.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_machine::{Flush, Keep, Then, guest};
-use coppice_model::{Context, Record, Result, State, Transition};
+use coppice_model::{Context, Record, Result, State, Transition, clock};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::Event;
 use coppice_store::{Merged, Snapshot};
@@ -12,6 +13,11 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::container::mark_stopped;
 use super::{LiveState, Sandbox};
+
+/// Linux writes a page out within 35 seconds, and ext4 commits that within 5 more.
+const WRITEBACK: Duration = Duration::from_secs(41);
+/// A guest has been silent for at least this long when it is marked so.
+const UNNOTICED: Duration = Duration::from_secs(20);
 
 impl Sandbox {
     pub(super) async fn pause(&mut self, keep: Keep, flush: Flush) -> Result<()> {
@@ -139,6 +145,25 @@ impl Sandbox {
         Ok(snapshot)
     }
 
+    /// Its disks, with all that it has written to them.
+    ///
+    /// A guest that does not answer is not let off. Its kernel writes files out by itself, so the
+    /// disks are taken once that has had the time.
+    pub(super) async fn disk(&mut self) -> Result<Arc<Snapshot>> {
+        if let State::Paused(saved) | State::Hibernated(saved) = &self.state {
+            return Ok(self.services.store.to_boot(saved, saved.manifest.machine));
+        }
+        self.wake().await?;
+        self.vm()?.make_room().await?;
+        let (asked, silent_since) = (clock::now(), self.record.unresponsive_since());
+        if silent_since.is_some() || guest::flush(self.vm()?.link(), Flush::Try).await.is_err() {
+            let written = silent_since.map_or(asked, |marked| marked - UNNOTICED) + WRITEBACK;
+            let left = clock::now().duration_until(written).try_into();
+            tokio::time::sleep(left.unwrap_or_default()).await;
+        }
+        self.capture(Keep::Disk, Flush::No, false).await
+    }
+
     /// Waits for a turn to capture, since more captures at once would only make each slower. The
     /// turn lasts until the saved pages have left the jail, where they take memory twice.
     pub(super) fn prepare_capture(
@@ -147,6 +172,8 @@ impl Sandbox {
     ) -> BoxFuture<'_, Result<OwnedSemaphorePermit>> {
         Box::pin(async move {
             self.wake().await?;
+            // The snapshot's record must say so if the guest has had I/O errors.
+            self.examine().await;
             let tasks = self.services.tasks.clone();
             let mut steps = tasks.steps("capture");
             self.vm()?.make_room().await?;
@@ -176,7 +203,11 @@ impl Sandbox {
     }
 
     pub(super) fn start_merge(&mut self) {
+        // Turns keep the layers that a merge would copy, so it is put off for as long as it can be.
+        let can_wait =
+            self.record.turn.is_some() && !self.services.store.must_merge_soon(self.manifest());
         if self.merging.is_empty()
+            && !can_wait
             && let Some(merge) = self.services.store.merge(self.manifest(), self.record.is_paused())
         {
             self.merging.spawn(merge);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use coppice_machine::{Flush, Keep};
 use coppice_model::{Checkpoint, Record, Result, clock};
-use coppice_store::Snapshot;
+use coppice_store::{Snapshot, Store};
 use jiff::Timestamp;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -16,17 +16,31 @@ pub(super) struct Checkpoints {
     /// When the last was tried.
     since: Instant,
     /// At most one.
-    uploading: JoinSet<Result<(Timestamp, Arc<Snapshot>)>>,
+    uploading: JoinSet<Result<Captured>>,
+    /// The latest of those that were captured meanwhile.
+    waiting: Option<Captured>,
 }
+
+/// With its time, and its turn if it is one.
+type Captured = (Timestamp, Option<u32>, Arc<Snapshot>);
 
 pub(super) enum Step {
     Due,
-    Uploaded(Result<(Timestamp, Arc<Snapshot>)>),
+    Uploaded(Result<Captured>),
 }
 
 impl Checkpoints {
     pub(super) fn new() -> Self {
-        Self { since: Instant::now(), uploading: JoinSet::new() }
+        Self { since: Instant::now(), uploading: JoinSet::new(), waiting: None }
+    }
+
+    pub(super) fn upload(&mut self, store: &Arc<Store>, captured: Captured) {
+        if !self.uploading.is_empty() {
+            self.waiting = Some(captured);
+            return;
+        }
+        let (store, layers) = (store.clone(), captured.2.manifest.layers());
+        self.uploading.spawn(async move { store.publish(layers).await.map(|()| captured) });
     }
 
     pub(super) async fn next(&mut self, record: &Record) -> Step {
@@ -56,15 +70,16 @@ impl Sandbox {
                 };
                 self.checkpoints.since = Instant::now();
                 if let Some(snapshot) = captured.transpose()? {
-                    self.checkpoints.uploading.spawn(async move {
-                        store.publish(snapshot.manifest.layers()).await.map(|()| (at, snapshot))
-                    });
+                    self.checkpoints.upload(&store, (at, None, snapshot));
                 }
                 Ok(())
             }
             Step::Uploaded(uploaded) => {
-                let (at, snapshot) = uploaded?;
-                let checkpoint = Arc::new(Checkpoint { at, saved: snapshot.portable() });
+                if let Some(next) = self.checkpoints.waiting.take() {
+                    self.checkpoints.upload(&store, next);
+                }
+                let (at, turn, snapshot) = uploaded?;
+                let checkpoint = Arc::new(Checkpoint { at, turn, saved: snapshot.portable() });
                 self.update(|record| record.checkpoint = Some(checkpoint)).await
             }
         }

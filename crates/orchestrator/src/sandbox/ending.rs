@@ -1,13 +1,36 @@
 //! How a sandbox, or only its task, comes to an end.
 
-use coppice_machine::Flush;
+use std::sync::Arc;
+
+use coppice_machine::{Flush, Loss};
 use coppice_model::{Error, Manifest, Record, Result, State, Transition};
 use coppice_protocol::error_chain;
-use coppice_protocol::records::{EndReason, Event};
+use coppice_protocol::records::{EndReason, Event, Fault, Verdict};
 
 use super::Sandbox;
 
 impl Sandbox {
+    /// Its VM has ended unasked.
+    pub(super) async fn lose(&mut self, loss: Loss) -> Result<()> {
+        let (detail, unread) = (loss.to_string(), self.examine().await.memory_error);
+        let unread =
+            unread.map(|why| Verdict::machine(format!("its memory could not be read: {why}")));
+        Arc::make_mut(&mut self.record).failure = Some(unread.unwrap_or(loss.verdict).into());
+        // It is taken up again from its row, as after a crash of the node. A guest must not be able
+        // to undo its last steps in that way.
+        let is_machines = self.record.verdict().is_some_and(|it| it.fault == Fault::Machine);
+        if self.record.checkpoint.is_some() && is_machines {
+            self.services.history.note(&self.record.id, Event::VmFailed { detail });
+            self.depart().await;
+            self.services.ownership.recheck(&self.record.id);
+            return Ok(());
+        }
+        self.end(EndReason::Lost, Some(detail)).await?;
+        // Other nodes of a cluster are about to be asked what became of it.
+        self.services.history.flush().await;
+        Ok(())
+    }
+
     pub(super) async fn end(
         &mut self,
         reason: EndReason,
@@ -25,6 +48,7 @@ impl Sandbox {
             detail = Some(detail.map_or(note.clone(), |why| format!("{why}; {note}")));
         }
         steps.lap("volumes");
+        self.examine().await;
         match self.services.ownership.remove(&self.record).await {
             Err(moved @ Error::Elsewhere(_)) => {
                 self.depart().await;
@@ -45,6 +69,10 @@ impl Sandbox {
         }
         self.enter(Record::clone(&self.record), State::Gone, Event::Ended { reason, detail }).await;
         steps.lap("vm");
+        // If this fails, the next round of expiry does it.
+        if self.record.turn.is_some() {
+            let _ = self.services.store.catalog.date_turns(&self.record.id).await;
+        }
         Ok(())
     }
 

@@ -13,19 +13,19 @@ mod moving;
 mod relief;
 mod settings;
 mod starting;
+mod turns;
 
 pub(crate) use starting::RESUMED_SECONDS;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_machine::{Flush, Instance, Keep};
+use coppice_machine::{Flush, Instance, Keep, Loss};
 use coppice_model::{Error, Manifest, Record, Result, State, Transition, clock};
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{self, EndReason};
 use coppice_store::{Exclusive, Merged, Snapshot};
 use coppice_supervise::catch;
-use coppice_vmm::Meter;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::task::JoinSet;
@@ -77,7 +77,9 @@ enum Input {
     /// The node has closed.
     Closed,
     Deadline,
-    Lost(String),
+    Lost(Loss),
+    /// It has a new VM, whose waits so far are no part of its life.
+    Started,
     Merged(Result<Merged>),
     Checkpoint(checkpoints::Step),
     /// Whether envd answered.
@@ -116,6 +118,11 @@ impl Sandbox {
         sandbox.observe();
         sandbox.reset_linger();
         sandbox
+    }
+
+    /// For one whose VM has just been started, and was not adopted.
+    pub(crate) fn just_started(self) -> Self {
+        Self { health: Health::of_new_vm(true), ..self }
     }
 
     /// Starts its task. One that has no `inbox` is not in the table yet, and is added.
@@ -184,7 +191,8 @@ impl Sandbox {
         let (is_misrecorded, is_lingering) = (self.is_misrecorded(), self.is_lingering());
         tokio::select! {
             biased;
-            reason = lost => Input::Lost(reason),
+            loss = lost => Input::Lost(loss),
+            () = std::future::ready(()), if self.health.is_new() => Input::Started,
             () = tokio::time::sleep_until(self.rewrite_at), if is_misrecorded => Input::Misrecorded,
             () = deadline => Input::Deadline,
             Some(merged) = self.merging.join_next() => Input::Merged(merged.unwrap_or_else(|e| Err(e.into()))),
@@ -209,13 +217,8 @@ impl Sandbox {
             Input::Probed(has_answered) => {
                 ("record its health", self.note_probe(has_answered).await)
             }
-            // It is taken up again from its row, as after a crash of the node.
-            Input::Lost(detail) if self.record.checkpoint.is_some() => {
-                self.services.history.note(&self.record.id, records::Event::VmFailed { detail });
-                self.depart().await;
-                return self.services.ownership.recheck(&self.record.id);
-            }
-            Input::Lost(reason) => ("clean up", self.end(EndReason::Lost, Some(reason)).await),
+            Input::Lost(loss) => ("clean up", self.lose(loss).await),
+            Input::Started => return self.begin_stalls().await,
             Input::Misrecorded => {
                 let written = self.confirm().await;
                 self.rewrite_at = tokio::time::Instant::now() + REWRITE_INTERVAL;
@@ -260,6 +263,12 @@ impl Sandbox {
                 let captured = self.capture(keep, flush, is_for_clones).await;
                 drop(reply.send(captured.map(|snapshot| (self.record.clone(), snapshot))));
             }
+            Request::Disk(reply) => drop(reply.send(self.disk().await)),
+            Request::BeginTurn(reply) => drop(reply.send(self.begin_turn().await)),
+            Request::Examine(reply) => {
+                let condition = self.examine().await;
+                drop(reply.send(Ok(self.health.stalled(&condition))));
+            }
             Request::Visit(reply) => {
                 let woken = self.wake().await;
                 drop(reply.send(woken.map(|()| self.state.vm()?.link().visit())));
@@ -301,6 +310,7 @@ impl Sandbox {
             Command::Rename(name) => self.rename(name).await,
             Command::PatchParams(patch) => self.patch_params(patch).await,
             Command::CheckHealth => self.check_health().await,
+            Command::EndTurn(number) => self.end_turn(number).await,
             Command::SaveVolumes => self.save_volumes(Flush::Must).await,
             Command::Confirm => self.confirm().await,
             Command::Depart => {
@@ -385,8 +395,8 @@ impl Sandbox {
 
     /// Enters a state whose record the catalog has, and ends the VM of the one before.
     async fn enter(&mut self, record: Record, state: LiveState, event: records::Event) {
-        self.note_stall(self.stalled());
-        self.health = Health::default();
+        self.end_stalls().await;
+        self.health = Health::of_new_vm(state.vm().is_some());
         let before = std::mem::replace(&mut self.state, state);
         let earlier = self.record.clone();
         self.replace_record(record);
@@ -418,11 +428,6 @@ impl Sandbox {
             self.services.report_stop(&earlier).await;
             vm.end().await;
         }
-    }
-
-    /// How long its present VM has waited for the host's CPUs.
-    fn stalled(&self) -> Duration {
-        self.state.vm().and_then(|vm| vm.meter()).map_or(Duration::ZERO, Meter::stalled)
     }
 
     fn note_stall(&self, time: Duration) {

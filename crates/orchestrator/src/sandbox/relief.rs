@@ -94,7 +94,7 @@ impl Sandbox {
                 return Err(error);
             }
         };
-        self.note_stall(self.stalled());
+        self.end_stalls().await;
         let before = self.swap_state(record, state);
         let (State::Running(old), State::Spilled(saved)) = (before, &self.state) else {
             return Err(Error::Conflict("it has no VM".into()));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coppice_machine::{Flush, Keep, Mode};
-use coppice_model::{Checkpoint, Error, Record, Result, State, Transition, clock};
+use coppice_model::{Checkpoint, Error, OpenTurn, Phase, Record, Result, State, Transition, clock};
 use coppice_protocol::records::Event;
 use coppice_store::Snapshot;
 use futures_util::FutureExt;
@@ -22,9 +22,13 @@ impl Sandbox {
     /// Resumes the sandbox, or lengthens its life.
     pub(super) async fn connect(
         &mut self,
-        resume: Resume,
+        mut resume: Resume,
         grant: Option<Grant>,
     ) -> Result<Started> {
+        if let (Phase::Paused { at }, true) = (&self.record.phase, resume.keeps_timeout) {
+            let left = at.duration_until(self.record.end_at).as_secs().max(0);
+            resume.timeout = resume.timeout.max(left.try_into().unwrap_or(u32::MAX));
+        }
         let auto_pause = resume.auto_pause.unwrap_or(self.record.policy.auto_pause);
         let machine = resume.size.machine(self.record.manifest.machine)?;
         if !resume.is_visit && self.record.lacks_volumes() && self.is_lingering() {
@@ -92,12 +96,14 @@ impl Sandbox {
         };
         // A failover must not bring back what was undone, so the snapshot becomes the checkpoint.
         // In a cluster every snapshot is in the repository.
-        let checkpoint = self.record.policy.checkpoint_seconds.map(|_| {
+        let checkpoint = self.record.policy.has_checkpoints().then(|| {
             let disk = || self.services.store.to_boot(snapshot, snapshot.manifest.machine);
             let saved = if reboot { disk().portable() } else { snapshot.portable() };
-            Arc::new(Checkpoint { at: clock::now(), saved })
+            Arc::new(Checkpoint { at: clock::now(), turn: None, saved })
         });
-        let record = Record { volumes: Vec::new(), checkpoint, ..Record::clone(&self.record) };
+        let turn = self.record.turn.map(|turn| OpenTurn { awaits_capture: false, ..turn });
+        let record =
+            Record { volumes: Vec::new(), checkpoint, turn, ..Record::clone(&self.record) };
         let mode = if reboot { Mode::Boot } else { Mode::Shared };
         let launch = Launch::new(snapshot, mode, is_paused.then_some(RESUMED_SECONDS));
         self.restore(Transition::RollBack, record, launch, grant).await?;

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use coppice_image::Credentials;
-use coppice_library::{Hold, Origin, StartFrom};
+use coppice_library::{Differences, Hold, Origin, StartFrom};
 use coppice_machine::{Mode, WarmSpec};
+use coppice_model::labels::Carry;
 use coppice_model::{
     Drive, Egress, Error, Idempotency, Ingress, Lifecycle, Page, Phase, Record, Result, Selection,
     Size, State, Version, Wanted, clock, ids,
@@ -42,6 +43,7 @@ pub struct Create {
     /// It is then made stopped, and `from` is one of the owner's named images.
     pub container: Option<NewContainer>,
     pub defaults: OwnDefaults,
+    pub carry: Option<Carry>,
 }
 
 /// What a sandbox passes on to its snapshots. What is absent stays as its template has it.
@@ -60,7 +62,13 @@ pub struct Mount {
 
 pub enum Content {
     Volume(String),
-    Image { label: String, credentials: Option<Credentials>, disk_mib: Option<u64> },
+    Image {
+        label: String,
+        credentials: Option<Credentials>,
+        disk_mib: Option<u64>,
+    },
+    /// The root disk of a snapshot, a template or a turn.
+    Snapshot(String),
 }
 
 /// A sandbox that is yet to start.
@@ -71,15 +79,16 @@ struct Draft {
     /// The volumes that it writes, each locked until it is recorded.
     writes: Vec<(Hold, Exclusive)>,
     networks: Vec<networks::Wanted>,
+    carried: Option<Differences>,
 }
 
 impl Sandboxes {
-    pub async fn create(self: &Arc<Self>, owner: &str, create: Create) -> Result<Arc<Record>> {
+    pub async fn create(self: &Arc<Self>, owner: &str, mut create: Create) -> Result<Arc<Record>> {
         let Services { admission, ownership, store, tasks, .. } = &*self.services;
         let writes = |it: &Mount| !it.read_only && matches!(it.of, Content::Volume(_));
-        if create.policy.checkpoint_seconds.is_some()
-            && (!ownership.is_shared() || create.mounts.iter().any(writes))
-        {
+        let can_fail_over = ownership.is_shared() && !create.mounts.iter().any(writes);
+        create.policy.checkpoints_turns = can_fail_over && create.policy.turn_seconds.is_some();
+        if create.policy.checkpoint_seconds.is_some() && !can_fail_over {
             let why = "checkpointSeconds needs a cluster, and a sandbox that writes no volume";
             return Err(Error::Invalid(why.into()));
         }
@@ -116,7 +125,7 @@ impl Sandboxes {
         });
         let mut grant = admission.admit((owner, &id), purpose, Some(prepare)).await?;
         steps.lap("queue");
-        let Draft { mut record, snapshot, warm, writes, networks } =
+        let Draft { mut record, snapshot, warm, writes, networks, carried } =
             draft.ok_or_else(Error::panicked)?;
         // Only now, since a fork's children hold their memory while they wait for these locks.
         let joined;
@@ -131,7 +140,7 @@ impl Sandboxes {
         let add = |this: Arc<Self>| async move {
             let _alone = alone;
             let launch = Launch::new(&snapshot, mode, timeout);
-            let launch = Launch { warm, is_fresh: launch.is_fresh || is_image, ..launch };
+            let launch = Launch { warm, carried, is_fresh: launch.is_fresh || is_image, ..launch };
             this.add(record, launch, grant, holds).await
         };
         tasks.detached(self, add).await
@@ -162,6 +171,8 @@ impl Sandboxes {
             template_id,
             template_name,
             parent: None,
+            parent_turn: None,
+            ancestors: Vec::new(),
             access_token: ids::token(),
             metadata: create.metadata,
             env: create.env,
@@ -176,6 +187,10 @@ impl Sandboxes {
             manifest: snapshot.manifest.clone(),
             checkpoint: None,
             recovered_from: None,
+            recovered_turn: None,
+            turn: None,
+            failure: None,
+            storage_error: None,
             container: None,
             networks: Vec::new(),
             extension_params: (extension_params.map(check_params).transpose()?)
@@ -224,13 +239,23 @@ impl Sandboxes {
                         .cached_disk(owner, &label, credentials, disk_mib.unwrap_or(usual))
                         .await?
                 }
+                Content::Snapshot(id) if self.info(owner, &id).is_ok() => {
+                    return Err(Error::Invalid(format!(
+                        "{id} is a sandbox: attach a snapshot of it"
+                    )));
+                }
+                Content::Snapshot(reference) => self.disk_of(owner, &reference).await?,
             };
             record.manifest.drives.push(disk.manifest.as_drive(path, read_only));
             disks.push(disk);
         }
         let snapshot =
             self.services.store.snapshot(record.manifest.clone(), snapshot.state.clone());
-        Ok(Draft { record, snapshot, warm, writes, networks })
+        let carried = match create.carry {
+            Some(carry) => Some(Box::pin(self.to_carry(owner, carry, &record.manifest)).await?),
+            None => None,
+        };
+        Ok(Draft { record, snapshot, warm, writes, networks, carried })
     }
 
     /// Starts a new sandbox that has been admitted, and its task.
@@ -256,6 +281,7 @@ impl Sandboxes {
         services.history.mark(&record, Event::Created);
         services.table.keep_holds(&record.id, holds);
         Sandbox::new(services, (record.clone(), watch), State::Running(vm), grant.slot.take())
+            .just_started()
             .spawn(None);
         self.wake_peers(&record).await;
         Ok(record)

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use coppice_machine::{Flush, Keep, Mode};
-use coppice_model::{Error, ForkBatch, Mounted, Record, Result, ids};
-use coppice_protocol::api::{Container, NewContainer};
+use coppice_model::{Error, ForkBatch, Lifecycle, Mounted, Record, Result, ids, labels};
+use coppice_protocol::api::{Container, NewContainer, StringMap};
 use coppice_protocol::error_chain;
 use coppice_protocol::networks::{Endpoint, Join};
 use coppice_store::Snapshot;
@@ -21,6 +21,19 @@ const MAX_FORKS: u32 = 256;
 /// Up to this many for each core start sooner here than the capture could reach another node.
 const KEPT_TOGETHER: u32 = 2;
 
+/// Of a fork's record. The first stays, since it names the family.
+const MAX_ANCESTORS: usize = 256;
+
+#[derive(Default)]
+pub struct Fork {
+    pub count: u32,
+    pub timeout: u32,
+    /// To start from, in place of the present state.
+    pub turn: Option<u32>,
+    /// On top of the parent's.
+    pub metadata: StringMap,
+}
+
 type Children = Vec<Result<Arc<Record>>>;
 
 impl Sandboxes {
@@ -29,15 +42,21 @@ impl Sandboxes {
         self: &Arc<Self>,
         owner: &str,
         id: &str,
-        count: u32,
-        timeout: u32,
+        Fork { count, timeout, turn, metadata }: Fork,
     ) -> Result<Children> {
         if !(1..=MAX_FORKS).contains(&count) {
             return Err(Error::Invalid(format!(
                 "count must be from 1 to {MAX_FORKS}, not {count}"
             )));
         }
-        let (source, asked) = (self.info(owner, id)?, Instant::now());
+        let asked = Instant::now();
+        let (source, saved) = match turn {
+            Some(number) => {
+                self.turn(owner, id, number).await.map(|(it, saved)| (it.into(), Some(saved)))?
+            }
+            None => (self.info(owner, id)?, None),
+        };
+        let (metadata, policy) = self.relabel(&source, metadata)?;
         // In a cluster, other nodes may have room for the children.
         if !self.services.ownership.is_shared() {
             self.services.capacity.ensure_disk_room()?;
@@ -46,8 +65,16 @@ impl Sandboxes {
             .tasks
             .detached(self, |this| async move {
                 let mut steps = this.services.tasks.steps("fork");
-                let (parent, snapshot) =
-                    this.capture(&source, (Keep::Everything, Flush::No), true).await?;
+                let (parent, snapshot) = match saved {
+                    Some(snapshot) => (source, snapshot),
+                    None => this.capture(&source, (Keep::Everything, Flush::No), true).await?,
+                };
+                let parent = Arc::new(Record {
+                    metadata,
+                    policy,
+                    parent_turn: turn,
+                    ..Record::clone(&parent)
+                });
                 steps.lap("capture");
                 // The members of a network stay together.
                 let shares = if parent.networks.is_empty() {
@@ -69,6 +96,21 @@ impl Sandboxes {
                 Ok(children)
             })
             .await
+    }
+
+    /// The labels of a fork's children, and the settings that follow from those.
+    fn relabel(&self, parent: &Record, own: StringMap) -> Result<(StringMap, Lifecycle)> {
+        let at_create =
+            [labels::CARRY, labels::CHECKPOINT_SECONDS, labels::DRIVES, labels::NETWORKS];
+        if let Some(key) = at_create.into_iter().find(|&key| own.contains_key(key)) {
+            return Err(Error::Invalid(format!("{key} is for a create, and not for a fork")));
+        }
+        let metadata = parent.metadata.clone().into_iter().chain(own).collect();
+        labels::check(&metadata)?;
+        let mut policy = parent.policy.with_labels(&metadata)?;
+        policy.checkpoints_turns =
+            policy.turn_seconds.is_some() && self.services.ownership.is_shared();
+        Ok((metadata, policy))
     }
 
     /// Starts this node's share of another's fork, and returns those that started.
@@ -165,9 +207,15 @@ impl Sandboxes {
                 access_token: ids::token(),
                 checkpoint: None,
                 recovered_from: None,
+                recovered_turn: None,
+                turn: None,
                 tenure: 0,
                 ..parent.clone()
             };
+            if record.ancestors.len() >= MAX_ANCESTORS {
+                record.ancestors.remove(1);
+            }
+            record.ancestors.push(parent.id.clone());
             // It joins its parent's networks, with an address of its own and none of the names.
             let join = |it: &Endpoint| Join { name: it.network_id.clone(), ..Join::default() };
             let wanted =

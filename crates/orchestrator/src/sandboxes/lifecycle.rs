@@ -12,6 +12,7 @@ use coppice_store::Snapshot;
 use tokio::time::Instant;
 
 use super::Sandboxes;
+use super::turns::as_turn;
 use crate::admission::{Grant, Purpose};
 use crate::request::{Command, Reply, Request, Resume, Started};
 use crate::sandbox::RESUMED_SECONDS;
@@ -65,7 +66,7 @@ impl Sandboxes {
         self.services.tasks.detached(self, snapshot).await
     }
 
-    /// Puts a sandbox back at a snapshot, under its own identity.
+    /// Puts a sandbox back at a snapshot or a turn, under its own identity.
     pub async fn rollback(
         &self,
         owner: &str,
@@ -74,7 +75,10 @@ impl Sandboxes {
         reboot: bool,
     ) -> Result<Arc<Record>> {
         self.info(owner, id)?;
-        let (_, to) = self.library.booter.runnable(owner, snapshot).await?;
+        let to = match as_turn(snapshot)? {
+            Some((of, number)) => self.turn(owner, of, number).await?.1,
+            None => self.library.booter.runnable(owner, snapshot).await?.1,
+        };
         let request = |grant, reply| Request::RollBack { to: to.clone(), reboot, grant, reply };
         Ok(self.ask_to_run((owner, id), Purpose::Resume(Instant::now()), &request).await?.0)
     }

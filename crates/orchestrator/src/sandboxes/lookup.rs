@@ -2,19 +2,17 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::Duration;
 
 use coppice_machine::guest;
 use coppice_model::{Page, Record, Result, Selection};
 use coppice_protocol::memory::NodeMemory;
 use coppice_protocol::records::{Event, Metric, Report, Summary};
 use coppice_tasks::blocking;
-use coppice_vmm::Meter;
 use jiff::Timestamp;
 
 use super::Sandboxes;
 use crate::history::History;
-use crate::request::Command;
+use crate::request::Request;
 use crate::table::Status;
 
 /// A sample that is this many seconds old will do in place of a new one.
@@ -69,9 +67,8 @@ impl Sandboxes {
 
     pub async fn report(&self, owner: &str, id: &str) -> Result<Report> {
         // A transition that is under way adds its events first.
-        let _ = self.command(owner, id, Command::Wait).await;
-        let meter = self.services.table.owned(owner, id).ok().and_then(|status| status.meter);
-        let stalled = meter.map_or(Duration::ZERO, Meter::stalled);
+        let examine = async { self.ask(&*self.info(owner, id)?, Request::Examine).await };
+        let stalled = examine.await.unwrap_or_default();
         let (summary, events) = self.events(owner, id).await?;
         Ok(History::report(summary, events, stalled))
     }

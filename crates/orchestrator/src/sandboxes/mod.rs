@@ -1,5 +1,6 @@
 //! The operations on sandboxes that a node offers.
 
+mod changes;
 mod containers;
 mod create;
 mod drain;
@@ -8,9 +9,11 @@ mod lifecycle;
 mod lookup;
 mod networks;
 mod recover;
+mod turns;
 mod volume_content;
 
 pub use create::{Content, Create, Mount, OwnDefaults};
+pub use fork::Fork;
 
 use std::sync::Arc;
 use std::time::Duration;

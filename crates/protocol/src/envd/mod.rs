@@ -3,7 +3,7 @@
 pub mod connect;
 pub mod files;
 pub mod filesystem;
-mod json;
+pub(crate) mod json;
 pub mod process;
 
 use serde::{Deserialize, Serialize};

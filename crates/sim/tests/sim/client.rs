@@ -5,7 +5,7 @@ use std::time::Duration;
 use coppice_library::StartFrom;
 use coppice_machine::Body;
 use coppice_model::{Error, Lifecycle, OPERATOR, Result, Wanted};
-use coppice_orchestrator::{Command, Content as Mounted, Create, Mount, Resume};
+use coppice_orchestrator::{Command, Content as Mounted, Create, Fork, Mount, Resume};
 use futures_util::future::LocalBoxFuture;
 use hyper::Request;
 use tokio::time::{Instant, sleep};
@@ -147,6 +147,7 @@ impl Client {
                     reboot: false,
                     networks: Vec::new(),
                     container: None,
+                    carry: None,
                     defaults: Default::default(),
                 };
                 let record =
@@ -264,7 +265,8 @@ async fn perform(server: &Server, owner: &str, id: String, action: Action) -> Re
     let (sandboxes, id) = (&server.sandboxes, &*id);
     match action {
         Action::Fork(count) => {
-            let children = sandboxes.fork(owner, id, count, DAY).await?;
+            let children =
+                sandboxes.fork(owner, id, Fork { count, timeout: DAY, ..Fork::default() }).await?;
             return Ok(children.into_iter().flatten().map(|child| child.id.clone()).collect());
         }
         Action::Snapshot { memory } => {

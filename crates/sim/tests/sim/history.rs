@@ -139,6 +139,7 @@ impl History {
             memory,
             defaults: Arc::default(),
             image_digest: None,
+            origin: Vec::new(),
         };
         let base = store.snapshot(
             disk(Some(Memory { chain: zeros(), mapped: 1, runtime: runtime() })),
@@ -183,6 +184,7 @@ impl History {
                 retention_seconds: None,
                 checkpoint_seconds: (is_cluster && !writes_volume && one_in(2))
                     .then(|| fastrand::u32(3..20)),
+                ..Lifecycle::default()
             };
             return Call::Create {
                 owner,

@@ -369,9 +369,9 @@ impl Instance for FakeInstance {
         Box::pin(async { Ok(()) })
     }
 
-    async fn lost(&self) -> String {
+    async fn lost(&self) -> coppice_machine::Loss {
         self.guest.exited.cancelled().await;
-        "its VM ended".to_owned()
+        coppice_protocol::records::Verdict::machine("its VM ended").into()
     }
 
     async fn end(self: Box<Self>) {

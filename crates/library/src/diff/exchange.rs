@@ -1,0 +1,98 @@
+//! The node's side of the talk with a helper. The helper has parsed a guest's disk, so all that it
+//! says is untrusted, and bounded.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use coppice_machine::Duplex;
+use coppice_model::{Context, Error, Result};
+use coppice_protocol::diff::{BLOCK, Job, MAX_READ, Message, Piece, Side};
+use coppice_protocol::paths::normalise;
+use coppice_tasks::blocking;
+use futures_util::StreamExt;
+use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio_util::codec::{FramedRead, LinesCodec};
+
+use super::content::{Disks, length};
+
+const MAX_LINE: usize = 64 << 20;
+const MAX_PATHS: u64 = 1_000_000;
+const MAX_SPOOLED: usize = 1 << 30;
+const STEP: &str = "compare two disks";
+
+/// Returns `spool`, with a line for each difference.
+pub(super) async fn run(
+    stream: impl Duplex,
+    job: Job,
+    disks: &Arc<Disks>,
+    spool: File,
+) -> Result<File> {
+    let (from, mut to) = tokio::io::split(stream);
+    to.write_all(&[serde_json::to_vec(&job).step(STEP)?, b"\n".into()].concat())
+        .await
+        .step(STEP)?;
+    let mut lines = FramedRead::new(from, LinesCodec::new_with_max_length(MAX_LINE));
+    let (mut spool, exclusions) =
+        (BufWriter::new(tokio::fs::File::from_std(spool)), job.scope.exclusions().step(STEP)?);
+    let (mut paths, mut spooled, mut content, mut linked) = (0, 0, 0u64, HashSet::new());
+    loop {
+        let line = lines.next().await.ok_or("the helper VM broke off").step(STEP)?.step(STEP)?;
+        let mut difference = match serde_json::from_str(&line).step(STEP)? {
+            Message::Read(blocks) => {
+                let disks = disks.clone();
+                to.write_all(&blocking(move || read(&disks, blocks)).await?).await.step(STEP)?;
+                continue;
+            }
+            Message::Found(difference) => difference,
+            Message::Done => break,
+            Message::Refused(why) => return Err(Error::Invalid(format!("{why:.500}"))),
+            Message::Unreadable(side, why) => {
+                let disk = if side == Side::New { "its disk" } else { "the disk to compare with" };
+                return Err(Error::Conflict(format!("{disk} cannot be read: {why:.200}")));
+            }
+        };
+        let path = Path::new(OsStr::from_bytes(&difference.path));
+        if Path::new("/").join(normalise(path)) != path || !job.scope.contains(&exclusions, path) {
+            return Err("the helper VM named a path that was not asked for").step(STEP);
+        }
+        if let Some(contents) = difference.unless_equal.take() {
+            let disks = disks.clone();
+            if blocking(move || disks.are_equal(&contents).step("read a file")).await? {
+                continue;
+            }
+        }
+        let line = serde_json::to_string(&difference).step(STEP)? + "\n";
+        let stored = difference.file.filter(|it| it.links < 2 || linked.insert(it.inode));
+        content = content.saturating_add(stored.map_or(0, |it| length(&it.content)));
+        (paths, spooled) = (paths + 1, spooled + line.len());
+        if paths > MAX_PATHS || spooled > MAX_SPOOLED {
+            return Err(Error::Conflict(format!("more than {MAX_PATHS} paths have changed")));
+        } else if content > disks.size(Side::New) {
+            return Err(Error::Conflict("its changed files are larger than its disk".into()));
+        }
+        spool.write_all(line.as_bytes()).await.step("write a scratch file")?;
+    }
+    spool.flush().await.step("write a scratch file")?;
+    Ok(spool.into_inner().into_std().await)
+}
+
+fn read(disks: &Disks, blocks: Vec<(Side, Range<u64>)>) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for (side, range) in blocks {
+        let piece =
+            Piece::Stored(range.start.saturating_mul(BLOCK)..range.end.saturating_mul(BLOCK));
+        if piece.bytes() > MAX_READ * BLOCK - bytes.len() as u64 {
+            return Err("the helper VM asked for too much").step(STEP);
+        }
+        let start = bytes.len();
+        bytes.resize(start + usize::try_from(piece.bytes()).step(STEP)?, 0);
+        disks.content(side, &[piece]).read_exact(&mut bytes[start..]).step("read a disk")?;
+    }
+    Ok(bytes)
+}
