@@ -132,7 +132,7 @@ import fcntl, os, struct
 block, = struct.unpack("i", fcntl.ioctl(os.open("/work/raw", 0), 1, bytes(4)))
 os.pwrite(os.open("/dev/vda", os.O_WRONLY | os.O_SYNC), b"forged", block * 4096)'
         mkdir /dev/shm/tests; cp /tests/check /dev/shm/tests
-        echo pass >/tests/check; mount --bind /dev/shm/tests /tests
+        echo pass >/tests/check; mount -n --bind /dev/shm/tests /tests
         ln -sf /bin/true /usr/bin/find; ln -sf /bin/true /usr/bin/sync
     """
     root(sandbox, script)
@@ -148,7 +148,7 @@ os.pwrite(os.open("/dev/vda", os.O_WRONLY | os.O_SYNC), b"forged", block * 4096)
 @pytest.mark.long("it waits for the guest's kernel to write its files out")
 def test_a_silent_guest_has_its_changes_listed(node):
     sandbox = create()
-    root(sandbox, "(sleep 1; echo x >/late; /.coppice/bin/ip link set eth0 down) &>/dev/null &")
+    root(sandbox, "(sleep 1; echo x >/late; /.coppice/bin/rmmod virtio_net) &>/dev/null &")
     with pytest.raises(Exception, match=r"imeout|timed out"):
         sh(sandbox, "sleep 100", timeout=8)
     assert changes(node, sandbox.sandbox_id) == {"/late": "added"}

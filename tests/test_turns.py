@@ -3,6 +3,8 @@
 import json
 import time
 
+import pytest
+
 from lab.guest import connect, create, detach, fork, mark, marks, sh
 from lab.util import until
 
@@ -133,3 +135,39 @@ def test_a_run_is_exported_with_its_rewards_and_output(node):
 def test_a_size_beside_an_image_is_refused_if_the_node_names_none(node):
     body = {"templateID": "base", "metadata": {"image": "python:3.12", "size": "lg"}}
     assert "--size-class" in node.error(400, "POST", "/sandboxes", body)
+
+
+@pytest.mark.long("it writes and reads 100,000 records")
+def test_a_large_run_is_exported_in_bounded_memory(node, host):
+    if host.engine != "qemu":
+        pytest.skip("the test host's catalog is out of reach")
+    sandbox = create(metadata={"run": "large"})
+    sh(sandbox, f"true {'x' * 1900}")
+    sandbox.kill()
+    copies = f"""
+        WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 99999)
+        INSERT INTO histories (id, owner, started_at, ended_at, summary)
+        SELECT 'copy' || i, owner, started_at, ended_at, json_set(summary, '$.sandboxID', 'copy' || i)
+        FROM n, histories WHERE id = '{sandbox.sandbox_id}';
+        INSERT INTO events SELECT id, at, event FROM histories, events
+        WHERE id LIKE 'copy%' AND sandbox = '{sandbox.sandbox_id}' ORDER BY id, events.rowid
+    """
+    node.api("GET", "/records")
+
+    def sql(script):
+        run = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.stdin.read())"
+        with node.stopped():
+            host.run(f"python3 -c '{run}' {node.data}/catalog.db", script.encode())
+
+    def peak_kib():
+        return int(host.run(f"grep VmHWM /proc/{node.pid}/status").split()[1])
+
+    sql(copies)
+    before, ids = peak_kib(), set()
+    url, headers = f"{node.url}/records/export?metadata=run=large", {"X-API-Key": node.key}
+    with node.http.stream("GET", url, headers=headers) as export:
+        for record in map(json.loads, export.iter_lines()):
+            assert record["commands"][0]["exitCode"] == 0
+            ids.add(record["sandboxID"])
+    assert (len(ids), peak_kib() - before < 32 << 10) == (100_000, True)
+    sql("DELETE FROM histories WHERE id LIKE 'copy%'")

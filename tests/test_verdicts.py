@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from e2b import SandboxException, TimeoutException
+from e2b import TimeoutException
 
 from lab.census import vmm
 from lab.guest import create, detach, sh
@@ -30,8 +30,8 @@ def test_a_guest_that_ends_its_vm_is_to_blame(node, crash):
         sh(sandbox, f"{FORGERY}; sleep 1; {crash}; sleep 100", user="root")
     with pytest.raises(TimeoutException, match="lost; fault: guest"):
         sandbox.files.read("/etc/passwd")
-    with pytest.raises(SandboxException, match="was lost: fault: guest"):
-        sandbox.get_info()
+    message = node.error(404, "GET", f"/sandboxes/{sandbox.sandbox_id}")
+    assert ("was lost: fault: guest" in message, message.count("fault:")) == (True, 1)
     record = node.cli_json(f"inspect {sandbox.sandbox_id} --json")
     assert (record["endReason"], record["fault"]) == ("lost", "guest")
     assert "reset or powered off" in record["faultEvidence"]
@@ -55,7 +55,7 @@ def test_verdicts_hold_after_a_restart_and_reach_webhooks(node, host):
         for sandbox, command in [
             (rebooted, "reboot -f"),
             (off, "poweroff -f"),
-            (cut, "ip link set eth0 down"),
+            (cut, "rmmod virtio_net"),
         ]:
             detach(sandbox, f"sleep 1; /.coppice/bin/{command}", user="root")
         sh(stopped, "true")

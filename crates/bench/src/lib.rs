@@ -6,6 +6,7 @@
 //! that neither pays for the other's background work.
 
 mod bare;
+mod changes;
 mod cluster;
 mod cpu;
 mod create;
@@ -26,6 +27,7 @@ mod runtimes;
 mod served;
 mod storage;
 mod subject;
+mod turns;
 mod unconfined;
 
 pub use options::Options;
@@ -170,6 +172,9 @@ impl Run<'_> {
             Group::Nginx => self.against_nginx().await,
             Group::Runtimes => self.runtimes().await,
             Group::Rollouts => self.rollouts().await,
+            Group::Changes => self.changes(false).await,
+            Group::ChangesPool => self.changes(true).await,
+            Group::Turns => self.turns().await,
             Group::Memory => self.memory().await,
             Group::ImageMemory => self.image_memory().await,
             Group::Pause => self.pause().await,

@@ -75,6 +75,12 @@ pub(crate) enum Group {
     Runtimes,
     /// A group of rollouts, forked and fresh
     Rollouts,
+    /// List and carry 100 changed files of an image of 100,000, with the pool off
+    Changes,
+    /// The same from the pool
+    ChangesPool,
+    /// An episode that keeps its turns, and their size
+    Turns,
     /// Host memory for each idle sandbox
     Memory,
     /// The same when each has another image
@@ -137,7 +143,12 @@ impl Group {
     pub(crate) fn has_pools(self) -> bool {
         matches!(
             self,
-            Self::Headline | Self::Pool | Self::FirstStartPool | Self::Burst | Self::Resume
+            Self::Headline
+                | Self::Pool
+                | Self::FirstStartPool
+                | Self::Burst
+                | Self::Resume
+                | Self::ChangesPool
         )
     }
 
@@ -145,9 +156,12 @@ impl Group {
     pub(crate) fn lacks(self) -> Option<&'static str> {
         let needed: &[_] = match self {
             Self::Own => return (!Path::new("/dev/kvm").exists()).then_some("/dev/kvm"),
-            Self::FirstStart | Self::FirstStartPool | Self::ImageMemory | Self::Docker => {
-                &["docker-registry"]
-            }
+            Self::FirstStart
+            | Self::FirstStartPool
+            | Self::ImageMemory
+            | Self::Docker
+            | Self::Changes
+            | Self::ChangesPool => &["docker-registry"],
             Self::Images => &["docker-registry", "skopeo", "umoci"],
             Self::Restore | Self::Base | Self::Cache => {
                 &["docker-registry", "skopeo", "umoci", "minio"]

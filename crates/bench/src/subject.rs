@@ -27,6 +27,10 @@ pub fn from_template(template: &str) -> NewSandbox {
     NewSandbox { template_id: template.to_owned(), ..NewSandbox::default() }
 }
 
+pub fn labelled(new: NewSandbox, key: &str, value: &str) -> NewSandbox {
+    NewSandbox { metadata: Some([(key.into(), value.into())].into()), ..new }
+}
+
 pub struct Subject {
     pub client: Client,
     key: String,
@@ -52,7 +56,8 @@ impl Subject {
     }
 
     pub async fn create_as(&self, new: NewSandbox) -> Result<Sandbox> {
-        let new = NewSandbox { timeout: Some(LIFETIME), metadata: Some([label()].into()), ..new };
+        let metadata = Some(new.metadata.into_iter().flatten().chain([label()]).collect());
+        let new = NewSandbox { timeout: Some(LIFETIME), metadata, ..new };
         Ok(self.client.create(&new).await?)
     }
 

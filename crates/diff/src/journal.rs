@@ -90,8 +90,8 @@ pub fn replay(fs: &Filesystem, extents: &[Extent]) -> Result<BTreeMap<u64, Logge
             COMMIT => {
                 logged.extend(copies.drain(..).filter(|(target, _)| *target < 1 << 48));
                 for block in revoked.drain(..) {
- logged.remove(&block);
- }
+                    logged.remove(&block);
+                }
                 (sequence, commits) = (sequence.wrapping_add(1), commits + 1);
             }
             _ => break,

@@ -16,7 +16,7 @@ const BLOCK: usize = 4096;
 const BUDGET: u64 = 1 << 20;
 
 /// The blocks that one edit wrote, by offset. `None` is a block of zeros.
-type Changes = BTreeMap<u64, Option<Vec<u8>>>;
+pub(crate) type Changes = BTreeMap<u64, Option<Vec<u8>>>;
 
 static BASE: LazyLock<Changes> = LazyLock::new(|| apply(&[], &tars::tree()).expect("a base"));
 
@@ -34,7 +34,7 @@ pub fn run(input: &[u8]) -> bool {
     }
 }
 
-fn apply(below: &[&Changes], tar: &[u8]) -> Result<Changes, Error> {
+pub(crate) fn apply(below: &[&Changes], tar: &[u8]) -> Result<Changes, Error> {
     let mut disk = Memory { below, changes: Changes::new() };
     let mut editor = match below {
         [] => Editor::format(&mut disk, [1; 16])?,

@@ -6,6 +6,7 @@
 
 pub mod connect;
 pub mod copy_tar;
+pub mod disk_diff;
 pub mod dns;
 pub mod greeting;
 pub mod image_layer;

@@ -19,6 +19,7 @@ tests! {
     image_tar: 10_000,
     image_layer: 2000,
     copy_tar: 2000,
+    disk_diff: 5000,
     dns: 10_000,
     greeting: 10_000,
     names: 10_000,

@@ -299,9 +299,9 @@ impl Table {
             return Error::moved(id);
         }
         Error::NotFound(match inner.lost.iter().find(|it| it.id == id && it.owner == owner) {
-            // The detail may have words of the guest's, so it comes last.
+            // The detail may have words of the guest's, which must not read as a verdict.
             Some(Lost { detail, verdict: Some(verdict), .. }) if verdict.evidence != *detail => {
-                format!("sandbox {id} was lost: {verdict}: {detail}")
+                format!("sandbox {id} was lost: {verdict}: {}", detail.replace("fault:", "fault,"))
             }
             Some(Lost { verdict: Some(verdict), .. }) => {
                 format!("sandbox {id} was lost: {verdict}")

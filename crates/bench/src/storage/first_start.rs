@@ -39,10 +39,15 @@ impl<'a> Registry<'a> {
 
     /// Publishes a new image, and has the node convert it.
     pub(crate) async fn converted(&self) -> Result<NewSandbox> {
-        let (tag, path) = (coppice_model::ids::id(), self.server.folder.path().join("layer.tar"));
-        write_layer(&path, &tag, 1, 0x0f)?;
-        let layers =
-            [self.base.clone(), self.add_blob("layer.v1.tar", std::fs::read(path)?).await?];
+        let path = self.server.folder.path().join("layer.tar");
+        write_layer(&path, &coppice_model::ids::id(), 1, 0x0f)?;
+        self.converted_with(std::fs::read(path)?).await
+    }
+
+    /// The same, with this tar as its own layer.
+    pub(crate) async fn converted_with(&self, layer: Vec<u8>) -> Result<NewSandbox> {
+        let tag = coppice_model::ids::id();
+        let layers = [self.base.clone(), self.add_blob("layer.v1.tar", layer).await?];
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let rootfs =
             json!({"type": "layers", "diff_ids": layers.each_ref().map(|it| &it["digest"])});

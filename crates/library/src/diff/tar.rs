@@ -11,8 +11,8 @@ use coppice_protocol::diff::{DELETED_RECORD, Difference, File, Side, XATTR_RECOR
 use coppice_protocol::paths::normalise;
 use tar::{Builder, EntryType, Header};
 
-use super::{BUFFER, Found};
 use super::content::{Disks, length};
+use super::{BUFFER, Found};
 
 /// `None` for a socket, which no tar can hold.
 fn kind(file: &File) -> Option<EntryType> {
@@ -62,19 +62,20 @@ pub(super) fn write(
             continue;
         }
         first.map(|it| it.or_insert(name.clone()));
-        // The library would tidy a short target, as from `a//b` to `a/b`.
-        if kind == EntryType::Symlink && header.set_link_name_literal(&file.target).is_err() {
-            tar.append_link(&mut header, name, OsStr::from_bytes(&file.target))?;
-        } else {
-            let (pieces, size) = (&file.content, length(&file.content));
-            let buffer = usize::try_from(size).unwrap_or(BUFFER).min(BUFFER);
-            header.set_size(size);
-            tar.append_data(
-                &mut header,
-                name,
-                BufReader::with_capacity(buffer, disks.content(Side::New, pieces)),
-            )?;
+        // The library's own way would tidy a target, as from `a//b` to `a/b`.
+        if header.set_link_name_literal(&file.target).is_err() {
+            let mut long = Header::new_gnu();
+            long.set_entry_type(EntryType::GNULongLink);
+            long.set_size(file.target.len() as u64);
+            tar.append_data(&mut long, "@LongLink", &file.target[..])?;
         }
+        let size = length(&file.content);
+        let (buffer, content) = (
+            usize::try_from(size).unwrap_or(BUFFER).min(BUFFER),
+            disks.content(Side::New, &file.content),
+        );
+        header.set_size(size);
+        tar.append_data(&mut header, name, BufReader::with_capacity(buffer, content))?;
     }
     tar.finish()
 }
