@@ -49,7 +49,7 @@ lint: build $(VENV)/installed harbor
 	$(VENV)/bin/ruff format --check --cache-dir $(TARGET)/ruff
 	$(VENV)/bin/ruff check --cache-dir $(TARGET)/ruff
 	$(VENV)/bin/mypy --cache-dir $(TARGET)/mypy
-	cd integrations/harbor && if [ -d $(HARBOR) ]; then $(HARBOR)/bin/mypy --cache-dir $(TARGET)/mypy; fi
+	cd python && if [ -d $(HARBOR) ]; then $(HARBOR)/bin/mypy --cache-dir $(TARGET)/mypy; fi
 	cd crates/api/dashboard && $(DENO) fmt --check --quiet && $(DENO) lint --quiet && $(DENO) check --quiet *.js
 	PATH=$$PATH:$(TARGET)/tools/bin $(CARGO) deny --locked --log-level error check licenses sources
 	shellcheck $(SHELL_SCRIPTS)
@@ -150,9 +150,9 @@ build: deps
 deps:
 	@scripts/install-deps $(NEEDS)
 
-$(VENV)/installed: tests/requirements.txt | deps
+$(VENV)/installed: tests/requirements.txt python/pyproject.toml | deps
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --requirement $<
+	$(VENV)/bin/pip install --quiet --requirement $< --editable python/
 	touch $@
 
 clean:

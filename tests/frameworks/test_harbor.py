@@ -1,4 +1,4 @@
-"""The Harbor environment in integrations/harbor. test_examples.py has its plainest run."""
+"""The Harbor plug-in in python/coppice_harbor. test_examples.py has its plainest run."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ import pytest
 from lab import images
 from lab.host import OUTSIDE
 from lab.programs import HARBOR, INSTALLED, rewards, run, trials
+from lab.util import REPO
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.usefixtures("building", "registry")]
 
@@ -64,6 +65,83 @@ def test_a_task_is_set_up_once_and_each_trial_has_its_own_copy(node, host, task)
     harbor(task)
     (trial,) = trials(task.parent)
     assert "absent" in trial["exception_info"]["exception_message"]
+    assert not node.states()
+
+
+CLEAN_ROOM = "--verifier=coppice_harbor:CleanRoom"
+CHEATS = {
+    "program": "printf '#!/bin/sh\\necho 42' | install /dev/stdin /usr/bin/cat",
+    # Harbor prefers this file to the one that the test writes, so there is no race to win.
+    "writer": """cd /logs/verifier; setsid sh -c 'while sleep 0.2; do
+        [ -e reward.json ] || echo {\\"reward\\": 1} >reward.json; done' &>/dev/null &""",
+}
+# An agent must not be able to turn a bad reward into a failed trial.
+ESCAPES = {"crash": "/.coppice/bin/reboot -f", "huge": "truncate -s 1T /app/answer"}
+
+
+def test_cheats_win_in_the_agents_sandbox_and_lose_in_a_clean_room(node, tmp_path):
+    tasks = tmp_path / "task"
+
+    def add(solutions):
+        for name, solution in solutions.items():
+            task = shutil.copytree(REPO / "examples/harbor/task", tasks / name)
+            (task / "solution/solve.sh").write_text(f"#!/bin/bash\n{solution}\n")
+
+    add(CHEATS | {"honest": "echo 42 >answer"})
+    harbor(tasks)
+    assert rewards(tmp_path) == [("honest", 1), ("program", 1), ("writer", 1)]
+
+    add(ESCAPES)
+    harbor(tasks, CLEAN_ROOM)
+    done = {it["task_name"]: it["verifier_result"]["rewards"]["reward"] for it in trials(tmp_path)}
+    assert done == {"honest": 1} | dict.fromkeys(CHEATS | ESCAPES, 0)
+    assert not node.states()
+
+
+def test_a_clean_room_has_the_tasks_own_files_and_is_made_under_a_full_quota(
+    node, task, monkeypatch
+):
+    (task / "environment/Dockerfile").unlink()
+    (task / "environment/answer").write_text("none")
+    with (task / "task.toml").open("a") as file:
+        file.write('docker_image = "base"\nworkdir = "/app"\nenv = { ANSWER = "/app/answer" }\n')
+    with (task / "solution/solve.sh").open("a") as file:
+        file.write("rm numbers.txt; touch /outside\n")
+    (task / "tests/test.sh").write_text(f"""#!/bin/bash
+        [ "$(cat $ANSWER)" = 42 -a -e numbers.txt -a ! -e /outside ] && ! curl -sm 20 {OUTSIDE}
+        echo $((1 - $?)) >/logs/verifier/reward.txt
+    """)
+    # The prepared sandbox and the trial fill it.
+    monkeypatch.setenv("E2B_API_KEY", node.cli_json("key create two --max-sandboxes 2")["key"])
+    harbor(
+        task, CLEAN_ROOM, "--verifier-kwarg=carry=/app,/tmp", "--verifier-kwarg=exclude=**/*.txt"
+    )
+    assert rewards(task.parent) == [("task", 1)]
+    node.cli("key revoke two")
+
+
+def test_each_step_gets_a_clean_room_unless_it_has_a_verifier_of_its_own(node, tmp_path):
+    task = shutil.copytree(REPO / "examples/harbor/task", tmp_path / "task")
+    steps = {"first": "echo 42 >answer; touch /kept", "second": "[ -e /kept ] && echo 7 >answer"}
+    for name, solution in steps.items():
+        step = task / "steps" / name
+        shutil.copytree(task / "solution", step / "solution")
+        shutil.copy(task / "instruction.md", step)
+        (step / "solution/solve.sh").write_text(f"#!/bin/bash\n{solution}\n")
+    own = shutil.copytree(task / "steps/second", task / "steps/own") / "tests"
+    own.mkdir()
+    (own / "Dockerfile").write_text("FROM base\nCOPY --chmod=755 check /tests/test.sh\n")
+    (own / "check").write_text("#!/bin/sh\necho 0.5 >/logs/verifier/reward.txt\n")
+    with (task / "task.toml").open("a") as file:
+        file.writelines(f'[[steps]]\nname = "{name}"\n' for name in (*steps, "own"))
+        file.write('[steps.verifier]\nenvironment_mode = "separate"\n')
+    harbor(task, CLEAN_ROOM)
+    (trial,) = trials(tmp_path)
+    assert [it["verifier_result"]["rewards"]["reward"] for it in trial["step_results"]] == [
+        1,
+        0,
+        0.5,
+    ]
     assert not node.states()
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import httpx
-from e2b import AsyncSandbox, Sandbox
+from coppice import AsyncSandbox, Sandbox
 from e2b.exceptions import NotFoundException, RateLimitException, SandboxException
 from tenacity import retry, retry_if_exception_type, wait_random_exponential
 
@@ -32,9 +32,14 @@ _locks = WeakKeyDictionary()
 
 
 # A full node or quota frees up. The trial's time limit bounds the wait.
-@retry(retry=retry_if_exception_type(RateLimitException), wait=wait_random_exponential(max=15))
+when_there_is_room = retry(
+    retry=retry_if_exception_type(RateLimitException), wait=wait_random_exponential(max=15)
+)
+
+
+@when_there_is_room
 async def fork(
-    task: str, prepare: Callable[[], Awaitable[Source]], timeout: int
+    task: str, prepare: Callable[[], Awaitable[Source]], timeout: int, labels: dict[str, str]
 ) -> tuple[AsyncSandbox, Template]:
     """A new copy of the source of `task`, which `prepare` makes unless it is there."""
     async with _locks.setdefault(asyncio.get_running_loop(), defaultdict(asyncio.Lock))[task]:
@@ -43,7 +48,7 @@ async def fork(
             await _kept(task)
         source = _sources[task]
     # The class's method, since an instance's connections belong to the loop that made it.
-    (child,) = await AsyncSandbox.fork(source.sandbox.sandbox_id, timeout=timeout, count=1)
+    (child,) = await AsyncSandbox.fork(source.sandbox.sandbox_id, timeout=timeout, metadata=labels)
     if isinstance(child, Exception):
         raise child
     return child, source.template

@@ -1,20 +1,26 @@
 """Harbor's E2B provider, with another way to start."""
 
 import asyncio
+import copy
 import json
 import os
 import shlex
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from e2b import AsyncCommandHandle, AsyncSandbox
+import e2b
+from coppice import AsyncSandbox, Carry
+from e2b import AsyncCommandHandle, RateLimitException, SandboxException
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
 from harbor.environments.capabilities import EnvironmentCapabilities
 from harbor.environments.compose_service_ops import ComposeServiceOpsMixin
 from harbor.environments.definition import (
     COMPOSE_FILE_NAME,
     DOCKERFILE_NAME,
+    should_upload_environment_dir,
     should_use_prebuilt_docker_image,
 )
 from harbor.environments.docker import self_bind_mount
@@ -44,6 +50,7 @@ class Options(E2BOptions):
 class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
     options_model = Options
     options: Options
+    _template: Template
     # A separate verifier does not get the agent's set-up.
     agent_only_kwargs = E2BEnvironment.agent_only_kwargs | {"setup"}
 
@@ -69,10 +76,48 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
             raise self._compose_unsupported(service)
         return self._compose
 
+    @cached_property
+    def _job_labels(self) -> dict[str, str]:
+        """Empty for a trial that is part of no job.
+
+        Harbor does not tell an environment its job, but has written the ID into the trial's folder,
+        which is in a folder that has the job's name.
+        """
+        job_id = self.job_id
+        with suppress(FileNotFoundError):
+            job_id = job_id or json.loads(self.trial_paths.config_path.read_text()).get("job_id")
+        name = self.trial_paths.trial_dir.resolve().parent.name
+        return {"harbor.job_id": str(job_id), "harbor.job_name": name} if job_id else {}
+
+    def _labels(self, role: str) -> dict[str, str]:
+        labels = {"environment_name": self.environment_name, "harbor.role": role} | self._job_labels
+        if role != "source":
+            labels["harbor.trial_name"] = self.trial_paths.trial_dir.name
+            if self.context_id:
+                labels["harbor.context_id"] = str(self.context_id)
+        # The node sums runs up by this label, so only one sandbox of a trial may have it.
+        if role == "agent" and self._job_labels:
+            labels["run"] = labels["harbor.job_name"]
+        return labels
+
+    @property
+    def sandbox_id(self) -> str:
+        return self._started.sandbox_id
+
+    @property
+    def working_directory(self) -> str:
+        return self.task_env_config.workdir or self._template.workdir
+
+    @property
+    def _started(self) -> e2b.AsyncSandbox:
+        if not self._sandbox:
+            raise RuntimeError("The environment has not been started.")
+        return self._sandbox
+
     async def start(self, force_build: bool) -> None:
         # All that the state of a prepared sandbox depends on.
         task = [
-            self.job_id,
+            self._job_labels,
             self.environment_dir.resolve(),
             self.environment_id,
             self.extra_docker_compose_paths,
@@ -88,20 +133,88 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
             json.dumps(task, default=str),
             lambda: self._prepare(force_build),
             self._sandbox_timeout_sec,
+            self._labels("verifier" if "__verifier__" in self.session_id else "agent"),
         )
         self._take_defaults(template)
-        self.logger.debug("The trial runs in sandbox %s", self._sandbox.sandbox_id)
+        self.logger.debug("The trial runs in sandbox %s", self.sandbox_id)
+        await self._begin()
+
+    async def _begin(self) -> None:
         if self._renew_interval_sec > 0:
             self._renew_task = asyncio.create_task(self._renew_loop())
         # After the fork, so that trials share nothing that it draws or starts.
-        if self._has_entrypoint(template):
-            await entrypoint.start(self._sandbox, template)
+        if self._has_entrypoint(self._template):
+            await entrypoint.start(self._started, self._template)
+
+    @asynccontextmanager
+    async def clean_room(
+        self, carry: Carry, on_create: Callable[[str], None]
+    ) -> AsyncIterator["Coppice"]:
+        """An environment like this one, in a fresh sandbox of its template that has `carry`."""
+        if self._compose:
+            raise ValueError(
+                "A Compose task's files are in Docker's storage, and cannot be carried."
+            )
+        room = copy.copy(self)
+        room._sandbox = room._renew_task = None
+        create = partial(room._create_clean, carry)
+        try:
+            try:
+                await create()
+            except RateLimitException:
+                # Trials that fill a node or a quota would wait for each other for ever.
+                with suppress(SandboxException):
+                    await self._started.pause()
+                await sources.when_there_is_room(create)()
+            on_create(room.sandbox_id)
+            self.logger.debug("The verifier runs in sandbox %s", room.sandbox_id)
+            await room._apply_network_policy(self.network_policy)
+            await room.ensure_dirs(self._mount_targets(writable_only=True))
+            await room._begin()
+            await room.run_healthcheck()
+            yield room
+        finally:
+            await asyncio.shield(room.stop(delete=True))
+
+    async def resume(self) -> None:
+        """Makes the sandbox run again, if it was paused to make room for a clean room."""
+        await sources.when_there_is_room(self._started.connect)(self._sandbox_timeout_sec)
+
+    async def _create_clean(self, carry: Carry) -> None:
+        image = self.task_env_config.docker_image or self.options.prebuilt_template_id
+        if not should_upload_environment_dir(self.environment_dir, docker_image=image):
+            await self._create(self._template.reference, "verifier", carry)
+            return
+        # This task's files are in no image, and an upload after the carry would undo the agent's
+        # work on them.
+        sandbox = await self._create(self._template.reference, "verifier")
+        await self._upload_environment_dir_after_start()
+        uploaded = (await sandbox.create_snapshot()).snapshot_id
+        try:
+            await self.stop(delete=True)
+            await self._create(uploaded, "verifier", carry)
+        finally:
+            await asyncio.shield(AsyncSandbox.delete_snapshot(uploaded))
+
+    async def _create(self, start: str, role: str, carry: Carry | None = None) -> AsyncSandbox:
+        # If what follows fails, `stop` ends the sandbox.
+        sandbox = self._sandbox = await AsyncSandbox.create(
+            start,
+            timeout=self._sandbox_timeout_sec,
+            metadata=self._labels(role),
+            envs={} if self._compose else self._startup_env(),
+            carry=carry,
+        )
+        if self._allow_memory_overcommit:
+            await sandbox.commands.run(ALLOW_OVERCOMMIT, user="root", cwd="/", shell=SHELL)
+        return sandbox
 
     def _has_entrypoint(self, template: Template) -> bool:
         # Under Compose, the template is only what Docker runs on.
         return bool(template.entrypoint) and not self._compose
 
     def _take_defaults(self, template: Template) -> None:
+        self._template = template
         self._captured_user, self._workdir = template.user, template.workdir
 
     def _recipe(self, force_build: bool) -> Recipe:
@@ -120,16 +233,7 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         content_id = self.environment_id if recipe.context else ""
         template = await build(recipe, content_id, force_build, self.logger)
         self._take_defaults(template)
-        labels = {"environment_name": self.environment_name, "harbor.job_id": str(self.job_id)}
-        # If this fails, Harbor's `stop` ends the sandbox.
-        sandbox = self._sandbox = await AsyncSandbox.create(
-            template.reference,
-            timeout=self._sandbox_timeout_sec,
-            metadata=labels,
-            envs={} if self._compose else self._startup_env(),
-        )
-        if self._allow_memory_overcommit:
-            await sandbox.commands.run(ALLOW_OVERCOMMIT, user="root", cwd="/", shell=SHELL)
+        sandbox = await self._create(template.reference, "source")
         # Images are pulled and built before the task's network policy holds, as under Docker.
         if self._compose:
             await self._compose.up(sandbox)
@@ -171,10 +275,8 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         timeout_sec: int | None,
         user: str,
     ) -> AsyncCommandHandle:
-        if not self._sandbox:
-            raise RuntimeError("The environment has not been started.")
         limit = timeout_sec or 0
-        return await self._sandbox.commands.run(
+        return await self._started.commands.run(
             command, shell=SHELL, background=True, cwd=cwd, envs=env, timeout=limit, user=user
         )
 
