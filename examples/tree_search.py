@@ -3,23 +3,10 @@
 The puzzle is to get from 2 to 9. The state is a file, but processes and their memory roll back too.
 """
 
-import os
-
-import httpx
-from e2b import Sandbox
+from coppice import Sandbox
 
 MOVES = ["* 2", "+ 5"]
 GOAL = 9
-
-
-def roll_back(sandbox: Sandbox, snapshot_id: str) -> None:
-    """Coppice's own route. The sandbox keeps its ID and token, so the SDK's object stays good."""
-    httpx.post(
-        f"{os.environ['E2B_API_URL']}/sandboxes/{sandbox.sandbox_id}/rollback",
-        headers={"X-API-Key": os.environ["E2B_API_KEY"]},
-        json={"snapshotID": snapshot_id},
-        timeout=120,
-    ).raise_for_status()
 
 
 def search(sandbox: Sandbox) -> list[str] | None:
@@ -33,7 +20,7 @@ def search(sandbox: Sandbox) -> list[str] | None:
             sandbox.commands.run(f"echo $(($(<number) {move})) >number")
             if (rest := search(sandbox)) is not None:
                 return [move, *rest]
-            roll_back(sandbox, here)
+            sandbox.rollback(here)
         return None
     finally:
         Sandbox.delete_snapshot(here)
