@@ -37,7 +37,7 @@ for step in range(%d):
             lambda: os.mkdir(new), lambda: os.mkdir(new), lambda: write(new, "wb"),
             lambda: write(new, "wb"), lambda: write(old, "r+b"), lambda: write(old, "ab"),
             lambda: os.rename(old, new), lambda: os.unlink(old), lambda: os.mkfifo(new),
-            lambda: step %% 4 or shutil.rmtree(old), lambda: os.utime(old), os.sync,
+            lambda: step %% 4 or old in folders and shutil.rmtree(old), lambda: os.utime(old), os.sync,
             lambda: os.symlink("a//" * random.randrange(1, 60), new),
             lambda: os.chmod(old, random.randrange(0o7777)), lambda: os.lchown(old, step, 70000),
             lambda: os.setxattr(old, "user.k", b"\\n" * random.choice([1, 900])),
@@ -139,8 +139,8 @@ os.pwrite(os.open("/dev/vda", os.O_WRONLY | os.O_SYNC), b"forged", block * 4096)
     hidden = ["/work/raw", "/tests/check", "/usr/bin/find", "/usr/bin/sync"]
     assert changes(node, sandbox.sandbox_id) == dict.fromkeys(hidden, "modified")
 
-    root(sandbox, "dd if=/dev/zero of=/dev/vda bs=4K count=1 oflag=direct; fsfreeze -f /")
-    root(sandbox, "dd if=/dev/zero of=/dev/vda bs=4K count=1 oflag=direct")
+    # Frozen, so that the kernel does not write its superblock again.
+    root(sandbox, "/.coppice/bin/fsfreeze --freeze / && dd if=/dev/zero of=/dev/vda count=8 conv=fsync")
     path = f"/sandboxes/{sandbox.sandbox_id}/changes"
     assert "its superblock is damaged" in node.error(409, "GET", path)
 
