@@ -1,6 +1,8 @@
 # One image for nodes, gateways and the client. From the repository's root:
 #   docker build --file deploy/Dockerfile --tag coppice:0.1.0 .
 FROM rust:1.95-bookworm AS build
+# The build fetches the dashboard's terminal with npm.
+COPY --from=node:22-bookworm-slim /usr/local /usr/local
 WORKDIR /src
 COPY . .
 RUN cargo build --locked --release --package coppice

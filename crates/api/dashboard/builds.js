@@ -1,7 +1,9 @@
 // The builds of the last hour, and the log of one.
 
-import { call } from "./api.js";
-import { age, byId, make, table } from "./dom.js";
+import { poll } from "./api.js";
+import { byId, keyed, link, make, table } from "./dom.js";
+import { age } from "./format.js";
+import { href, place } from "./place.js";
 
 /**
  * @typedef {{owner: string, name: string, templateID: string, buildID: string, status: string,
@@ -10,31 +12,38 @@ import { age, byId, make, table } from "./dom.js";
 
 const MOST_BUILDS = 500;
 
-/** @type {{build: Build, lines: number} | undefined} */
-let followed;
+/** The build whose log is on screen, and how many of its lines are. */
+let followed = { id: "", lines: 0 };
 
 /** @param {Build} build */
-function chooser(build) {
-  const button = make(
-    "button",
-    build.buildID === followed?.build.buildID ? "chosen" : "",
-    build.name,
-  );
-  button.dataset.id = build.buildID;
-  button.onclick = () => {
-    followed = { build, lines: 0 };
+function chooser({ buildID, name }) {
+  const element = link(href({ build: buildID }), "", name);
+  element.ariaCurrent = buildID === place().build ? "true" : null;
+  return keyed(buildID, element);
+}
+
+/** @param {Build} build */
+async function showLog({ templateID, buildID, owner }) {
+  if (followed.id !== buildID) {
+    followed = { id: buildID, lines: 0 };
     byId("build-log").replaceChildren();
-    dispatchEvent(new Event("stale"));
-  };
-  return button;
+  }
+  const path = `/templates/${templateID}/builds/${buildID}/status?logsOffset=${followed.lines}`;
+  /** @type {{logs: string[]}} */
+  const { logs } = await poll(path, { owner });
+  followed.lines += logs.length;
+  if (logs.length) byId("build-log").append(`${logs.join("\n")}\n`);
 }
 
 /** @param {string[]} nodes */
 export async function showBuilds(nodes) {
   // A node that does not answer hides only its own.
   const answers = await Promise.allSettled(
-    nodes.map((node) => call("GET", "/node/builds", { node })),
+    nodes.map((node) => poll("/node/builds", { node, owner: "" })),
   );
+  if (answers[0]?.status === "rejected" && answers.every((it) => it.status === "rejected")) {
+    throw answers[0].reason;
+  }
   /** @type {Build[]} */
   const builds = answers.flatMap((it) => it.status === "fulfilled" ? it.value : []);
   builds.sort((a, b) => Date.parse(b.createdAt) - Date.parse(a.createdAt));
@@ -49,13 +58,6 @@ export async function showBuilds(nodes) {
     ]),
   );
 
-  const asked = followed;
-  if (!asked) return;
-  const { templateID, buildID, owner } = asked.build;
-  const path = `/templates/${templateID}/builds/${buildID}/status?logsOffset=${asked.lines}`;
-  /** @type {{logs: string[]}} */
-  const { logs } = await call("GET", path, { owner });
-  if (asked !== followed || logs.length === 0) return;
-  asked.lines += logs.length;
-  byId("build-log").append(`${logs.join("\n")}\n`);
+  const chosen = builds.find((it) => it.buildID === place().build);
+  if (chosen) await showLog(chosen);
 }

@@ -1,100 +1,133 @@
-// The chosen sandbox: its facts, its commands, and what can be done to it.
+// The chosen sandbox: what went wrong, its facts, its family and its commands.
 
-import { call, Refusal } from "./api.js";
-import { age, byId, complain, field, fill, make, size, table } from "./dom.js";
-import { chosen, labels } from "./sandboxes.js";
-import { closeTerminal, openTerminal } from "./terminal.js";
+import { poll, sandboxPath, tolerate } from "./api.js";
+import { closeChanges } from "./changes.js";
+import { commandList } from "./commands.js";
+import { all, byId, fill, keyed, link, make } from "./dom.js";
+import { familyTree } from "./family.js";
+import { labelTexts } from "./filter.js";
+import { findings, lifeMs } from "./findings.js";
+import { duration, moment, size, stateName } from "./format.js";
+import { live, withState } from "./live.js";
+import { go, href, place } from "./place.js";
+import { closeTerminal } from "./terminal.js";
+
+/** @import { LogEntry, Report, Turn } from "./types.js" */
+/** @typedef {{state: string, endAt: string, cpuCount: number, memoryMB: number}} Info */
+
+/** A record may take many MiB, and little but its reward changes after its end. */
+const ENDED_REFRESH_MS = 10_000;
 
 /**
- * @typedef {{command: string, user: string, startedAt: string, durationMs: number | null,
- *   exitCode: number | null}} Command
+ * `info` is there while it lives and its node answers.
+ * @type {{id?: string, record?: Report, info?: Info, turns: Turn[], warnings?: LogEntry[],
+ *   loadedAt: number}}
  */
+export let chosen = { turns: [], loadedAt: 0 };
 
-const MOST_COMMANDS = 200;
-
-/** @type {import("./sandboxes.js").SandboxOverview | undefined} */
-let shown;
+/** Opens, empties or closes the panel as soon as the address names another sandbox. */
+export function followChoice() {
+  const [before, { id }] = [chosen.id, place()];
+  if (id === before) return;
+  chosen = { id, turns: [], loadedAt: 0 };
+  closeTerminal();
+  closeChanges();
+  const hadFocus = byId("detail").contains(document.activeElement);
+  for (const part of all("#findings, #facts, #family, #commands")) part.replaceChildren();
+  byId("actions").hidden = byId("all-changes").hidden = true;
+  byId("chosen").textContent = id ?? "";
+  byId("detail").hidden = !id;
+  if (id) byId("chosen").focus();
+  else if (hadFocus) {
+    (all("#rows a").find((it) => it.dataset.key === before) ?? byId("filter")).focus();
+  }
+}
 
 /**
- * Acts on the sandbox on screen, which may be behind the one that was just chosen.
- * @param {string} method
- * @param {string} rest
+ * @param {Report} record
+ * @param {Info | undefined} info
+ * @param {Turn[]} turns
  */
-function ask(method, rest) {
-  return call(method, `/sandboxes/${shown?.sandboxID}${rest}`, { owner: shown?.owner });
+function facts(record, info, turns) {
+  const { state } = withState(record);
+  const { parentSandboxID: parent, parentTurn, endedAt, stalledMs } = record;
+  const machine = info ? `, ${info.cpuCount} vCPU, ${size(info.memoryMB)}` : "";
+  const expiry = turns.at(-1)?.expiresAt;
+  const hint = "None. The metadata coppice.turns=on keeps the state after each command.";
+  /** @type {Record<string, unknown>} */
+  const values = {
+    State: [
+      make("span", state, stateName(state)),
+      endedAt ? ` after ${duration(lifeMs(record))}` : "",
+    ],
+    Reward: record.reward !== null && String(record.reward),
+    Started: moment(record.startedAt),
+    "Time left": info?.state === "running" && duration(Date.parse(info.endAt) - Date.now()),
+    Stalled: stalledMs > 0 && duration(stalledMs),
+    Template: (record.alias ?? record.templateID) + machine,
+    Key: place().owner,
+    Node: live.get(record.sandboxID)?.nodeID,
+    "Forked from": parent &&
+      [link(href({ id: parent }), "", parent), parentTurn ? `at turn ${parentTurn}` : ""],
+    Labels: labelTexts(record.metadata).flatMap((
+      q,
+    ) => [link(href({ view: "episodes", q }), "", q), " "]),
+    Turns: turns.length
+      ? `${turns.length} kept${expiry ? ` until ${moment(expiry)}` : ""}`
+      : !("coppice.turns" in record.metadata) && hint,
+  };
+  return Object.entries(values).flatMap(([name, value]) => {
+    const parts = /** @type {(Node | string)[]} */ (value ? [value].flat() : []);
+    if (parts.length === 0) return [];
+    return [keyed(name, make("dt", "", name)), keyed(name, make("dd", "", ...parts))];
+  });
+}
+
+/** @param {string} id */
+async function load(id) {
+  const path = sandboxPath(id);
+  /** @type {Report | undefined} */
+  const record = await poll(`${path}/record`).catch(tolerate(404));
+  // A gateway would hold the request for a node that is away, in the hope that it comes back.
+  const canAsk = record && !record.endReason && live.get(id)?.state !== "away";
+  const [info, turns, log] = await Promise.all([
+    canAsk ? poll(path).catch(tolerate(404, 502, 503)) : undefined,
+    record?.metadata["coppice.turns"] ? poll(`${path}/turns`) : [],
+    record && poll(`${path}/logs?level=warn&direction=backward`),
+  ]);
+  return { id, record, info, turns, warnings: log?.logEntries.reverse(), loadedAt: Date.now() };
 }
 
 export async function showDetail() {
-  if (chosen?.sandboxID !== shown?.sandboxID) {
-    closeTerminal();
-    fill(byId("commands"), []);
+  const { id } = chosen;
+  if (!id) return;
+  if (!chosen.record?.endReason || Date.now() - chosen.loadedAt > ENDED_REFRESH_MS) {
+    const loaded = await load(id);
+    if (chosen.id !== id) return;
+    // Thousands of commands take longer to draw than to compare.
+    const [before, after] = [chosen, loaded].map((it) =>
+      JSON.stringify([it.record?.commands, it.turns])
+    );
+    const { record, turns } = chosen = loaded;
+    if (before !== after) fill(byId("commands"), record ? commandList(record, turns) : []);
   }
-  const sandbox = shown = chosen;
-  byId("detail").hidden = !sandbox;
-  if (!sandbox) return;
-  const { state } = sandbox;
-  byId("chosen").textContent = sandbox.sandboxID;
-  for (const id of ["pause", "fork", "open-terminal"]) {
-    byId(id).hidden = state === "paused" || state === "ended";
+  const { record, info, turns, warnings = [] } = chosen;
+  const hadFocus = byId("actions").contains(document.activeElement);
+  byId("actions").hidden = !record || Boolean(record.endReason);
+  if (hadFocus && byId("actions").hidden) byId("chosen").focus();
+  byId("pause").textContent = info?.state === "paused" ? "Resume" : "Pause";
+  byId("fork").hidden = byId("open-terminal").hidden = info?.state !== "running";
+  byId("all-changes").hidden = !info && turns.length === 0;
+  if (!record) {
+    const text = "This key has no record of that sandbox. It may have expired.";
+    return fill(byId("findings"), [make("li", "error", text)]);
   }
-  byId("resume").hidden = state !== "paused";
-  byId("kill").hidden = state === "ended";
-
-  const record = await ask("GET", "/record").catch((error) => {
-    if (error instanceof Refusal && error.status === 404) return { commands: [] };
-    throw error;
-  });
-  const facts = Object.entries({
-    State: [state, record.endReason, record.endDetail].filter(Boolean).join(": "),
-    Template: `${sandbox.template}, ${size(sandbox.memoryMB)}`,
-    Key: sandbox.owner,
-    Node: sandbox.nodeID,
-    "Forked from": sandbox.parentSandboxID,
-    Metadata: labels(sandbox),
-    "Out of memory": record.oomKills && `${record.oomKills} processes were killed`,
-    Refused: Object.keys(record.refused ?? {}).slice(0, 20).join(", "),
-  });
-  fill(
-    byId("facts"),
-    facts.flatMap(([name, value]) => value ? [make("dt", "", name), make("dd", "", value)] : []),
-  );
-  /** @type {Command[]} */
-  const commands = record.commands.slice(-MOST_COMMANDS).reverse();
-  table(
-    "commands",
-    ["Command", "User", "Age", "Took", "Exit"],
-    commands.map((it) => [
-      make("code", "", it.command),
-      it.user,
-      age(it.startedAt),
-      it.durationMs === null ? "" : `${it.durationMs}\u00a0ms`,
-      make("span", it.exitCode ? "error" : "", String(it.exitCode ?? "")),
-    ]),
-  );
+  fill(byId("findings"), findings(record, warnings, !record.endReason && !info && live.has(id)));
+  fill(byId("facts"), facts(record, info, turns));
+  fill(byId("family"), await familyTree(record));
 }
 
-/** @type {Record<string, () => Promise<unknown>>} */
-const ACTIONS = {
-  pause: () => ask("POST", "/pause"),
-  resume: () => ask("POST", "/connect"),
-  fork: async () => {
-    const [{ error }] = await ask("POST", "/fork");
-    if (error) throw new Error(error.message);
-  },
-  kill: async () =>
-    confirm(`Kill ${shown?.sandboxID}? Its state is lost.`) && await ask("DELETE", ""),
-  "open-terminal": async () => {
-    const { sandboxID, envdAccessToken } = await ask("GET", "");
-    if (sandboxID === shown?.sandboxID) openTerminal(sandboxID, envdAccessToken);
-  },
+byId("close").onclick = () => go({ id: "" });
+byId("detail").onkeydown = ({ key, target }) => {
+  if (key === "Escape" && !byId("terminal").contains(/** @type {Node} */ (target))) go({ id: "" });
 };
-
-for (const [id, act] of Object.entries(ACTIONS)) {
-  byId(id).onclick = async () => {
-    field(id).disabled = true;
-    complain(null);
-    await act().catch(complain);
-    field(id).disabled = false;
-    dispatchEvent(new Event("stale"));
-  };
-}

@@ -1,5 +1,10 @@
 // Makes elements. Text only ever becomes text nodes, so nothing that a user wrote can be markup.
 
+import { refreshSoon } from "./place.js";
+
+/** These hold what the user did, so a refresh leaves them alone. */
+const USERS_ATTRIBUTES = ["open", "aria-disabled"];
+
 /** @param {string} id */
 export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
@@ -8,6 +13,11 @@ export function byId(id) {
 /** @param {string} id */
 export function field(id) {
   return /** @type {HTMLInputElement} */ (byId(id));
+}
+
+/** @param {string} selector */
+export function all(selector) {
+  return /** @type {HTMLElement[]} */ ([...document.querySelectorAll(selector)]);
 }
 
 /**
@@ -23,14 +33,80 @@ export function make(tag, className, ...children) {
 }
 
 /**
- * Leaves an element alone if it would not change, so that a selection or the focus stays.
+ * @param {string} href
+ * @param {string} className
+ * @param {(Node | string)[]} children
+ */
+export function link(href, className, ...children) {
+  return Object.assign(make("a", className, ...children), { href });
+}
+
+/**
+ * Gives an element an identity among its siblings, which `fill` follows when they move.
+ * @param {string} key
+ * @param {HTMLElement} element
+ */
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
+
+/**
+ * Changes the children in place until they look like `children`, so that the focus, a selection
+ * and a click under way all survive a refresh. Handlers are not copied: put them on `element`.
  * @param {HTMLElement} element
  * @param {Node[]} children
  */
 export function fill(element, children) {
-  const isSame = children.length === element.childNodes.length &&
-    children.every((child, index) => child.isEqualNode(element.childNodes[index]));
-  if (!isSame) element.replaceChildren(...children);
+  const focused = document.activeElement;
+  patchChildren(element, children);
+  // Moving an element takes its focus away.
+  if (focused instanceof HTMLElement && focused !== document.activeElement) {
+    focused.focus({ preventScroll: true });
+  }
+}
+
+/**
+ * @param {Node} parent
+ * @param {Node[]} children
+ */
+function patchChildren(parent, children) {
+  /** @type {(node: Node, index: number) => string} */
+  const identity = (node, index) =>
+    `${node.nodeName} ${node instanceof HTMLElement && node.dataset.key || `#${index}`}`;
+  const old = new Map([...parent.childNodes].map((node, index) => [identity(node, index), node]));
+  const wanted = children.map((child, index) => {
+    const kept = old.get(identity(child, index));
+    old.delete(identity(child, index));
+    if (kept && !kept.isEqualNode(child)) patch(kept, child);
+    return kept ?? child;
+  });
+  old.forEach((node) => node.remove());
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+/**
+ * @param {Node} node
+ * @param {Node} model
+ */
+function patch(node, model) {
+  if (!(node instanceof HTMLElement && model instanceof HTMLElement)) {
+    node.nodeValue = model.nodeValue;
+    return;
+  }
+  for (const name of new Set([...node.getAttributeNames(), ...model.getAttributeNames()])) {
+    const value = model.getAttribute(name);
+    if (USERS_ATTRIBUTES.includes(name) || value === node.getAttribute(name)) continue;
+    if (value === null) node.removeAttribute(name);
+    // The content security policy forbids setting this one as an attribute.
+    else if (name === "style") node.style.cssText = value;
+    else node.setAttribute(name, value);
+  }
+  patchChildren(node, [...model.childNodes]);
 }
 
 /**
@@ -40,7 +116,11 @@ export function fill(element, children) {
  */
 export function table(id, heads, rows) {
   /** @type {(tag: string, cells: (Node | string)[]) => Node} */
-  const row = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
+  const row = (tag, cells) => {
+    const element = make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
+    const key = cells[0] instanceof HTMLElement && cells[0].dataset.key;
+    return key ? keyed(key, element) : element;
+  };
   fill(byId(id), [row("th", heads), ...rows.map((cells) => row("td", cells))]);
 }
 
@@ -58,22 +138,30 @@ export function bar(dark, light) {
   return make("div", "bar", ...parts);
 }
 
-/** @param {string} time */
-export function age(time) {
-  const seconds = Math.max(0, (Date.now() - Date.parse(time)) / 1000);
-  /** @type {[number, string][]} */
-  const units = [[86400, "d"], [3600, "h"], [60, "m"]];
-  const [size, unit] = units.find(([size]) => seconds >= size) ?? [1, "s"];
-  return `${Math.floor(seconds / size)}${unit}`;
-}
-
-/** @param {number} mib */
-export function size(mib) {
-  return mib < 1024 ? `${mib} MiB` : `${(mib / 1024).toFixed(1)} GiB`;
-}
-
-/** @param {unknown} problem Nothing clears it. */
+/** @param {unknown} problem Null clears it. */
 export function complain(problem) {
   byId("problem").hidden = !problem;
   byId("problem").textContent = problem instanceof Error ? problem.message : String(problem ?? "");
+}
+
+/**
+ * Does a button's work, once at a time. `disabled` would take the focus from the button.
+ * @param {HTMLElement} button
+ * @param {() => Promise<unknown>} work
+ */
+export async function press(button, work) {
+  if (button.ariaDisabled) return;
+  button.ariaDisabled = "true";
+  complain(null);
+  await work().catch(complain);
+  button.ariaDisabled = null;
+  refreshSoon();
+}
+
+/**
+ * @param {string} id
+ * @param {() => Promise<unknown>} work
+ */
+export function onPress(id, work) {
+  byId(id).onclick = () => press(byId(id), work);
 }

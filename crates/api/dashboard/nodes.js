@@ -1,7 +1,8 @@
 // A card for each node: its state, and allocated against used memory.
 
-import { call, Refusal } from "./api.js";
-import { bar, byId, fill, make, size } from "./dom.js";
+import { poll, tolerate } from "./api.js";
+import { bar, byId, fill, make } from "./dom.js";
+import { size } from "./format.js";
 
 /**
  * @typedef {{totalMiB: number, availableMiB: number, allocatedMiB: number, pressure: string,
@@ -9,26 +10,22 @@ import { bar, byId, fill, make, size } from "./dom.js";
  * @typedef {{nodeID: string, state: string, version: string, engine: string, memory: Memory}} Member
  */
 
-/**
- * Learnt from the first answer. Only the node's own key may see nodes.
- * @type {"cluster" | "single" | "hidden"}
- */
-let kind = "cluster";
+/** The name of the operator's key. */
+export const OPERATOR = "default";
 
-/** @returns {Promise<Member[]>} */
-async function members() {
-  if (kind === "hidden") return [];
-  if (kind === "single") {
-    const [info, memory] = await Promise.all([call("GET", "/node"), call("GET", "/node/memory")]);
-    return [{ ...info, nodeID: "", state: "ready", memory }];
-  }
-  try {
-    return await call("GET", "/nodes");
-  } catch (error) {
-    if (!(error instanceof Refusal) || ![403, 404].includes(error.status)) throw error;
-    kind = error.status === 404 ? "single" : "hidden";
-    return members();
-  }
+/**
+ * Only the operator's key may see nodes. For any other this is undefined after the first answer.
+ * @type {Member[] | undefined}
+ */
+let members = [];
+
+export function isOperator() {
+  return members !== undefined;
+}
+
+/** @param {string | undefined} node */
+export function isAway(node) {
+  return members?.some((it) => it.nodeID === node && it.state === "away");
 }
 
 /** @param {Member} member */
@@ -50,7 +47,7 @@ function card({ nodeID, state, version, engine, memory }) {
     make(
       "p",
       "",
-      make("b", "", nodeID || "This node"),
+      make("b", "", nodeID),
       " ",
       make("span", state, state),
       make("span", "dim", ` · ${facts.join(" · ")}`),
@@ -62,7 +59,7 @@ function card({ nodeID, state, version, engine, memory }) {
 
 /** Returns the nodes that answer. The empty name stands for whichever gets the request. */
 export async function showNodes() {
-  const all = await members();
-  fill(byId("nodes"), all.map(card));
-  return kind === "hidden" ? [""] : all.filter((it) => it.state !== "away").map((it) => it.nodeID);
+  if (members) members = await poll("/nodes", { owner: "" }).catch(tolerate(403));
+  fill(byId("nodes"), members?.map(card) ?? []);
+  return members?.filter((it) => it.state !== "away").map((it) => it.nodeID) ?? [""];
 }

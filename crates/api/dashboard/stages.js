@@ -1,7 +1,8 @@
 // Latency by stage, of one node.
 
-import { call } from "./api.js";
+import { poll } from "./api.js";
 import { bar, byId, field, fill, table } from "./dom.js";
+import { go, place } from "./place.js";
 
 /**
  * @typedef {{operation: string, stage: string, count: number,
@@ -11,12 +12,12 @@ import { bar, byId, field, fill, table } from "./dom.js";
 /** @param {string[]} nodes */
 export async function showStages(nodes) {
   const select = field("latency-node");
-  const wanted = select.value;
+  const wanted = place().node ?? "";
   select.hidden = nodes.length < 2;
   fill(select, nodes.map((node) => new Option(node)));
   select.value = nodes.includes(wanted) ? wanted : nodes[0];
   /** @type {Stage[]} */
-  const all = await call("GET", "/node/stages", { node: select.value });
+  const all = await poll("/node/stages", { node: select.value, owner: "" });
   const rows = [...Map.groupBy(all, (it) => it.operation).values()].flatMap((stages) => {
     const longest = Math.max(...stages.map((it) => it.ms.p99));
     return stages.map(({ operation, stage, count, ms }, index) => [
@@ -30,4 +31,4 @@ export async function showStages(nodes) {
   table("stages", ["Operation", "Stage", "Count", "p50", "p95", "p99", ""], rows);
 }
 
-byId("latency-node").onchange = () => dispatchEvent(new Event("stale"));
+byId("latency-node").onchange = () => go({ node: field("latency-node").value });

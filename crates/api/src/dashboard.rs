@@ -26,16 +26,43 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "index.html",
     "style.css",
+    "actions.js",
     "api.js",
     "builds.js",
+    "changes.js",
+    "commands.js",
+    "controls.js",
     "detail.js",
     "dom.js",
+    "emulator.js",
+    "episodes.js",
+    "family.js",
+    "filter.js",
+    "findings.js",
+    "format.js",
+    "freshness.js",
+    "live.js",
     "main.js",
     "nodes.js",
-    "sandboxes.js",
-    "screen.js",
+    "place.js",
+    "rows.js",
+    "runs.js",
+    "shell.js",
     "stages.js",
     "terminal.js"
+];
+
+macro_rules! from_npm {
+    ($path:literal) => {
+        include_str!(concat!(env!("OUT_DIR"), "/node_modules/", $path))
+    };
+}
+
+/// `build.rs` fetches these.
+const DEPENDENCIES: &[(&str, &str)] = &[
+    ("xterm.css", from_npm!("@xterm/xterm/css/xterm.css")),
+    ("xterm.mjs", from_npm!("@xterm/xterm/lib/xterm.mjs")),
+    ("addon-fit.mjs", from_npm!("@xterm/addon-fit/lib/addon-fit.mjs")),
 ];
 
 pub(crate) async fn page() -> Result<Response> {
@@ -44,7 +71,8 @@ pub(crate) async fn page() -> Result<Response> {
 
 pub(crate) async fn file(Id(name): Id) -> Result<Response> {
     let missing = || ApiError::new(StatusCode::NOT_FOUND, "the dashboard has no such file");
-    let &(name, text) = FILES.iter().find(|(known, _)| *known == name).ok_or_else(missing)?;
+    let mut all = FILES.iter().chain(DEPENDENCIES);
+    let &(name, text) = all.find(|(known, _)| *known == name).ok_or_else(missing)?;
     let kind = match name.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
