@@ -142,7 +142,7 @@ os.pwrite(os.open("/dev/vda", os.O_WRONLY | os.O_SYNC), b"forged", block * 4096)
     # Frozen, so that the kernel does not write its superblock again.
     root(sandbox, "/.coppice/bin/fsfreeze --freeze / && dd if=/dev/zero of=/dev/vda count=8 conv=fsync")
     path = f"/sandboxes/{sandbox.sandbox_id}/changes"
-    assert "its superblock is damaged" in node.error(409, "GET", path)
+    assert "its superblock is damaged" in node.error(422, "GET", path)
 
 
 @pytest.mark.long("it waits for the guest's kernel to write its files out")
@@ -218,7 +218,7 @@ def test_a_carry_that_cannot_be_kept_is_refused(node):
         create(api_key=other, metadata={"coppice.carry": f"{name}:/home"})
     node.cli("key revoke stranger")
     root(policy, "truncate -s 1T /huge")
-    assert "larger than its disk" in refusal(409, **{"coppice.carry": f"{name}:/huge"})
+    assert "larger than its disk" in refusal(422, **{"coppice.carry": f"{name}:/huge"})
     assert list(node.states()) == [name]
 
 

@@ -4,6 +4,7 @@ import json
 import time
 
 import pytest
+from e2b import TimeoutException
 
 from lab.guest import connect, create, detach, fork, mark, marks, sh
 from lab.util import until
@@ -81,6 +82,9 @@ def test_a_turn_that_cannot_be_captured_does_not_stop_the_episode(node):
         made = mark(sandbox)
         assert turns(node, sandbox) == []
     assert (marks(sandbox), turns(node, sandbox)) == (made, [2])
+    with pytest.raises(TimeoutException):
+        sh(sandbox, "sleep 100", timeout=2)
+    until("the turn of a command that timed out", lambda: turns(node, sandbox) == [2, 3])
     assert "turn 1 was not captured" in node.cli(f"logs {sandbox.sandbox_id}")
     node.cli(f"turns {sandbox.sandbox_id} --rm")
     assert "coppice.turns=on" in node.try_cli(f"fork {plain.sandbox_id} --turn 1").err

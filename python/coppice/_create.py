@@ -118,7 +118,6 @@ def carry_errors(options: CreateOptions) -> Iterator[None]:
     try:
         yield
     except SandboxException as error:
-        # A 409 of a subclass is about the new sandbox's own guest, which has run nothing yet.
-        if options.get("carry") and type(error) is SandboxException and error.status_code == 409:
-            raise CarryException(*error.args, status_code=409) from None
+        if error.status_code == 422:
+            raise CarryException(*error.args, status_code=422) from None
         raise

@@ -71,6 +71,7 @@ impl From<Error> for ApiError {
             | Error::Misfit { .. } => StatusCode::CONFLICT,
             Error::Limited(_) | Error::Full => StatusCode::TOO_MANY_REQUESTS,
             Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
+            Error::BadFiles(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unavailable(_) | Error::Elsewhere(_) => StatusCode::SERVICE_UNAVAILABLE,
             // The request chose that server, so its failure is not the node's.

@@ -1,7 +1,10 @@
 //! What 100 changed files cost to list and to carry, in an image of 100,000.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use coppice_model::labels::CARRY;
+use coppice_protocol::api::Sandbox;
 use coppice_protocol::records::ChangesQuery;
 
 use crate::Run;
@@ -10,6 +13,8 @@ use crate::report::{Stages, columns};
 use crate::storage::Registry;
 use crate::subject::labelled;
 
+/// Longer than a helper VM waits for more work.
+const UNTIL_NO_HELPER: Duration = Duration::from_secs(21);
 /// Each of 100 packages has one file changed in place, which leaves no trace in any folder.
 const CHANGE: &str = "for n in {0..99}; do echo $n >>/opt/task/$n/$((n % 40))/$((n % 25)); done";
 
@@ -39,42 +44,43 @@ impl Run<'_> {
             self.make_demand(&new, DEMAND).await?;
         }
         let (mut rows, mut stages) = (Vec::new(), Stages::default());
+        let list = async |id: &str| {
+            let found = self.coppice.client.changes(id, &ChangesQuery::default()).await?;
+            ensure!(found.iter().filter(|it| it.path.starts_with("/opt/task")).count() == 100);
+            Ok(())
+        };
+        let mut previous = None::<Sandbox>;
         // The first round warms the host's cache, and is not counted.
-        for _ in 0..=self.options.rounds.min(6) {
+        for _ in 0..=self.options.rounds.min(5) {
             let mut others = Stages::default();
+            tokio::time::sleep(UNTIL_NO_HELPER).await;
             self.served.await_pools().await?;
             let (create, policy) =
                 self.staged(&mut others, self.coppice.create_as(new.clone())).await?;
-            let (command, ()) = crate::timed(self.coppice.run(&policy, "true")).await?;
             self.coppice.run(&policy, CHANGE).await?;
-            let list = async {
-                Ok(self
-                    .coppice
-                    .client
-                    .changes(&policy.sandbox_id, &ChangesQuery::default())
-                    .await?)
-            };
             self.served.await_pools().await?;
-            let (listing, found) = self.staged(&mut stages, list).await?;
-            ensure!(found.iter().filter(|it| it.path.starts_with("/opt/task")).count() == 100);
+            let (first, ()) = self.staged(&mut stages, list(&policy.sandbox_id)).await?;
+            // Another sandbox, with other content and its own files to write out.
+            let other = previous.replace(policy.clone()).unwrap_or(policy.clone());
+            self.coppice.run(&other, CHANGE).await?;
+            let (next, ()) = self.staged(&mut others, list(&other.sandbox_id)).await?;
             let grader = labelled(new.clone(), CARRY, &format!("{}:/opt/task", policy.sandbox_id));
-            self.served.await_pools().await?;
-            let (carry, _) = self.staged(&mut others, self.coppice.create_as(grader)).await?;
-            rows.push([listing, carry, create, create + command]);
-            self.coppice.tidy().await?;
+            let (carry, grader) = self.staged(&mut others, self.coppice.create_as(grader)).await?;
+            self.coppice.kill(&grader).await?;
+            rows.push([first, next, carry, create]);
         }
-        let [listing, carry, create, ready] = columns(&rows[1..]);
+        let [first, next, carry, create] = columns(&rows[1..]);
         let names = match has_pools {
-            true => ["changes, pool warm", "the same, pool warm", "create with a carry, pool warm"],
-            false => ["changes", "the same", "create with a carry"],
+            true => ["changes, pool warm", "the next, pool warm", "create with a carry, pool warm"],
+            false => ["changes, with a new helper", "the next changes", "create with a carry"],
         };
         self.report
-            .add(names[0], "ms", &listing)
+            .add(names[0], "ms", &first)
             .staged(&stages)
             .against("a create", &create)
             .within(2.0);
-        self.report.add(names[1], "ms", &listing).against("a create and a command", &ready);
+        self.report.add(names[1], "ms", &next).against("a create", &create).within(2.0);
         self.report.add(names[2], "ms", &carry).against("a create", &create);
-        Ok(())
+        self.coppice.tidy().await
     }
 }

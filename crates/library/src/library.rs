@@ -15,6 +15,7 @@ use crate::boot::Booter;
 use crate::builds::Builds;
 use crate::cache::Cache;
 use crate::config::Config;
+use crate::diff::Helpers;
 use crate::images::Images;
 use crate::templates::Templates;
 use crate::volumes::Volumes;
@@ -29,6 +30,7 @@ pub struct Library {
     pub(crate) cache: Arc<Cache>,
     /// How often each image and generic guest has been started since the last expiry, by its key in the cache.
     pub(crate) image_starts: Mutex<HashMap<String, u32>>,
+    pub(crate) helpers: Helpers,
     pub(crate) scratch: PathBuf,
     pub(crate) store: Arc<Store>,
     pub(crate) tasks: Arc<Tasks>,
@@ -58,6 +60,7 @@ impl Library {
             builds,
             cache,
             image_starts: Mutex::default(),
+            helpers: Helpers::default(),
             scratch,
             store,
             tasks,

@@ -102,7 +102,7 @@ pub async fn carry(link: &Link, tar: Body) -> Result<()> {
     match response.status() {
         StatusCode::NO_CONTENT => Ok(()),
         StatusCode::NOT_FOUND => Err(too_old("`coppice.carry`")),
-        StatusCode::BAD_REQUEST => Err(Error::Conflict(format!(
+        StatusCode::BAD_REQUEST => Err(Error::BadFiles(format!(
             "the carried files do not fit: {}",
             refusal(response).await
         ))),

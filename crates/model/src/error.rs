@@ -36,6 +36,9 @@ pub enum Error {
     DiskFull(String),
     #[error("{0}")]
     TooLarge(String),
+    /// A guest has left files that cannot be read, or that do not fit where they are carried to.
+    #[error("{0}")]
+    BadFiles(String),
     #[error("this Idempotency-Key was used for a different request")]
     Mismatch,
     #[error(

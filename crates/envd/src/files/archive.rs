@@ -94,8 +94,13 @@ pub async fn replace(folder: String, body: Incoming) -> Result<(), Error> {
 
 /// Makes paths of the root disk what another sandbox has there.
 pub async fn carry(body: Incoming) -> Result<io::Result<()>, Error> {
-    let tar = reader(body);
-    blocking(move || Unpack { is_replica: true, ..Unpack::default() }.run(tar, "/".as_ref())).await
+    let mut tar = reader(body);
+    let carry = move || {
+        let unpacked = Unpack { is_replica: true, ..Unpack::default() }.run(&mut tar, "/".as_ref());
+        // The node might miss an answer that came while it was still sending.
+        unpacked.and(io::copy(&mut tar, &mut io::sink()).map(drop))
+    };
+    blocking(carry).await
 }
 
 /// Copies the content, owner and mode of one folder to another. It blocks.

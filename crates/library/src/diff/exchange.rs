@@ -17,7 +17,7 @@ use coppice_protocol::paths::normalise;
 use coppice_tasks::blocking;
 use futures_util::StreamExt;
 use tokio::io::{AsyncWriteExt, BufWriter};
-use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 
 use super::content::{Disks, length};
 
@@ -25,6 +25,13 @@ const MAX_LINE: usize = 64 << 20;
 const MAX_PATHS: u64 = 1_000_000;
 const MAX_SPOOLED: usize = 1 << 30;
 const STEP: &str = "compare two disks";
+
+/// A forged file system can wear a helper out. That must not look like a failure of the machine.
+pub(super) fn too_much() -> Error {
+    Error::BadFiles(
+        "its disk cannot be read: that takes a helper VM too much time or memory".into(),
+    )
+}
 
 /// Returns `spool`, with a line for each difference.
 pub(super) async fn run(
@@ -42,11 +49,16 @@ pub(super) async fn run(
         (BufWriter::new(tokio::fs::File::from_std(spool)), job.scope.exclusions().step(STEP)?);
     let (mut paths, mut spooled, mut content, mut linked) = (0, 0, 0u64, HashSet::new());
     loop {
-        let line = lines.next().await.ok_or("the helper VM broke off").step(STEP)?.step(STEP)?;
+        let line = match lines.next().await {
+            None | Some(Err(LinesCodecError::MaxLineLengthExceeded)) => return Err(too_much()),
+            Some(line) => line.step(STEP)?,
+        };
         let mut difference = match serde_json::from_str(&line).step(STEP)? {
             Message::Read(blocks) => {
                 let disks = disks.clone();
-                to.write_all(&blocking(move || read(&disks, blocks)).await?).await.step(STEP)?;
+                let bytes = blocking(move || read(&disks, blocks)).await?;
+                tracing::debug!(bytes = bytes.len(), "a helper VM reads");
+                to.write_all(&bytes).await.step(STEP)?;
                 continue;
             }
             Message::Found(difference) => difference,
@@ -54,7 +66,7 @@ pub(super) async fn run(
             Message::Refused(why) => return Err(Error::Invalid(format!("{why:.500}"))),
             Message::Unreadable(side, why) => {
                 let disk = if side == Side::New { "its disk" } else { "the disk to compare with" };
-                return Err(Error::Conflict(format!("{disk} cannot be read: {why:.200}")));
+                return Err(Error::BadFiles(format!("{disk} cannot be read: {why:.200}")));
             }
         };
         let path = Path::new(OsStr::from_bytes(&difference.path));
@@ -72,9 +84,9 @@ pub(super) async fn run(
         content = content.saturating_add(stored.map_or(0, |it| length(&it.content)));
         (paths, spooled) = (paths + 1, spooled + line.len());
         if paths > MAX_PATHS || spooled > MAX_SPOOLED {
-            return Err(Error::Conflict(format!("more than {MAX_PATHS} paths have changed")));
+            return Err(Error::BadFiles(format!("more than {MAX_PATHS} paths have changed")));
         } else if content > disks.size(Side::New) {
-            return Err(Error::Conflict("its changed files are larger than its disk".into()));
+            return Err(Error::BadFiles("its changed files are larger than its disk".into()));
         }
         spool.write_all(line.as_bytes()).await.step("write a scratch file")?;
     }

@@ -2,7 +2,10 @@
 
 mod content;
 mod exchange;
+mod helpers;
 mod tar;
+
+pub(crate) use helpers::Helpers;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
@@ -10,20 +13,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_layers::LayerId;
-use coppice_machine::{Body, Instance, Mode, Source, Start, WarmSpec, guest};
-use coppice_model::{Chain, Context, Egress, Error, Manifest, Result};
+use coppice_machine::{Body, guest};
+use coppice_model::{Context, Result};
 use coppice_protocol::diff::{Detail, Difference, Job, Scope};
-use coppice_protocol::records::ChangedPath;
+use coppice_protocol::records::{ChangedPath, Fault};
 use coppice_store::Pins;
 use coppice_tasks::blocking;
-use coppice_vmm::Machine;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use self::content::Disks;
-use crate::generic::generic_identity;
 use crate::library::Library;
 
 /// A forged file system can make the work as long as it likes.
@@ -55,8 +56,7 @@ impl Library {
         let _turn = self.tasks.locks.turn(format!("diffs of {owner}"), self.tasks.cores * 2).await;
         steps.lap("turn");
         let open = blocking(move || Disks::open(&dir, &ids));
-        let ((disks, differing), helper) =
-            tokio::try_join!(open, self.start_reader(owner).boxed())?;
+        let ((disks, differing), helper) = tokio::try_join!(open, self.take_helper(owner).boxed())?;
         steps.lap("helper");
         let (disks, spool) = (Arc::new(disks), tempfile::tempfile_in(&self.scratch));
         let compare = async {
@@ -65,40 +65,18 @@ impl Library {
             exchange::run(stream, job, &disks, spool.step("make a scratch file")?).await
         };
         let lines = tokio::select! {
-            lines = tokio::time::timeout(TIME_LIMIT, compare) => lines.map_err(|_| {
-                Error::Conflict("its files could not be compared in ten minutes".into())
-            }),
-            loss = helper.lost() => Err(loss).step("compare two disks"),
+            lines = tokio::time::timeout(TIME_LIMIT, compare) => lines.map_err(|_| exchange::too_much()),
+            loss = helper.lost() => match loss.verdict.fault {
+                Fault::Guest => Err(exchange::too_much()),
+                Fault::Machine => Err(loss).step("compare two disks"),
+            },
         };
-        self.tasks.spawn(helper.end());
+        match lines {
+            Ok(Ok(_)) => self.keep_helper(owner, helper),
+            _ => self.tasks.spawn(helper.end()),
+        }
         steps.lap("compare");
         Ok(Differences { lines: lines??, disks, _pins })
-    }
-
-    /// A generic guest of the usual size, which has run nothing but Coppice's own code, and serves once.
-    async fn start_reader(self: &Arc<Self>, owner: &str) -> Result<Box<dyn Instance>> {
-        let size = self.config.size;
-        let shape = Manifest {
-            machine: Machine::new(size.cpus, size.memory_mib),
-            disk: Chain::default(),
-            disk_bytes: size.disk_mib << 20,
-            drives: Vec::new(),
-            memory: None,
-            defaults: Arc::default(),
-            image_digest: None,
-            origin: Vec::new(),
-        };
-        let snapshot = self.booter.generic_guest_for(owner, &shape).await?;
-        let spec = WarmSpec { snapshot: snapshot.clone(), source: Source::GenericGuest };
-        let offline = Egress { internet: Some(false), ..Egress::default() }.policy()?;
-        let start = Start::new(
-            &snapshot,
-            Mode::Shared,
-            generic_identity(&snapshot, "helper"),
-            Some(offline),
-        );
-        let hypervisor = &self.booter.hypervisor;
-        hypervisor.start(Start { warm: hypervisor.take_warm(&spec), ..start }).await
     }
 }
 

@@ -88,14 +88,22 @@ impl Transcript {
             | (process::Event::Data(Stderr(bytes)), Some([_, ends])) => ends.push(&bytes),
             (process::Event::End(_), _) => {
                 self.record();
-                if let Some(turn) = self.turn.take() {
-                    let request =
-                        Request::Run(Command::EndTurn(turn), tokio::sync::oneshot::channel().0);
-                    self.services.table.send(&self.sandbox, Box::new((request, Span::none())));
-                }
+                self.take_turn_end().into_iter().for_each(|end| end());
             }
             _ => {}
         }
+    }
+
+    /// What asks for the capture of its turn.
+    fn take_turn_end(&mut self) -> Option<Box<dyn FnOnce() + Send>> {
+        let (turn, services, sandbox) =
+            (self.turn.take()?, Arc::downgrade(&self.services), self.sandbox.clone());
+        Some(Box::new(move || {
+            let request = Request::Run(Command::EndTurn(turn), tokio::sync::oneshot::channel().0);
+            if let Some(services) = services.upgrade() {
+                services.table.send(&sandbox, Box::new((request, Span::none())));
+            }
+        }))
     }
 
     fn record(&mut self) {
@@ -120,7 +128,12 @@ impl Transcript {
 }
 
 impl Drop for Transcript {
+    /// If its client has left, as at a time limit, only the guest can tell when the command ends.
     fn drop(&mut self) {
+        let pid = self.pid;
         self.record();
+        if let Some((pid, end)) = pid.zip(self.take_turn_end()) {
+            self.watch.after_command(pid, end);
+        }
     }
 }

@@ -23,6 +23,13 @@ const MAX_REFUSALS: u32 = 2000;
 /// An hour of work.
 const MAX_SAMPLES: usize = 720;
 
+/// Of the commands whose ends someone may wait for.
+#[derive(Default)]
+struct Ends {
+    latest: Option<u32>,
+    awaited: Option<(u32, Box<dyn FnOnce() + Send>)>,
+}
+
 pub(crate) struct Watch {
     sandbox: String,
     history: Arc<History>,
@@ -30,6 +37,7 @@ pub(crate) struct Watch {
     refusals: AtomicU32,
     transcripts: AtomicU32,
     output_bytes: AtomicUsize,
+    ends: Mutex<Ends>,
     pub(crate) samples: Mutex<VecDeque<Metric>>,
     /// What the guest said last of its main process, until the sandbox's task takes it.
     status: Mutex<Option<Box<Status>>>,
@@ -48,6 +56,7 @@ impl Watch {
             refusals,
             transcripts: AtomicU32::new(0),
             output_bytes: AtomicUsize::new(0),
+            ends: Mutex::default(),
             samples,
             status,
             reported,
@@ -96,6 +105,12 @@ impl Watch {
         self.note(&self.transcripts, MAX_REPORTS / 2, event);
     }
 
+    /// Calls `then` once the guest has reported the end of a command. A later call takes its place.
+    pub(super) fn after_command(&self, pid: u32, then: Box<dyn FnOnce() + Send>) {
+        let mut ends = self.ends.lock();
+        if ends.latest == Some(pid) { then() } else { ends.awaited = Some((pid, then)) }
+    }
+
     /// Takes the room, if there is that much.
     pub(super) fn has_room_for_output(&self, bytes: usize) -> bool {
         let add = |kept| Some(kept + bytes).filter(|&kept| kept <= MAX_OUTPUT);
@@ -139,6 +154,14 @@ impl Observer for Watch {
     }
 
     fn report(&self, reported: Reported) {
+        if let Reported::Ended { pid, .. } = reported {
+            let mut ends = self.ends.lock();
+            ends.latest = Some(pid);
+            ends.awaited
+                .take_if(|(awaited, _)| *awaited == pid)
+                .into_iter()
+                .for_each(|(_, then)| then());
+        }
         let event = match reported {
             Reported::Started { pid, command, user } => Event::CommandStarted {
                 pid,

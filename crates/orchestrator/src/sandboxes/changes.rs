@@ -26,7 +26,7 @@ impl Sandboxes {
                 Error::NotFound(why) => Error::NotFound(format!(
                     "{why:.600}, and no snapshot or template has that name"
                 )),
-                moved => moved,
+                lost_or_moved => lost_or_moved,
             }),
             found => Ok(found?.1),
         }
