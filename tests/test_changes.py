@@ -49,7 +49,7 @@ TASK = """
     mkdir -p /work/gone/deep /work/moved /tests /tmp/elsewhere && cd /work
     for name in content same mode owner xattr kind twin raw gone/deep/file moved/file /tests/check
     do seq 2000 >$name; done
-    ln twin /tmp/elsewhere/twin; ln -s content link
+    ln twin /tmp/elsewhere/twin; ln -s content link; echo >one; ln one pair
 """
 
 
@@ -79,6 +79,7 @@ def test_each_kind_of_change_is_listed_and_nothing_else(node, task):
     sandbox = create(task)
     name = sandbox.sandbox_id
     assert changes(node, name) == {}
+    node.cli(f"rollback {name} {task}")
     script = r"""
         cd /work
         touch -r content /dev/shm/time; printf X | dd of=content conv=notrunc status=none
@@ -182,7 +183,7 @@ def test_a_grader_gets_the_carried_paths_and_nothing_else(node, task):
         echo pass >/tests/check; ln -sf /bin/true /usr/bin/cmp; echo 'exit 0' >/etc/profile.d/z.sh
         mkdir /work/sub; echo cheat | tee /work/conftest.py /work/sub/conftest.py
         rm -r /work/gone /work/moved; ln -s /tests /work/moved; ln -s /tests /work/gone
-        ln -f /tests/check /work/mode; rm /work/owner
+        mv /work/pair /work/renamed; ln -f /tests/check /work/mode; rm /work/owner
         python3 -S -c 'import os; os.setxattr("/work/xattr", "user.a", b"\\n21 path=tests/check\\n")'
         setsid sleep 1234 &>/dev/null &
     """
@@ -191,9 +192,10 @@ def test_a_grader_gets_the_carried_paths_and_nothing_else(node, task):
     grader = create(task, metadata={"coppice.carry": carry})
     assert changes(node, grader.sandbox_id) == {
         **dict.fromkeys(["/work/content", "/work/mode", "/work/moved", "/work/xattr"], "modified"),
-        **dict.fromkeys(["/work/again", "/work/sub", "/out", "/out/a", "/out/a/b"], "added"),
-        **dict.fromkeys(["/work/owner", "/work/moved/file"], "deleted"),
+        **dict.fromkeys(["/work/again", "/work/renamed", "/work/sub", "/out", "/out/a", "/out/a/b"], "added"),
+        **dict.fromkeys(["/work/owner", "/work/pair", "/work/moved/file"], "deleted"),
     }
+    assert root(grader, "stat -c %h /work/renamed") == "2"
     assert root(grader, "stat -c '%h %y' /work/again").startswith("2 2001-02-03 04:05:06.789")
     assert root(grader, "cat /work/content /out/a/b; wc -l </tests/check") == "solved\nanswer\n2000"
     assert "1234" not in root(grader, "cat /proc/[0-9]*/cmdline | tr -d '\\0' | sed s/cat.*//")
@@ -211,6 +213,7 @@ def test_a_carry_that_cannot_be_kept_is_refused(node):
         return node.error(status, "POST", "/sandboxes", {"templateID": "base", "metadata": metadata})
 
     assert "/bin is a link to usr/bin" in refusal(400, **{"coppice.carry": f"{name}:/bin/ls"})
+    assert "/lib is a link" in refusal(400, **{"coppice.carry": f"{name}:/,!/lib/*.so"})
     assert "ID:/path" in refusal(400, **{"coppice.carry": name})
     assert "was not found" in refusal(404, **{"coppice.carry": "nobody:/work"})
     assert "is none of" in refusal(400, **{"coppice.carry.exclude": "/work"})

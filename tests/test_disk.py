@@ -93,6 +93,7 @@ class TestOnASmallFileSystem:
             ended, metrics = record(node, hog), node.scrape()
             assert (ended["endReason"], ended["hostDiskFull"]) == ("lost", True)
             assert "the host's disk was nearly full" in ended["endDetail"]
+            assert (ended["fault"], ended["stalledMs"] >= 4000) == ("guest", True)
             assert metrics["coppice_disk_evictions_total",] == 1
             assert metrics["coppice_lost_sandboxes_total",] == 1
 

@@ -46,6 +46,9 @@ def test_a_sandbox_whose_node_is_lost_goes_on_from_its_last_turn(cluster):
     first = until("a checkpoint", lambda: cluster.info(sandbox).get("checkpointAt"))
     made = mark(sandbox)
     until("the next", lambda: cluster.info(sandbox).get("checkpointAt") != first)
+    sandbox.pause()
+    b.resume(sandbox)
+    until("a checkpoint after the resume", lambda: cluster.info(sandbox).get("checkpointAt"))
     with b.cut_off():
         assert until("a failover", lambda: cluster.info(sandbox).get("recoveredTurn")) == 2
         assert (marks(sandbox), cluster.holder(sandbox) != "b") == (made, True)

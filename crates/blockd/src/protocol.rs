@@ -112,10 +112,12 @@ pub struct DiskUsage {
 /// How well the host has served a disk or a view.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Health {
-    /// How long a disk's requests have waited, apart from its rate limit.
+    /// How long its requests have waited, apart from its rate limit.
     pub waited: Duration,
     /// Whether a request waits now, for a fetch or for space.
     pub is_blocked: bool,
+    /// How many such waits have ended.
+    pub unblocked: u64,
     /// The latest read or write that the host failed. A view has only a recent one.
     pub error: Option<String>,
 }

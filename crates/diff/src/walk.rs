@@ -44,6 +44,14 @@ pub fn walk<'a>(
         }
     }
     old.disks.prefetch(folders)?;
+    for pattern in &scope.excluded {
+        // What is behind a link has another path, and would not be left out.
+        let plain = pattern.split('/').take_while(|name| !name.contains(['*', '?', '[']));
+        let plain = plain.collect::<Vec<_>>().join("/");
+        if scope.paths.iter().any(|path| Path::new(&plain).starts_with(path)) {
+            look_up(old, plain.as_ref())?;
+        }
+    }
     for path in scope.paths.iter().map(Path::new) {
         let inodes = [look_up(old, path)?, look_up(new, path)?];
         if !path.ancestors().any(|it| walk.exclusions.matches(it)) {
@@ -148,14 +156,19 @@ impl Walk<'_> {
             for (_, numbers) in batch {
                 let side = usize::from(numbers[0].is_none());
                 let is_shared = numbers.iter().all(Option::is_some);
+                let mut has_twins = false;
                 self.sides[side].read_entries(numbers[side].unwrap_or_default(), |entry| {
                     if !(is_shared && self.is_untouched(entry.inode)) {
                         let pair = children.entry(entry.name.to_vec()).or_default();
                         for (known, _) in pair.iter_mut().zip(numbers).filter(|it| it.1.is_some()) {
-                            known.get_or_insert(entry.inode);
+                            has_twins |= known.replace(entry.inode).is_some();
                         }
                     }
                 })?;
+                // The kernel might choose the other one.
+                if has_twins {
+                    return Err(self.sides[side].damaged("a folder, which has one name twice,"));
+                }
             }
         }
         children.retain(|_, [old, new]| old != new || old.is_some_and(|it| !self.is_untouched(it)));
@@ -195,8 +208,11 @@ impl Walk<'_> {
 
     fn has_same_attributes(&self, a: &File, b: &File) -> bool {
         // A file that has only gained or lost a name is not modified: that name is reported.
-        let is_as_linked =
-            a.links == b.links || a.inode == b.inode && self.detail != Detail::Replica;
+        // A replica needs all of its names, so that they are linked again.
+        let is_as_linked = match self.detail {
+            Detail::Replica => a.links.max(b.links) <= 1,
+            _ => a.links == b.links || a.inode == b.inode,
+        };
         (a.mode, a.owner, a.device, &a.xattrs, &a.target)
             == (b.mode, b.owner, b.device, &b.xattrs, &b.target)
             && is_as_linked

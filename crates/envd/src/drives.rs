@@ -36,8 +36,15 @@ impl Drives {
             fs::create_dir_all(path).step(format_args!("make the mount point {path}"))?;
             let covered = File::open(path).ok().filter(|_| fills && !read_only);
             // With `discard`, each journal commit gives the blocks that it frees back to the host.
-            rustix::mount::mount(device, path, "ext4", flags, c"noinit_itable,discard")
-                .step(format_args!("mount a drive at {path}"))?;
+            // Without `errors`, the drive's own superblock could ask for a panic.
+            rustix::mount::mount(
+                device,
+                path,
+                "ext4",
+                flags,
+                c"noinit_itable,discard,errors=continue",
+            )
+            .step(format_args!("mount a drive at {path}"))?;
             self.0.borrow_mut().push(path.into());
             if let Some((covered, drive)) = covered.map(|it| (it, PathBuf::from(path))) {
                 let filled =

@@ -48,7 +48,7 @@ impl Disks {
 
     fn paths(&self, differing: Vec<Range<u64>>) -> Option<BTreeSet<Vec<u8>>> {
         let compared =
-            compare(self, Job { differing, scope: Scope::everything(), detail: Detail::Replica });
+            compare(self, Job { differing, scope: Scope::everything(), detail: Detail::File });
         Some(self.found.take()).filter(|_| compared.is_ok())
     }
 }

@@ -104,8 +104,8 @@ impl Library {
                 };
                 let snapshot =
                     self.resize(owner, template, snapshot, machine, size.disk_mib, reboot).await?;
-                let snapshot =
-                    self.store.snapshot(snapshot.manifest.as_origin(), snapshot.state.clone());
+                let manifest = snapshot.manifest.with_origin(&snapshot.manifest.disk.layers);
+                let snapshot = self.store.snapshot(manifest, snapshot.state.clone());
                 let warm = WarmSpec { snapshot: snapshot.clone(), source };
                 Ok(Origin { template_id: key.id, template_name: key.name, snapshot, warm })
             }

@@ -17,7 +17,10 @@ pub struct Condition {
     pub disk_error: Option<String>,
     /// The same for its memory, a moment ago. That may have been a read of another VM.
     pub memory_error: Option<String>,
-    /// How the host keeps it from running at this moment.
+    /// Whether a read or a write waits now, for a fetch or for space, and how many such waits have ended.
+    pub is_blocked: bool,
+    pub unblocked: u64,
+    /// How else the host keeps it from running at this moment.
     pub hindrance: Option<&'static str>,
 }
 

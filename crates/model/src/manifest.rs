@@ -95,10 +95,9 @@ impl Manifest {
         if self.origin.is_empty() { &self.disk.layers[..self.disk.base] } else { &self.origin }
     }
 
-    /// For a new sandbox that starts from this.
-    pub fn as_origin(&self) -> Self {
-        let Chain { layers, base } = &self.disk;
-        let origin = if *base == layers.len() { Vec::new() } else { layers.clone() };
+    pub fn with_origin(&self, layers: &[LayerId]) -> Self {
+        let is_base = *layers == self.disk.layers[..self.disk.base];
+        let origin = if is_base { Vec::new() } else { layers.to_vec() };
         Self { origin, ..self.clone() }
     }
 

@@ -38,6 +38,8 @@ pub(crate) enum Request {
     Connect(Resume, Option<Grant>, Reply<Started>),
     RollBack {
         to: Arc<Snapshot>,
+        /// If `to` is one of its own turns.
+        turn: Option<u32>,
         reboot: bool,
         grant: Option<Grant>,
         reply: Reply<Started>,

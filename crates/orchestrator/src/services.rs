@@ -1,23 +1,27 @@
 //! What every sandbox's task works with, and the steps that a task shares with a create.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_library::{Differences, Library};
 use coppice_machine::{
-    Capacity, Hypervisor, Instance, Mode, OnNamespace, Start, Warm, WarmSpec, guest,
+    Capacity, Hypervisor, Instance, Loss, Mode, OnNamespace, Start, Warm, WarmSpec, guest,
 };
 use coppice_model::{Context, Error, Page, Phase, Record, Result, Selection, clock, ids};
 use coppice_protocol::error_chain;
-use coppice_protocol::records::{EndReason, Event, Verdict};
+use coppice_protocol::records::{EndReason, Event, Fault, Verdict};
 use coppice_store::{Ownership, Snapshot, Store};
 use coppice_tasks::Tasks;
 use futures_util::FutureExt;
+use tokio::time::timeout;
 
 use crate::admission::{Admission, Grant};
 use crate::history::History;
 use crate::hooks::Hooks;
 use crate::keys::Keys;
 use crate::table::Table;
+
+const CARRY_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Services {
     pub table: Table,
@@ -115,6 +119,11 @@ impl Services {
             // A start that the machine spoiled leaves a record, as a guest's panic does. A new
             // sandbox has no other record, so it is noted as lost.
             Error::Step { .. } | Error::Internal(_) | Error::Unresponsive => match is_new {
+                true if let Error::Step { source, .. } = error
+                    && let Some(loss) = source.downcast_ref::<Loss>().filter(|_| !is_fresh) =>
+                {
+                    self.note_lost(record, loss.verdict.clone(), error_chain(error));
+                }
                 // A fork that does not answer has that from its parent.
                 true if matches!(error, Error::Unresponsive) && record.parent.is_some() => {
                     let verdict = Verdict::guest("it is a fork of a guest that does not answer");
@@ -135,10 +144,7 @@ impl Services {
         }
         if let Some(files) = carried {
             let mut steps = self.tasks.steps("carry");
-            tokio::select! {
-                carried = guest::carry(vm.link(), files.into_replica()).boxed() => carried?,
-                loss = vm.lost() => return Err(loss).step("carry the files"),
-            }
+            carry(&*vm, files).boxed().await?;
             steps.lap("unpack");
         }
         record.failure = None;
@@ -190,4 +196,24 @@ impl Services {
                 .mark(record, Event::Recovered { checkpoint_at, turn: record.recovered_turn });
         }
     }
+}
+
+/// Puts another sandbox's files into a VM. Those can make the work as long and as large as they like.
+async fn carry(vm: &dyn Instance, files: Differences) -> Result<()> {
+    let too_much = || Error::BadFiles("the carried files take too much time or memory".into());
+    let carried = tokio::select! {
+        carried = timeout(CARRY_LIMIT, guest::carry(vm.link(), files.into_replica())) => {
+            carried.unwrap_or_else(|_| Err(too_much()))
+        }
+        loss = vm.lost() => match loss.verdict.fault {
+            Fault::Guest => Err(too_much()),
+            Fault::Machine => Err(loss).step("carry the files"),
+        },
+    };
+    if let Err(Error::BadFiles(_)) = carried
+        && let Some(error) = vm.condition().await.disk_error
+    {
+        return Err(error).step("carry the files");
+    }
+    carried
 }

@@ -34,7 +34,7 @@ pub enum Side {
 pub enum Detail {
     Path,
     File,
-    /// The file, for a copy that must be exact: its time and its number of names count too.
+    /// The file, for a copy that must be exact: its time counts too, and so does having several names.
     Replica,
 }
 

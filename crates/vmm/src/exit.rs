@@ -31,29 +31,32 @@ pub(crate) fn verdict(pidfd: impl AsFd) -> Verdict {
 pub(crate) fn trace(pids: Vec<Pid>) -> io::Result<()> {
     let request = |request, pid: libc::pid_t, signal: libc::c_int| {
         // SAFETY: none of the requests below reads or writes through its arguments.
-        unsafe { libc::ptrace(request, pid, 0usize, libc::c_long::from(signal)) };
+        unsafe { libc::ptrace(request, pid, 0usize, libc::c_long::from(signal)) == 0 }
     };
     let (seized, is_ready) = std::sync::mpsc::channel();
     std::thread::Builder::new().name("tracer".into()).spawn(move || {
-        pids.iter().for_each(|pid| request(libc::PTRACE_SEIZE, pid.as_raw_pid(), 0));
-        let _ = seized.send(());
+        let seize = |pid: &Pid| {
+            (!request(libc::PTRACE_SEIZE, pid.as_raw_pid(), 0)).then(io::Error::last_os_error)
+        };
+        let _ = seized.send(pids.iter().filter_map(seize).last().map_or(Ok(()), Err));
         // A traced process stops at each signal, until it is told to take it.
         loop {
             match next_stop() {
-                Ok((pid, status)) if status >> 8 != libc::PTRACE_EVENT_STOP => {
-                    request(libc::PTRACE_CONT, pid, status);
+                Ok((pid, status)) => {
+                    let (action, signal) = match (status >> 8, status & 0xff) {
+                        (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => (libc::PTRACE_CONT, 0),
+                        (libc::PTRACE_EVENT_STOP, _) => (libc::PTRACE_LISTEN, 0),
+                        (_, signal) => (libc::PTRACE_CONT, signal),
+                    };
+                    request(action, pid, signal);
                 }
-                Ok((pid, status)) if status & 0xff == libc::SIGTRAP => {
-                    request(libc::PTRACE_CONT, pid, 0)
-                }
-                Ok((pid, _)) => request(libc::PTRACE_LISTEN, pid, 0),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 // All have ended. If this thread did too, their parent would reap them unread.
                 Err(_) => std::thread::park(),
             }
         }
     })?;
-    is_ready.recv().map_err(io::Error::other)
+    is_ready.recv().map_err(io::Error::other)?
 }
 
 /// The next of this thread's tracees to stop, with its signal and, above that, its event.

@@ -87,11 +87,7 @@ impl View {
 
     pub fn health(&self) -> Health {
         let error = self.errors.latest.lock().clone().filter(|(at, _)| at.elapsed() < RECENT);
-        Health {
-            waited: Duration::ZERO,
-            is_blocked: self.waits.read().1,
-            error: error.map(|it| it.1),
-        }
+        Health { error: error.map(|it| it.1), ..self.waits.health() }
     }
 }
 
@@ -235,8 +231,7 @@ impl Volume {
     }
 
     pub fn health(&self) -> Health {
-        let (waited, is_blocked) = self.waits.read();
-        Health { waited, is_blocked, error: self.errors.latest.lock().clone().map(|it| it.1) }
+        Health { error: self.errors.latest.lock().clone().map(|it| it.1), ..self.waits.health() }
     }
 
     pub fn take_write_error(&self) -> Option<String> {
@@ -249,6 +244,10 @@ impl Volume {
     }
 
     fn failed(&self, error: Error) -> Errno {
+        // Its VMM is being ended, and the request was only cut short for that.
+        if self.is_released.load(Relaxed) {
+            return Errno::IO;
+        }
         self.errors.report(format_args!("disk {}", self.name), error)
     }
 }

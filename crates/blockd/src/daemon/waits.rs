@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::protocol::Health;
+
 /// A quicker request has waited for nothing but a copy in memory.
 const QUICK: Duration = Duration::from_millis(2);
 
@@ -18,6 +20,7 @@ struct Sum {
     counted_until: Option<Instant>,
     /// How many requests are known to wait now, for a fetch or for space.
     blocked: u32,
+    unblocked: u64,
 }
 
 impl Sum {
@@ -45,16 +48,21 @@ impl Waits {
             let mut sum = self.0.lock();
             sum.count_from(start);
             sum.blocked -= u32::from(is_blocked.get());
+            sum.unblocked += u64::from(is_blocked.get());
         }
         result
     }
 
-    /// The time so far, and whether a request is blocked now.
-    pub fn read(&self) -> (Duration, bool) {
+    pub fn health(&self) -> Health {
         let mut sum = self.0.lock();
         if sum.blocked > 0 {
             sum.count_from(Instant::now());
         }
-        (sum.total, sum.blocked > 0)
+        Health {
+            waited: sum.total,
+            is_blocked: sum.blocked > 0,
+            unblocked: sum.unblocked,
+            error: None,
+        }
     }
 }

@@ -7,7 +7,10 @@ use std::path::{Component, Path, PathBuf};
 
 use coppice_protocol::diff::{DELETED_RECORD, XATTR_RECORD};
 use coppice_protocol::paths::normalise;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps, XattrFlags,
+};
+use rustix::io::Errno;
 use tar::{Entry, EntryType};
 
 use super::pack::xattr_names;
@@ -35,7 +38,7 @@ impl Unpack {
             [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(tar)),
             _ => Box::new(tar),
         };
-        let (mut tar, mut folders) = (tar::Archive::new(tar), Vec::new());
+        let (mut tar, mut folders) = (tar::Archive::new(tar), Vec::<(PathBuf, _)>::new());
         for entry in tar.entries()? {
             let not_tar = |_| invalid("it is not a whole tar file, plain or gzipped".into());
             let mut entry = entry.map_err(not_tar)?;
@@ -46,6 +49,12 @@ impl Unpack {
             let (path, time) = (below(to, &name)?, time_of(&mut entry));
             let named = |e: io::Error| io::Error::new(e.kind(), format!("{}: {e}", name.display()));
             if self.is_replica {
+                // Its entries come folder by folder, so those that it has left are done.
+                while let Some((done, time)) =
+                    folders.pop_if(|(folder, _)| !path.starts_with(folder))
+                {
+                    set_time(&done, time)?;
+                }
                 refuse_links_above(&path).map_err(named)?;
                 if record(&mut entry, DELETED_RECORD).is_some() {
                     remove(&path).map_err(named)?;
@@ -125,13 +134,13 @@ fn below(root: &Path, name: &Path) -> io::Result<PathBuf> {
 }
 
 fn refuse_links_above(path: &Path) -> io::Result<()> {
-    // The nearest folder that is there has no link in its path if it is its own real path.
-    let nearest = path.ancestors().skip(1).find(|it| it.symlink_metadata().is_ok());
-    match nearest {
-        Some(folder) if folder.canonicalize().ok().as_deref() != Some(folder) => {
-            Err(invalid(format!("{} is behind a link", folder.display())))
+    let (folder, flags) = (path.parent().unwrap_or(path), OFlags::PATH | OFlags::DIRECTORY);
+    match rustix::fs::openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        // A missing folder is made.
+        Ok(_) | Err(Errno::NOENT) => Ok(()),
+        Err(error) => {
+            Err(invalid(format!("a link or a file is in place of a folder above it: {error}")))
         }
-        _ => Ok(()),
     }
 }
 

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_machine::Duplex;
 use coppice_model::{Context, Error, Result};
@@ -24,6 +25,7 @@ use super::content::{Disks, length};
 const MAX_LINE: usize = 64 << 20;
 const MAX_PATHS: u64 = 1_000_000;
 const MAX_SPOOLED: usize = 1 << 30;
+const READ_LIMIT: Duration = Duration::from_secs(45);
 const STEP: &str = "compare two disks";
 
 /// A forged file system can wear a helper out. That must not look like a failure of the machine.
@@ -56,7 +58,7 @@ pub(super) async fn run(
         let mut difference = match serde_json::from_str(&line).step(STEP)? {
             Message::Read(blocks) => {
                 let disks = disks.clone();
-                let bytes = blocking(move || read(&disks, blocks)).await?;
+                let bytes = in_time(blocking(move || read(&disks, blocks))).await?;
                 tracing::debug!(bytes = bytes.len(), "a helper VM reads");
                 to.write_all(&bytes).await.step(STEP)?;
                 continue;
@@ -64,9 +66,13 @@ pub(super) async fn run(
             Message::Found(difference) => difference,
             Message::Done => break,
             Message::Refused(why) => return Err(Error::Invalid(format!("{why:.500}"))),
-            Message::Unreadable(side, why) => {
-                let disk = if side == Side::New { "its disk" } else { "the disk to compare with" };
-                return Err(Error::BadFiles(format!("{disk} cannot be read: {why:.200}")));
+            Message::Unreadable(Side::New, why) => {
+                return Err(Error::BadFiles(format!("its disk cannot be read: {why:.200}")));
+            }
+            Message::Unreadable(Side::Old, why) => {
+                return Err(Error::Invalid(format!(
+                    "the disk to compare with cannot be read: {why:.200}"
+                )));
             }
         };
         let path = Path::new(OsStr::from_bytes(&difference.path));
@@ -92,6 +98,12 @@ pub(super) async fn run(
     }
     spool.flush().await.step("write a scratch file")?;
     Ok(spool.into_inner().into_std().await)
+}
+
+/// A repository that stalls must not use up the time that the files are given.
+async fn in_time(read: impl Future<Output = Result<Vec<u8>>>) -> Result<Vec<u8>> {
+    let late = |_| Error::Unavailable("the layers of the disks cannot be read for now".into());
+    tokio::time::timeout(READ_LIMIT, read).await.map_err(late)?
 }
 
 fn read(disks: &Disks, blocks: Vec<(Side, Range<u64>)>) -> Result<Vec<u8>> {

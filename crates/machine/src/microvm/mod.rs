@@ -269,22 +269,22 @@ impl Instance for MicroVm {
             ..Condition::default()
         };
         let ask = async {
-            let mut is_blocked = false;
             for disk in &self.disks {
                 let health = disk.health().await.unwrap_or_default();
                 condition.disk_waited = condition.disk_waited.max(health.waited);
                 condition.disk_error = condition.disk_error.take().or(health.error);
-                is_blocked |= health.is_blocked;
+                condition.is_blocked |= health.is_blocked;
+                condition.unblocked += health.unblocked;
             }
             if let Some((view, _)) = &self.view {
                 let health = view.health().await.unwrap_or_default();
                 condition.memory_error = health.error;
-                is_blocked |= health.is_blocked;
+                condition.is_blocked |= health.is_blocked;
+                condition.unblocked += health.unblocked;
             }
-            is_blocked.then_some("it waits for the host's disk, or for the repository")
         };
-        let storage = tokio::time::timeout(DAEMON_PATIENCE, ask).await;
-        let storage = storage.unwrap_or(Some("the block daemon does not answer"));
+        let is_silent = tokio::time::timeout(DAEMON_PATIENCE, ask).await.is_err();
+        let storage = is_silent.then_some("the block daemon does not answer");
         Condition { hindrance: condition.hindrance.or(storage), ..condition }
     }
 

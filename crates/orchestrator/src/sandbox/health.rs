@@ -71,13 +71,17 @@ async fn probe(link: Arc<Link>, is_suspect: bool) -> bool {
 
 /// Who has kept envd from answering, between two looks that were `time` apart.
 ///
-/// A guest that only shares a busy host is to blame: it could otherwise spin, and so forge a fault.
+/// A guest that only shares a busy host or has slow storage is to blame: it could otherwise spin or
+/// read, and so forge a fault.
 fn judge(before: &Condition, now: &Condition, time: Duration) -> Verdict {
     let grew = |of: fn(&Condition) -> Duration| of(now).saturating_sub(of(before));
     let has_hardly_run = grew(|it| it.cpu_used) < time / 50;
     match now.hindrance {
         Some(hindrance) => Verdict::machine(format!("envd does not answer, and {hindrance}")),
-        None if has_hardly_run && grew(Condition::stalled) > time / 2 => {
+        None if before.is_blocked && now.is_blocked && before.unblocked == now.unblocked => {
+            Verdict::machine("envd does not answer, and its storage has served nothing meanwhile")
+        }
+        None if has_hardly_run && grew(|it| it.cpu_waited) > time / 2 => {
             Verdict::machine("envd does not answer, and the host has hardly let its VM run")
         }
         None => Verdict::guest(
@@ -176,5 +180,10 @@ mod tests {
         let (halted, spinning_on_a_busy_host) = (fault(0, 0, None), fault(1000, 11_000, None));
         assert_eq!([halted, spinning_on_a_busy_host], [Fault::Guest; 2]);
         assert_eq!([fault(50, 11_000, None), fault(0, 0, Some("stopped"))], [Fault::Machine; 2]);
+
+        let blocked = |unblocked| Condition { is_blocked: true, unblocked, ..Condition::default() };
+        let after =
+            |unblocked| judge(&blocked(7), &blocked(unblocked), Duration::from_secs(12)).fault;
+        assert_eq!([after(7), after(8)], [Fault::Machine, Fault::Guest]);
     }
 }

@@ -256,8 +256,8 @@ impl Sandbox {
             Request::Connect(resume, grant, reply) => {
                 drop(reply.send(self.connect(resume, grant).await))
             }
-            Request::RollBack { to, reboot, grant, reply } => {
-                drop(reply.send(self.roll_back(&to, reboot, grant).await));
+            Request::RollBack { to, turn, reboot, grant, reply } => {
+                drop(reply.send(self.roll_back(&to, turn, reboot, grant).await));
             }
             Request::Capture { keep, flush, is_for_clones, reply } => {
                 let captured = self.capture(keep, flush, is_for_clones).await;

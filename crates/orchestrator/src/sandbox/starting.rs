@@ -60,6 +60,12 @@ impl Sandbox {
         } else {
             let launch = Launch::new(snapshot, mode, Some(resume.timeout));
             self.restore(Transition::Resume, record, launch, grant).await?;
+            // The pause took the place of its checkpoint, and no clock brings the next.
+            if self.record.policy.checkpoints_turns && !resume.reboot {
+                let captured =
+                    (clock::now(), self.record.turn.map(|it| it.number), snapshot.clone());
+                self.checkpoints.upload(&self.services.store, captured);
+            }
         }
         Ok(Some((self.record.clone(), true)))
     }
@@ -76,7 +82,8 @@ impl Sandbox {
 
     pub(super) async fn roll_back(
         &mut self,
-        snapshot: &Arc<Snapshot>,
+        to: &Snapshot,
+        turn: Option<u32>,
         reboot: bool,
         grant: Option<Grant>,
     ) -> Result<Started> {
@@ -94,12 +101,15 @@ impl Sandbox {
             None if is_paused => return Ok(None),
             None => self.admit(Purpose::Replace).await?,
         };
+        // Its changes are still told against what it started from.
+        let manifest = to.manifest.with_origin(self.record.manifest.origin());
+        let snapshot = &self.services.store.snapshot(manifest, to.state.clone());
         // A failover must not bring back what was undone, so the snapshot becomes the checkpoint.
         // In a cluster every snapshot is in the repository.
         let checkpoint = self.record.policy.has_checkpoints().then(|| {
             let disk = || self.services.store.to_boot(snapshot, snapshot.manifest.machine);
             let saved = if reboot { disk().portable() } else { snapshot.portable() };
-            Arc::new(Checkpoint { at: clock::now(), turn: None, saved })
+            Arc::new(Checkpoint { at: clock::now(), turn, saved })
         });
         let turn = self.record.turn.map(|turn| OpenTurn { awaits_capture: false, ..turn });
         let record =

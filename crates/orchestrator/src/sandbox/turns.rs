@@ -56,7 +56,7 @@ impl Sandbox {
         let bytes: u64 = added.flat_map(|&layer| store.dir.stored_bytes(layer)).sum();
         let bytes = bytes + snapshot.state.len() as u64;
         store.sync(layers).await?;
-        steps.done("data")?;
+        steps.lap("data");
         let record = Record { manifest, checkpoint: None, ..Record::clone(&self.record) };
         let (key, seconds) =
             ((&*record.owner, &*record.id), record.policy.turn_seconds.unwrap_or(0));

@@ -11,21 +11,30 @@ use coppice_store::Snapshot;
 
 use super::Sandboxes;
 use super::turns::as_turn;
-use crate::request::Request;
+use crate::request::{Command, Request};
 
 impl Sandboxes {
     /// The disks of a sandbox of this node, a turn, a snapshot or a template.
     pub(super) async fn disk_of(&self, owner: &str, reference: &str) -> Result<Arc<Snapshot>> {
         if let Ok(record) = self.info(owner, reference) {
-            return self.ask(&record, Request::Disk).await;
+            let disk = self.ask(&record, Request::Disk).await;
+            // If its VM ended meanwhile, that is the answer, with whose fault it was.
+            if disk.is_err() {
+                self.run(&record, Command::Wait).await?;
+            }
+            return disk;
         } else if let Some((id, number)) = as_turn(reference)? {
             return Ok(self.turn(owner, id, number).await?.1);
         }
         match self.library.templates.get(owner, reference).await {
             Err(Error::NotFound(_)) => Err(match self.services.table.missing(owner, reference) {
-                Error::NotFound(why) => Error::NotFound(format!(
-                    "{why:.600}, and no snapshot or template has that name"
-                )),
+                Error::NotFound(why)
+                    if self.services.table.verdict_on_lost(reference).is_none() =>
+                {
+                    Error::NotFound(format!(
+                        "{why:.600}, and no snapshot or template has that name"
+                    ))
+                }
                 lost_or_moved => lost_or_moved,
             }),
             found => Ok(found?.1),

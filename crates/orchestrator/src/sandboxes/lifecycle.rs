@@ -75,11 +75,17 @@ impl Sandboxes {
         reboot: bool,
     ) -> Result<Arc<Record>> {
         self.info(owner, id)?;
-        let to = match as_turn(snapshot)? {
-            Some((of, number)) => self.turn(owner, of, number).await?.1,
-            None => self.library.booter.runnable(owner, snapshot).await?.1,
+        let (to, turn) = match as_turn(snapshot)? {
+            Some((of, number)) => {
+                let (_, to) = self.turn(owner, of, number).await?;
+                // It may become the checkpoint, which must be in the repository.
+                self.services.store.publish(to.manifest.layers()).await?;
+                (to, (of == id).then_some(number))
+            }
+            None => (self.library.booter.runnable(owner, snapshot).await?.1, None),
         };
-        let request = |grant, reply| Request::RollBack { to: to.clone(), reboot, grant, reply };
+        let request =
+            |grant, reply| Request::RollBack { to: to.clone(), turn, reboot, grant, reply };
         Ok(self.ask_to_run((owner, id), Purpose::Resume(Instant::now()), &request).await?.0)
     }
 
