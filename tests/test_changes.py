@@ -88,7 +88,7 @@ def test_each_kind_of_change_is_listed_and_nothing_else(node, task):
         chmod 600 mode; chown 7:70000 owner; ln -sf mode link; echo more >>twin
         python3 -S -c 'import os; os.setxattr("xattr", "user.a", b"b")'
         rm kind; mkdir kind; rm -r gone; mv moved there
-        echo new >$'new \xff\n'
+        echo new >$'new \xff\n'; echo >/work/$(printf %0255d 1)
     """
     root(sandbox, script)
     expected = {
@@ -100,7 +100,7 @@ def test_each_kind_of_change_is_listed_and_nothing_else(node, task):
         f"/work/{path}".removeprefix("/work/.."): change
         for change, paths in expected.items()
         for path in paths.split()
-    } | {"/work/new \\xff\n": "added"}
+    } | dict.fromkeys(["/work/new \\xff\n", f"/work/{1:0255}"], "added")
     assert changes(node, name) == expected
     assert set(changes(node, f"{name} /work/gone /tmp !/work/gone/deep/*")) == {
         "/tmp/elsewhere/twin"
@@ -109,6 +109,7 @@ def test_each_kind_of_change_is_listed_and_nothing_else(node, task):
     packed = node.request("GET", f"/sandboxes/{name}/changes?tar=true").content
     with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
         assert len(tar.getnames()) == sum(it != "deleted" for it in expected.values())
+        assert {name.split("/")[0] for name in tar.getnames()} == {"work", "tmp"}
         assert tar.extractfile("work/content").read().startswith(b"X\n2\n")
         assert tar.extractfile("work/twin").read().endswith(b"2000\nmore\n")
         assert (tar.getmember("work/owner").gid, tar.getmember("work/mode").mode) == (70000, 0o600)
@@ -153,6 +154,7 @@ def test_a_silent_guest_has_its_changes_listed(node):
     with pytest.raises(Exception, match=r"imeout|timed out"):
         sh(sandbox, "sleep 100", timeout=8)
     assert changes(node, sandbox.sandbox_id) == {"/late": "added"}
+    assert node.api("GET", f"/sandboxes/{sandbox.sandbox_id}")["fault"] == "guest"
 
 
 def test_random_edits_are_listed_and_carried_as_the_guest_sees_them(node, scale, pytestconfig):
@@ -223,6 +225,8 @@ def test_a_carry_that_cannot_be_kept_is_refused(node):
     root(policy, "truncate -s 1T /huge")
     assert "larger than its disk" in refusal(422, **{"coppice.carry": f"{name}:/huge"})
     assert list(node.states()) == [name]
+    policy.kill()
+    assert "has ended" in refusal(404, **{"coppice.carry": f"{name}:/home"})
 
 
 def test_a_snapshot_is_attached_as_a_read_only_drive(node, task):

@@ -1,6 +1,7 @@
 """Whose fault it is when a sandbox ends badly, or no longer answers."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import TimeoutException
@@ -62,7 +63,10 @@ def test_verdicts_hold_after_a_restart_and_reach_webhooks(node, host):
         host.run(f"kill -STOP {vmm(host, stopped.sandbox_id)}")
         expected = {rebooted: "guest", killed: "machine", off: "guest", cut: "guest"}
         expected |= {stopped: "machine"}
-        assert {it: verdict(node, it)["fault"] for it in expected} == expected
+        time.sleep(5)
+        with ThreadPoolExecutor(len(expected)) as pool:
+            faults = pool.map(lambda it: verdict(node, it)["fault"], expected)
+            assert dict(zip(expected, faults, strict=True)) == expected
         with pytest.raises(TimeoutException, match=r"unresponsive.*fault: guest"):
             sh(cut, "true")
         assert node.api("GET", f"/sandboxes/{cut.sandbox_id}")["fault"] == "guest"

@@ -56,6 +56,9 @@ impl Lifecycle {
                 "the metadata `{key:.64}` is none of {CARRY}, {DRIVES}, {TURNS} and {TURN_SECONDS}"
             )));
         }
+        if metadata.contains_key(TURN_SECONDS) && !metadata.contains_key(TURNS) {
+            return Err(Error::Invalid(format!("{TURN_SECONDS} needs {TURNS}=on")));
+        }
         let is_on = |key| match metadata.get(key).map(|it| it.trim().to_lowercase()).as_deref() {
             Some("on" | "true") => Ok(true),
             Some("off" | "false") | None => Ok(false),
@@ -119,6 +122,8 @@ pub fn scope(list: &str) -> Result<Scope> {
             return Err(invalid(item, "must begin with /, or if it is excluded with !/ or !**/"));
         } else if text.contains('\0') || path.components().any(|it| it == Component::ParentDir) {
             return Err(invalid(item, "must have no `..` and no NUL"));
+        } else if text.contains(" /") || text.contains(" !/") {
+            return Err(invalid(item, "looks like several: put commas between them"));
         } else if !is_excluded && text.contains('*') {
             return Err(invalid(item, "has a `*`, which only an excluded path may have"));
         }
@@ -172,6 +177,7 @@ mod tests {
             "id:!/a",
             "id:/a/../b",
             "id:/a/*",
+            "id:/a /b",
             "id:/dev/vda",
             "id:/a,![",
             "id:/a,!/[",

@@ -55,7 +55,7 @@ pub(crate) enum Request {
     Disk(Reply<Arc<Snapshot>>),
     /// A command is about to start. The reply is the number of its turn.
     BeginTurn(Reply<u32>),
-    /// Look at the VM from outside. The reply is how long it has stalled, beyond what its events say.
+    /// Bring its verdict up to date. The reply is how long it has stalled, beyond what its events say.
     Examine(Reply<Duration>),
     /// Wake if hibernated, and give the link for a proxied request. `None` if it is paused.
     Visit(Reply<Option<Visit>>),

@@ -92,7 +92,10 @@ pub(super) async fn run(
         if paths > MAX_PATHS || spooled > MAX_SPOOLED {
             return Err(Error::BadFiles(format!("more than {MAX_PATHS} paths have changed")));
         } else if content > disks.size(Side::New) {
-            return Err(Error::BadFiles("its changed files are larger than its disk".into()));
+            return Err(Error::BadFiles(format!(
+                "with {:.200}, its changed files are larger than its disk, counting their holes",
+                path.display()
+            )));
         }
         spool.write_all(line.as_bytes()).await.step("write a scratch file")?;
     }

@@ -124,5 +124,8 @@ impl Differences {
 
 /// Names that are not UTF-8 stay apart from each other.
 fn text_of(path: &[u8]) -> String {
-    path.utf8_chunks().map(|it| format!("{}{}", it.valid(), it.invalid().escape_ascii())).collect()
+    let escaped = |it: std::str::Utf8Chunk| {
+        format!("{}{}", it.valid().replace(r"\x", r"\x5cx"), it.invalid().escape_ascii())
+    };
+    path.utf8_chunks().map(escaped).collect()
 }

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::ffi::OsStr;
 use std::io::{self, BufReader, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use coppice_protocol::diff::{DELETED_RECORD, Difference, File, Side, XATTR_RECORD};
 use coppice_protocol::paths::normalise;
@@ -37,7 +37,8 @@ pub(super) fn write(
     let (mut tar, mut first_names) = (Builder::new(to), HashMap::<u32, PathBuf>::new());
     for difference in differences {
         let (Difference { path, file, .. }, mut header) = (difference?, Header::new_gnu());
-        let name = Path::new(".").join(normalise(OsStr::from_bytes(&path).as_ref()));
+        let name = normalise(OsStr::from_bytes(&path).as_ref());
+        let name = if path == b"/" { ".".into() } else { name };
         header.set_size(0);
         let Some((kind, file)) = file.and_then(|file| Some((kind(&file)?, file))) else {
             if is_for_envd {

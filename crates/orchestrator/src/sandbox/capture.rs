@@ -158,6 +158,7 @@ impl Sandbox {
         let (asked, silent_since) = (clock::now(), self.record.unresponsive_since());
         if silent_since.is_some() || guest::flush(self.vm()?.link(), Flush::Try).await.is_err() {
             let written = silent_since.map_or(asked, |marked| marked - UNNOTICED) + WRITEBACK;
+            self.probe_now().await?;
             let left = clock::now().duration_until(written).try_into();
             tokio::time::sleep(left.unwrap_or_default()).await;
         }

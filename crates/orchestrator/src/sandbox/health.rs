@@ -124,6 +124,22 @@ impl Sandbox {
         condition
     }
 
+    /// Settles at once whether its guest answers, for someone who is about to rely on the verdict.
+    pub(super) async fn probe_now(&mut self) -> Result<()> {
+        while let Some(vm) = self.state.vm().filter(|_| self.record.unresponsive_since().is_none())
+        {
+            let has_answered = tokio::select! {
+                answer = guest::check_health(vm.link()) => answer.is_ok(),
+                _ = vm.lost() => break,
+            };
+            self.note_probe(has_answered).await?;
+            if has_answered {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn begin_stalls(&mut self) {
         self.health =
             Health { stalled_before: self.condition().await.stalled(), ..Health::default() };

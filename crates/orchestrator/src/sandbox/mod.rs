@@ -266,8 +266,8 @@ impl Sandbox {
             Request::Disk(reply) => drop(reply.send(self.disk().await)),
             Request::BeginTurn(reply) => drop(reply.send(self.begin_turn().await)),
             Request::Examine(reply) => {
-                let condition = self.examine().await;
-                drop(reply.send(Ok(self.health.stalled(&condition))));
+                let (probed, condition) = (self.probe_now().await, self.examine().await);
+                drop(reply.send(probed.map(|()| self.health.stalled(&condition))));
             }
             Request::Visit(reply) => {
                 let woken = self.wake().await;

@@ -12,6 +12,7 @@ use coppice_store::Snapshot;
 use super::Sandboxes;
 use super::turns::as_turn;
 use crate::request::{Command, Request};
+use crate::services::Services;
 
 impl Sandboxes {
     /// The disks of a sandbox of this node, a turn, a snapshot or a template.
@@ -27,17 +28,24 @@ impl Sandboxes {
             return Ok(self.turn(owner, id, number).await?.1);
         }
         match self.library.templates.get(owner, reference).await {
-            Err(Error::NotFound(_)) => Err(match self.services.table.missing(owner, reference) {
-                Error::NotFound(why)
-                    if self.services.table.verdict_on_lost(reference).is_none() =>
-                {
-                    Error::NotFound(format!(
-                        "{why:.600}, and no snapshot or template has that name"
-                    ))
-                }
-                lost_or_moved => lost_or_moved,
-            }),
+            Err(Error::NotFound(_)) => Err(self.no_disk(owner, reference).await),
             found => Ok(found?.1),
+        }
+    }
+
+    async fn no_disk(&self, owner: &str, reference: &str) -> Error {
+        let Services { table, history, .. } = &*self.services;
+        let has_ended =
+            history.events(owner, reference, None).await.is_ok_and(|(it, _)| it.ended_at.is_some());
+        match table.missing(owner, reference) {
+            lost if table.verdict_on_lost(reference).is_some() => lost,
+            Error::NotFound(_) if has_ended => Error::NotFound(format!(
+                "sandbox {reference} has ended, and only its turns are left, if it kept any: name one as {reference}@N"
+            )),
+            Error::NotFound(why) => {
+                Error::NotFound(format!("{why:.600}, and no snapshot or template has that name"))
+            }
+            moved => moved,
         }
     }
 

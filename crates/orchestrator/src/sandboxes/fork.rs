@@ -14,6 +14,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::Sandboxes;
+use super::turns::as_turn;
 use crate::admission::Purpose;
 use crate::services::Launch;
 
@@ -49,6 +50,8 @@ impl Sandboxes {
                 "count must be from 1 to {MAX_FORKS}, not {count}"
             )));
         }
+        let (id, turn) =
+            as_turn(id)?.filter(|_| turn.is_none()).map_or((id, turn), |(id, n)| (id, Some(n)));
         let asked = Instant::now();
         let (source, saved) = match turn {
             Some(number) => {

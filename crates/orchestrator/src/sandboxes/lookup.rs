@@ -12,7 +12,7 @@ use jiff::Timestamp;
 
 use super::Sandboxes;
 use crate::history::History;
-use crate::request::Request;
+use crate::request::{Command, Request};
 use crate::table::Status;
 
 /// A sample that is this many seconds old will do in place of a new one.
@@ -67,7 +67,12 @@ impl Sandboxes {
 
     pub async fn report(&self, owner: &str, id: &str) -> Result<Report> {
         // A transition that is under way adds its events first.
-        let examine = async { self.ask(&*self.info(owner, id)?, Request::Examine).await };
+        let examine = async {
+            let record = self.info(owner, id)?;
+            let stalled = self.ask(&record, Request::Examine).await?;
+            // So does a loss that came meanwhile.
+            self.run(&record, Command::Wait).await.map(|()| stalled)
+        };
         let stalled = examine.await.unwrap_or_default();
         let (summary, events) = self.events(owner, id).await?;
         Ok(History::report(summary, events, stalled))

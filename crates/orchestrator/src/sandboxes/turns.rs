@@ -59,7 +59,10 @@ impl Sandboxes {
         let Some((record, state)) = store.catalog.turn::<Record>((owner, id), number).await? else {
             drop(reading);
             let kept = match &self.turns(owner, id).await?[..] {
-                [] => "it keeps none, or they have expired. Create it with the metadata coppice.turns=on".into(),
+                [] => {
+                    "they have expired or been removed, or it lacks the metadata coppice.turns=on"
+                        .into()
+                }
                 [first, .., last] => format!("it has those from {} to {}", first.turn, last.turn),
                 [only] => format!("it has only turn {}", only.turn),
             };
