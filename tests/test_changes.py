@@ -37,7 +37,8 @@ for step in range(%d):
             lambda: os.mkdir(new), lambda: os.mkdir(new), lambda: write(new, "wb"),
             lambda: write(new, "wb"), lambda: write(old, "r+b"), lambda: write(old, "ab"),
             lambda: os.rename(old, new), lambda: os.unlink(old), lambda: os.mkfifo(new),
-            lambda: step %% 4 or old in folders and shutil.rmtree(old), lambda: os.utime(old), os.sync,
+            lambda: step %% 4 or old in folders and shutil.rmtree(old),
+            lambda: os.utime(old), os.sync,
             lambda: os.symlink("a//" * random.randrange(1, 60), new),
             lambda: os.chmod(old, random.randrange(0o7777)), lambda: os.lchown(old, step, 70000),
             lambda: os.setxattr(old, "user.k", b"\\n" * random.choice([1, 900])),
@@ -142,7 +143,10 @@ os.pwrite(os.open("/dev/vda", os.O_WRONLY | os.O_SYNC), b"forged", block * 4096)
     assert changes(node, sandbox.sandbox_id) == dict.fromkeys(hidden, "modified")
 
     # Frozen, so that the kernel does not write its superblock again.
-    root(sandbox, "/.coppice/bin/fsfreeze --freeze / && dd if=/dev/zero of=/dev/vda count=8 conv=fsync")
+    root(
+        sandbox,
+        "/.coppice/bin/fsfreeze --freeze / && dd if=/dev/zero of=/dev/vda count=8 conv=fsync",
+    )
     path = f"/sandboxes/{sandbox.sandbox_id}/changes"
     assert "its superblock is damaged" in node.error(422, "GET", path)
 
@@ -186,7 +190,7 @@ def test_a_grader_gets_the_carried_paths_and_nothing_else(node, task):
         mkdir /work/sub; echo cheat | tee /work/conftest.py /work/sub/conftest.py
         rm -r /work/gone /work/moved; ln -s /tests /work/moved; ln -s /tests /work/gone
         mv /work/pair /work/renamed; ln -f /tests/check /work/mode; rm /work/owner
-        python3 -S -c 'import os; os.setxattr("/work/xattr", "user.a", b"\\n21 path=tests/check\\n")'
+        python3 -Sc 'import os;os.setxattr("/work/xattr", "user.a", b"\\n21 path=tests/check\\n")'
         setsid sleep 1234 &>/dev/null &
     """
     root(policy, cheats)
@@ -194,7 +198,9 @@ def test_a_grader_gets_the_carried_paths_and_nothing_else(node, task):
     grader = create(task, metadata={"coppice.carry": carry})
     assert changes(node, grader.sandbox_id) == {
         **dict.fromkeys(["/work/content", "/work/mode", "/work/moved", "/work/xattr"], "modified"),
-        **dict.fromkeys(["/work/again", "/work/renamed", "/work/sub", "/out", "/out/a", "/out/a/b"], "added"),
+        **dict.fromkeys(
+            ["/work/again", "/work/renamed", "/work/sub", "/out", "/out/a", "/out/a/b"], "added"
+        ),
         **dict.fromkeys(["/work/owner", "/work/pair", "/work/moved/file"], "deleted"),
     }
     assert root(grader, "stat -c %h /work/renamed") == "2"
@@ -212,7 +218,9 @@ def test_a_carry_that_cannot_be_kept_is_refused(node):
     name = policy.sandbox_id
 
     def refusal(status, **metadata):
-        return node.error(status, "POST", "/sandboxes", {"templateID": "base", "metadata": metadata})
+        return node.error(
+            status, "POST", "/sandboxes", {"templateID": "base", "metadata": metadata}
+        )
 
     assert "/bin is a link to usr/bin" in refusal(400, **{"coppice.carry": f"{name}:/bin/ls"})
     assert "/lib is a link" in refusal(400, **{"coppice.carry": f"{name}:/,!/lib/*.so"})

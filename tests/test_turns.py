@@ -151,7 +151,8 @@ def test_a_large_run_is_exported_in_bounded_memory(node, host):
     copies = f"""
         WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 99999)
         INSERT INTO histories (id, owner, started_at, ended_at, summary)
-        SELECT 'copy' || i, owner, started_at, ended_at, json_set(summary, '$.sandboxID', 'copy' || i)
+        SELECT 'copy' || i, owner, started_at, ended_at,
+            json_set(summary, '$.sandboxID', 'copy' || i)
         FROM n, histories WHERE id = '{sandbox.sandbox_id}';
         INSERT INTO events SELECT id, at, event FROM histories, events
         WHERE id LIKE 'copy%' AND sandbox = '{sandbox.sandbox_id}' ORDER BY id, events.rowid
