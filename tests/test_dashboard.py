@@ -106,8 +106,10 @@ def test_a_failed_episode_is_explained_and_tried_again(node, page, photo):
     sh(bad, "sed -i 's/int(/len(/' parser.py && touch 'notes 1.txt'")
     with pytest.raises(CommandExitException):
         sh(bad, "grep -c 'int(' parser.py")
+    # This waits for the last turn's capture, which could use up the next command's time.
+    node.cli(f"turns {bad.sandbox_id}")
     with suppress(TimeoutException):
-        sh(bad, "sleep 600", timeout=2)
+        sh(bad, "sleep 600", timeout=4)
     crashed.commands.run("sleep 1; /.coppice/bin/reboot -f", user="root", background=True)
     until("the crash", lambda: crashed.sandbox_id not in node.states())
     for sandbox, reward in [(good, 1), (bad, 0)]:
@@ -237,7 +239,7 @@ def test_the_terminal_resizes_and_takes_a_paste(node, page):
     assert columns("wide") > narrow
 
     text = "".join(f"{number}\tcafé 木 🌳 'a  b' {'x' * 100}\n" for number in range(200))
-    page.keyboard.type("clear; echo ready$((6 * 7)); cat >pasted\n")
+    page.keyboard.type("clear; : >pasted; echo ready$((6 * 7)); cat >pasted\n")
     expect(terminal).to_contain_text("ready42")
     page.get_by_label("Terminal input").evaluate(PASTE, text)
     page.keyboard.press("Control+d")

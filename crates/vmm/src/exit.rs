@@ -38,7 +38,7 @@ pub(crate) fn trace(pids: Vec<Pid>) -> io::Result<()> {
         let seize = |pid: &Pid| {
             (!request(libc::PTRACE_SEIZE, pid.as_raw_pid(), 0)).then(io::Error::last_os_error)
         };
-        let _ = seized.send(pids.iter().filter_map(seize).last().map_or(Ok(()), Err));
+        let _ = seized.send(pids.iter().filter_map(seize).fold(Ok(()), |_, error| Err(error)));
         // A traced process stops at each signal, until it is told to take it.
         loop {
             match next_stop() {
