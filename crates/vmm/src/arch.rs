@@ -36,8 +36,11 @@ mod imp {
     /// The offsets in the memory file at which a gap for devices makes it begin another mapping.
     pub const FIRECRACKER_GAPS: &[u64] = &[3 << 30, 255 << 30];
     pub const FIRECRACKER_READS: &[&str] = &[];
-    pub const FIRECRACKER_KERNEL_ARGS: &str =
-        "console=ttyS0 reboot=k pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
+    /// With KVM's asynchronous page faults, a guest's task sleeps until the host has read its page.
+    /// A snapshot does not hold the host's side of that, and Firecracker's users have seen such
+    /// tasks hang after a restore. Without them the vCPU waits instead.
+    pub const FIRECRACKER_KERNEL_ARGS: &str = "console=ttyS0 reboot=k pci=off no-kvmapf \
+        i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
 
     pub fn has_cpuid_leaf_7_1() -> bool {
         std::arch::x86_64::__cpuid_count(7, 0).eax > 0
