@@ -20,7 +20,7 @@ const LONGEST: u64 = 1 << 16;
 /// A disk, and the one after another layer.
 static DISKS: LazyLock<[Changes; 2]> = LazyLock::new(|| {
     let old = apply(&[], &tars::plain().concat()).expect("a base");
-    let layer = [tars::file("a/b/new", b"x"), tars::file(".wh.s", b"")].concat();
+    let layer = [tars::file("a/b/new", b"x"), tars::file(".wh.l", b"")].concat();
     let new = apply(&[&old], &layer).expect("a layer");
     [old.clone(), old.into_iter().chain(new).collect()]
 });
@@ -90,7 +90,7 @@ pub fn run(input: &[u8]) -> bool {
         return false;
     };
     assert_eq!(quick, whole);
-    assert!(*input != *seeds()[0] || quick.iter().eq([&b"/a/b/new"[..], b"/s"]), "{quick:?}");
+    assert!(*input != *seeds()[0] || quick.iter().eq([&b"/a/b/new"[..], b"/l"]), "{quick:?}");
     true
 }
 

@@ -38,7 +38,8 @@ pub(crate) fn trace(pids: Vec<Pid>) -> io::Result<()> {
         let seize = |pid: &Pid| {
             (!request(libc::PTRACE_SEIZE, pid.as_raw_pid(), 0)).then(io::Error::last_os_error)
         };
-        let _ = seized.send(pids.iter().filter_map(seize).fold(Ok(()), |_, error| Err(error)));
+        let mut errors: Vec<_> = pids.iter().filter_map(seize).collect();
+        let _ = seized.send(errors.pop().map_or(Ok(()), Err));
         // A traced process stops at each signal, until it is told to take it.
         loop {
             match next_stop() {
