@@ -40,7 +40,7 @@ demo: seed
 # suites often wait, so three jobs keep two cores busy.
 test:
 	$(MAKE) --no-print-directory -j3 LAB_PROFILE=quick CARGO_TARGETS='--workspace --all-targets' \
-		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-g-r test-qemu-a-f test-qemu-s-z \
+		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-g-q test-qemu-a-f test-qemu-r-z \
 		test-firecracker-if-present test-cluster lint test-unit
 	@scripts/has-test-host || true
 
@@ -104,7 +104,7 @@ test-firecracker-if-present: seed $(VENV)/installed
 
 test-long:
 	$(MAKE) --no-print-directory -j2 -k ARGS='--long $(subst ','\'',$(ARGS))' \
-		test-firecracker-if-present test-qemu
+		test-firecracker-if-present test-qemu test-cluster
 
 test-sdk: seed $(VENV)/installed
 	$(if $(SDK_TESTS),,$(error name the SDK's tests: make test-sdk SDK_TESTS=E2B/packages/python-sdk))

@@ -111,6 +111,7 @@ def test_floods_from_a_guest_do_not_grow_the_node(node, host, sandbox, scale):
     assert proxied(node, flooder.sandbox_id, "/name").is_success
 
 
+@pytest.mark.long("it waits for limited transfers")
 def test_rates_are_limited(node):
     """A limit is a least time, which no slow machine can break."""
 

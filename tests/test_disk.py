@@ -133,6 +133,7 @@ class TestOnASmallFileSystem:
         assert sh(patient, read) == "whole"
 
     @pytest.mark.boots
+    @pytest.mark.long("a guest that fills it is ended in the same way")
     def test_a_build_that_fills_it_fails_and_says_why(self, node):
         # The generic guest that a build runs in may have expired, and would not fit.
         Template.build(Template().from_template("base").run_cmd("true"), "flood")

@@ -150,9 +150,8 @@ def numbers(value):
         yield value
 
 
-def test_bench_reports_beside_the_bare_engine(node, host, pytestconfig):
-    if host.engine == "firecracker" and not pytestconfig.getoption("long"):
-        pytest.skip("it builds a template: make test-long and make bench-firecracker run it")
+@pytest.mark.long("it runs for a minute")
+def test_bench_reports_beside_the_bare_engine(node, host):
     with no_leaks(node):
         flags = f"--rounds 1 --only create {node.flags} {node.size}"
         out = host.run(f"{host.coppice} bench --json {flags}", timeout=3 * PATIENCE)

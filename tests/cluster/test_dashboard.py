@@ -16,6 +16,7 @@ def page(cluster):
         yield page
 
 
+@pytest.mark.long("other tests cover the page, and its routes through a gateway")
 def test_a_run_on_two_nodes_is_explained_through_a_gateway(cluster, page):
     first, second, _ = cluster.nodes
     ended = first.create(metadata={"run": "watched", "coppice.turns": "on"})
