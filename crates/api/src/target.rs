@@ -67,6 +67,11 @@ pub(crate) fn is_id(id: &str) -> bool {
     (1..64).contains(&id.len()) && id.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit())
 }
 
+/// Whether what follows `/sandboxes/` in a path is an ID, and not the name of a route.
+pub(crate) fn is_id_segment(segment: &str) -> bool {
+    is_id(segment) && !["metrics", "pause", "resume"].contains(&segment)
+}
+
 fn by_host(headers: &HeaderMap) -> Option<(String, u16)> {
     let (label, _domain) = headers.get(header::HOST)?.to_str().ok()?.split_once('.')?;
     let (port, id) = label.split_once('-')?;

@@ -87,10 +87,7 @@ impl Traffic {
             otel.kind = "server"
         );
         let mut segments = request.uri().path().split('/').skip_while(|&it| it != "sandboxes");
-        if let Some(sandbox) = segments
-            .nth(1)
-            .filter(|&it| target::is_id(it) && !["metrics", "pause", "resume"].contains(&it))
-        {
+        if let Some(sandbox) = segments.nth(1).filter(|&it| target::is_id_segment(it)) {
             span.record("sandbox", sandbox);
         }
         join_trace(&span, &mut request);

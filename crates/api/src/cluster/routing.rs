@@ -53,11 +53,7 @@ fn route(request: &Request) -> Option<Route> {
     let uploads_to = || request.uri().query()?.strip_prefix("node=");
     Some(match (request.method(), &segments(request)[..]) {
         (&Method::POST, ["sandboxes" | "sandboxes-cold"]) => return None,
-        (_, ["sandboxes", id, ..])
-            if !["metrics", "pause", "resume"].contains(id) && target::is_id(id) =>
-        {
-            Route::Sandbox((*id).into())
-        }
+        (_, ["sandboxes", id, ..]) if target::is_id_segment(id) => Route::Sandbox((*id).into()),
         (&Method::POST, ["templates"] | ["templates", "pull" | "import"] | ["images", _]) => {
             Route::Place(0)
         }
