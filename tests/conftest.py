@@ -5,10 +5,11 @@ from collections.abc import Callable, Generator, Iterator
 import pytest
 from e2b import CommandExitException, Sandbox
 
-from lab import images, outside
+from lab import images, outside, packages
 from lab.guest import create
 from lab.host import Host
 from lab.machine import machine
+from lab.mirror import PLAIN_PORT, Mirror
 from lab.node import Node, running_node
 from lab.testhost import TestHost
 
@@ -114,6 +115,29 @@ def registry(host: Host) -> Iterator[None]:
     """One that needs no credentials, on the host's loopback."""
     with images.registry(host, is_private=False):
         yield
+
+
+@pytest.fixture(scope="session")
+def site(host: Host) -> Iterator[Mirror]:
+    site = Mirror(host.scratch / "mirror")
+    packages.publish(site)
+    site.start()
+    yield site
+    site.stop()
+
+
+@pytest.fixture(scope="module")
+def mirror(node: Node, site: Mirror) -> Iterator[Mirror]:
+    """The site, with a node that trusts it and has opened it at a private address too."""
+    ca = f"{node.host.home}/mirror.pem"
+    node.host.put(ca, site.ca.read_bytes())
+    opened = f"--open {outside.PRIVATE[0]}:{PLAIN_PORT}"
+    with node.configured(f"--egress-ca {ca} --apt-snapshot '{packages.APT_SNAPSHOT}' {opened}"):
+        yield site
+        node.clear()
+        for recording in node.listing("/recordings"):
+            node.api("DELETE", f"/recordings/{recording['name']}", status=204)
+        node.cli("gc --unused-for 0")
 
 
 @pytest.fixture(scope="session")

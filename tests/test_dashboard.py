@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 from lab import outside
 from lab.browser import button, chromium, dashboard, link, row, shell, sign_in, visit
-from lab.guest import connect, create, fork, sh
+from lab.guest import connect, create, curl, fork, sh
 from lab.util import LOGS, until
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -178,6 +178,19 @@ def test_a_failed_episode_is_explained_and_tried_again(node, page, photo):
     photo("runs-phone")
     for sandbox in (source, good, crashed, bad):
         node.cli(f"turns {sandbox.sandbox_id} --rm")
+
+
+def test_requests_are_listed_with_what_became_of_them(node, page):
+    rules = json.dumps({outside.NAME: [{"action": "deny", "paths": ["/fix*"]}]})
+    sandbox = create(metadata={"coppice.rules": rules})
+    curl(sandbox, f"'http://{outside.NAME}/?a&amp;b'", f"http://{outside.NAME}/fix")
+    sign_in(page, node.key)
+    visit(page, f"episodes?id={sandbox.sandbox_id}")
+    listed = page.locator("#requests .request")
+    expect(listed).to_contain_text(
+        [f"GET http://{outside.NAME}/?a&amp;blive200", "refused: a rule"]
+    )
+    expect(page.locator("#findings")).to_contain_text("1 request refused")
 
 
 def test_an_operator_acts_with_the_keyboard(node, page, photo):

@@ -149,8 +149,8 @@ def test_the_api_needs_its_key(node):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("network", {"egressProxy": {"address": "203.0.113.1:1080"}}),
-        ("network", {"rules": {"a.test": [{"transform": {"headers": {"A": "b"}}}]}}),
+        ("network", {"egressProxy": {"address": "203.0.113.1"}}),
+        ("network", {"rules": {"a.test": [{"transform": {"headers": {"Host": "b"}}}]}}),
         ("volumeMounts", [{"name": "data"}]),
         ("iam", {"tokens": {"a": {}}}),
         ("cpuCount", 0),

@@ -1,7 +1,7 @@
 """The E2B SDK's `Sandbox` and `AsyncSandbox`, with Coppice's own calls."""
 
 from ._create import Carry, CarryException
-from ._records import Change, Command, EndReason, Fault, Outcomes, Output, Record, Turn
+from ._records import Change, Command, EndReason, Fault, Outcomes, Output, Record, Request, Turn
 from ._sandbox import AsyncSandbox, Sandbox
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Outcomes",
     "Output",
     "Record",
+    "Request",
     "Sandbox",
     "Turn",
 ]

@@ -54,6 +54,19 @@ class Command:
 
 
 @dataclass(frozen=True)
+class Request:
+    """What passed the egress gateway. The method is CONNECT for a connection that is not HTTP."""
+
+    at: datetime
+    method: str
+    url: str
+    status: int | None
+    bytes: int
+    outcome: Literal["live", "cached", "replayed", "refused", "failed"]
+    reason: str | None
+
+
+@dataclass(frozen=True)
 class Record:
     """What happened in a sandbox, which may have ended."""
 
@@ -80,6 +93,7 @@ class Record:
     stalled_ms: int
     unresponsive: bool
     truncated: bool
+    requests: list[Request]
 
 
 @dataclass(frozen=True)
@@ -105,7 +119,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return lambda value: None if value is None else present(value)
     if get_origin(kind) is list:
         item = _reader(get_args(kind)[0])
-        return lambda values: list(map(item, values))
+        return lambda values: list(map(item, values or []))
     if isinstance(kind, type) and is_dataclass(kind):
         fields = [(api_name(name), _reader(it)) for name, it in get_type_hints(kind).items()]
         return lambda value: kind(*(read(value.get(name)) for name, read in fields))

@@ -78,8 +78,11 @@ def answer(response: httpx.Response) -> Any:
     return response.json() if response.content else None
 
 
-async def build(recipe: Recipe, content_id: str, force: bool, log: logging.Logger) -> Template:
-    """The template of `recipe`, whose files have the ID `content_id`.
+async def build(
+    recipe: Recipe, content_id: str, metadata: dict[str, str], force: bool, log: logging.Logger
+) -> Template:
+    """The template of `recipe`, whose files have the ID `content_id`. `metadata` sets up the
+    egress gateway for its steps.
 
     The node is always asked to build, since an image's tag may have moved. Without `force`, it runs
     no step that it has run before, and keeps a template that would come out the same.
@@ -87,7 +90,7 @@ async def build(recipe: Recipe, content_id: str, force: bool, log: logging.Logge
     config = ConnectionConfig()
     headers = {"X-API-Key": config.api_key or ""}
     size = {"cpuCount": recipe.cpus, "memoryMB": recipe.memory_mb, "minFreeDiskMb": recipe.disk_mb}
-    content = json.dumps([recipe.dockerfile, content_id, size])
+    content = json.dumps([recipe.dockerfile, content_id, size, *metadata.items()])
     name = f"harbor-{hashlib.sha256(content.encode()).hexdigest()[:32]}"
     # The trial's own time limit bounds all of this.
     async with httpx.AsyncClient(base_url=config.api_url, headers=headers, timeout=None) as api:
@@ -100,7 +103,8 @@ async def build(recipe: Recipe, content_id: str, force: bool, log: logging.Logge
                 answer(await api.put(link["url"], content=chunks(tar)))
         file = {"text": recipe.dockerfile, "context": context, "noStart": True, "noUser": True}
         path = f"{template}/builds/{reserved['buildID']}"
-        answer(await api.post(f"/v2{path}", json={"dockerfile": file, "force": force}))
+        order = {"dockerfile": file, "force": force} | ({"metadata": metadata} if metadata else {})
+        answer(await api.post(f"/v2{path}", json=order))
         built = await follow(api, path, log)
     # A template that is named in FROM may have started its entrypoint already.
     entrypoint = [] if built["isStarted"] else built["entrypoint"]

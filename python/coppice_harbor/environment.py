@@ -25,7 +25,7 @@ from harbor.environments.definition import (
 )
 from harbor.environments.docker import self_bind_mount
 from harbor.environments.e2b import E2BEnvironment, E2BOptions
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from . import entrypoint, sources
 from .builds import Recipe, Template, build
@@ -45,6 +45,12 @@ class Options(E2BOptions):
         default="debian:trixie-slim",
         description="What Compose runs on: an image with Docker and bash, or Debian 13 or later.",
     )
+    # Harbor reads an option that looks like a number as one.
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    record: str | None = Field(default=None, description="Record the network under this name.")
+    replay: str | None = Field(default=None, description="Replay the recording of this name.")
+    as_of: str | None = Field(default=None, description="Show packages as they were at this date.")
+    live: str | None = Field(default=None, description="Hosts that those three leave alone.")
 
 
 class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
@@ -89,8 +95,20 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
         name = self.trial_paths.trial_dir.resolve().parent.name
         return {"harbor.job_id": str(job_id), "harbor.job_name": name} if job_id else {}
 
+    @property
+    def _gateway_labels(self) -> dict[str, str]:
+        given = self.options.model_dump(include={"record", "replay", "as_of", "live"})
+        labels = {f"coppice.{key.replace('_', '-')}": it for key, it in given.items() if it}
+        if labels and self._compose:
+            raise ValueError(
+                "A Compose task's containers would not trust the egress gateway: "
+                "leave out `record`, `replay`, `as_of` and `live`."
+            )
+        return labels
+
     def _labels(self, role: str) -> dict[str, str]:
-        labels = {"environment_name": self.environment_name, "harbor.role": role} | self._job_labels
+        labels = {"environment_name": self.environment_name, "harbor.role": role}
+        labels |= self._job_labels | self._gateway_labels
         if role != "source":
             labels["harbor.trial_name"] = self.trial_paths.trial_dir.name
             if self.context_id:
@@ -231,7 +249,7 @@ class Coppice(ComposeServiceOpsMixin, E2BEnvironment):
     async def _prepare(self, force_build: bool) -> sources.Source:
         recipe = self._recipe(force_build)
         content_id = self.environment_id if recipe.context else ""
-        template = await build(recipe, content_id, force_build, self.logger)
+        template = await build(recipe, content_id, self._gateway_labels, force_build, self.logger)
         self._take_defaults(template)
         sandbox = await self._create(template.reference, "source")
         # Images are pulled and built before the task's network policy holds, as under Docker.

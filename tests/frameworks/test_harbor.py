@@ -8,6 +8,8 @@ import pytest
 
 from lab import images
 from lab.host import OUTSIDE
+from lab.mirror import URL
+from lab.packages import DATE, OLD
 from lab.programs import HARBOR, INSTALLED, rewards, run, trials
 from lab.util import REPO
 
@@ -201,3 +203,23 @@ def test_compose_runs_inside_the_sandbox(node, host, task):
     harbor(task, "--n-attempts=2", "--override-memory-mb=1024", f"--ek=compose_image={docker}")
     assert rewards(task.parent) == [("task", 1)] * 2
     assert not node.states()
+
+
+def test_a_task_whose_tests_install_a_package_scores_the_same_without_its_mirror(
+    host, mirror, task
+):
+    images.publish(host, "debian", images.debian_layer())
+    settings = task / "task.toml"
+    settings.write_text(settings.read_text().replace("internet = false", "internet = true"))
+    (task / "tests/test.sh").write_text(
+        f"#!/bin/bash\npip install -q -i {URL}/simple -t /tmp/got pebble\n"
+        f'[ "$(cat /app/answer) $(python3 /tmp/got/pebble.py)" = "42 {OLD}" ]\n'
+        "echo $((1 - $?)) >/logs/verifier/reward.txt\n"
+    )
+    harbor(task, "--ek=record=2024", f"--ek=as_of={DATE}")
+    assert rewards(task.parent) == [("task", 1)]
+    with mirror.stopped():
+        harbor(task, "--ek=replay=2024")
+        assert rewards(task.parent) == [("task", 1)]
+        harbor(task)
+        assert rewards(task.parent) == [("task", 0)]

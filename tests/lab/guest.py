@@ -135,3 +135,16 @@ class DiskLoad:
         self.await_progress()
         self.sandbox.files.write("/dev/shm/stop", "")
         assert self.sandbox.commands.connect(self.pid, timeout=PATIENCE).wait().exit_code == 0
+
+
+def curl(sandbox: Sandbox, *requests: str) -> list[tuple[int, str]]:
+    """The status and body of each request, which is curl's arguments. One process makes them all."""
+    each = (f"-sm 120 -w '\\n%{{http_code}}@@' {request}" for request in requests)
+    output = sandbox.commands.run(f"curl {' --next '.join(each)} || true", timeout=2 * PATIENCE)
+    answers = (answer.rpartition("\n") for answer in output.stdout.split("@@")[:-1])
+    return [(int(status), body.strip()) for body, _, status in answers]
+
+
+def requests_of(node: Node, sandbox: Sandbox) -> list[Any]:
+    """What its record says has passed the egress gateway."""
+    return list(node.api("GET", f"/sandboxes/{sandbox.sandbox_id}/record")["requests"])

@@ -19,6 +19,8 @@ PRIVATE = ["10.77.0.1", "172.16.77.1", "192.168.77.1", "100.64.77.1", "169.254.7
 GKE_SERVICE, KUBERNETES_API, SERVICE = "34.118.230.77", "198.51.100.1", "198.51.100.77"
 # A second public address.
 SECOND = "203.0.113.3"
+# Of `mirror`.
+MIRROR = "203.0.113.100"
 DOMAIN = "sandbox.test"
 # By how a name ends. The first that matches counts.
 NAMES = {
@@ -26,6 +28,7 @@ NAMES = {
     "neighbour.outside.test": OUTSIDE,
     "private.wild.test": PRIVATE[0],
     ".wild.test": SECOND,
+    "mirror.test": MIRROR,
     f".{DOMAIN}": ADDRESS,
 }
 # Every name that the name server was asked for.

@@ -1,4 +1,4 @@
-// The chosen sandbox: what went wrong, its facts, its family and its commands.
+// The chosen sandbox: what went wrong, its facts, its family, its commands and its requests.
 
 import { poll, sandboxPath, tolerate } from "./api.js";
 import { closeChanges } from "./changes.js";
@@ -10,6 +10,7 @@ import { findings, lifeMs } from "./findings.js";
 import { duration, moment, size, stateName } from "./format.js";
 import { live, withState } from "./live.js";
 import { go, href, place } from "./place.js";
+import { requestList } from "./requests.js";
 import { closeTerminal } from "./terminal.js";
 
 /** @import { LogEntry, Report, Turn } from "./types.js" */
@@ -33,7 +34,9 @@ export function followChoice() {
   closeTerminal();
   closeChanges();
   const hadFocus = byId("detail").contains(document.activeElement);
-  for (const part of all("#findings, #facts, #family, #commands")) part.replaceChildren();
+  for (const part of all("#findings, #facts, #family, #commands, #requests")) {
+    part.replaceChildren();
+  }
   byId("actions").hidden = byId("all-changes").hidden = true;
   byId("chosen").textContent = id ?? "";
   byId("detail").hidden = !id;
@@ -108,7 +111,12 @@ export async function showDetail() {
     const [before, after] = [chosen, loaded].map((it) =>
       JSON.stringify([it.record?.commands, it.turns])
     );
+    // Requests are only ever added.
+    const listed = chosen.record?.requests.length;
     const { record, turns } = chosen = loaded;
+    if (listed !== record?.requests.length) {
+      fill(byId("requests"), record ? requestList(record) : []);
+    }
     if (before !== after) fill(byId("commands"), record ? commandList(record, turns) : []);
   }
   const { record, info, turns, warnings = [] } = chosen;

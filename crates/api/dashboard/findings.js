@@ -28,6 +28,17 @@ export function lifeMs({ startedAt, endedAt }) {
 
 /**
  * @param {Report} record
+ * @param {string} outcome
+ * @returns {[number, string, string, string]}
+ */
+function unanswered({ requests }, outcome) {
+  const all = requests.filter((it) => it.outcome === outcome);
+  const first = `the first is ${all[0]?.method} ${all[0]?.url}: ${all[0]?.reason}`;
+  return [all.length, "warning", `${count(all.length, "request")} ${outcome}`, first];
+}
+
+/**
+ * @param {Report} record
  * @param {LogEntry[]} warnings
  * @param {boolean} isUnreachable Whether it lives on a node that does not answer.
  */
@@ -62,11 +73,13 @@ export function findings(record, warnings, isUnreachable) {
       `the host kept it waiting for ${duration(stalledMs)} of ${duration(life)}`,
     ],
     [refused.length, "warning", "Network refused", targets],
+    unanswered(record, "refused"),
+    unanswered(record, "failed"),
     [
       record.truncated,
       "warning",
       "Truncated",
-      "it had more commands or refusals than a record keeps",
+      "it had more commands, requests or refusals than a record keeps",
     ],
   ];
   const events = warnings.filter((it) => it.fields.type in EVENTS).slice(-MOST_EVENTS);

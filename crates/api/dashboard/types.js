@@ -26,7 +26,12 @@
  * `GET /sandboxes/{id}/record`.
  * @typedef {Summary & {commands: Command[], oomKills: number, diskFull: boolean,
  *   hostDiskFull: boolean, refused: Record<string, number>, stalledMs: number,
- *   unresponsive: boolean, truncated: boolean}} Report
+ *   unresponsive: boolean, truncated: boolean, requests: Requested[]}} Report
+ */
+
+/**
+ * @typedef {{at: string, method: string, url: string, status: number | null, bytes: number,
+ *   outcome: string, reason?: string}} Requested
  */
 
 /** @typedef {{message: string, level: string, fields: {type: string}}} LogEntry */

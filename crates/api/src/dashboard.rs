@@ -45,6 +45,7 @@ const FILES: &[(&str, &str)] = files![
     "main.js",
     "nodes.js",
     "place.js",
+    "requests.js",
     "rows.js",
     "runs.js",
     "shell.js",

@@ -1,10 +1,15 @@
 //! Reads the parts of a request, with errors in the API's own form that name the field.
 
+use std::io;
+
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
+use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::error::{ApiError, Result};
 
@@ -66,4 +71,21 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
         let path = Path::from_request_parts(parts, state).await;
         Ok(Self(path.map_err(|rejection| ApiError::invalid(rejection.body_text()))?.0))
     }
+}
+
+/// An upload, for a thread that may block. It is read to its end even after a failure: closing on it
+/// would reset the connection, and the client would never see the reason.
+pub(crate) fn blocking_reader(body: axum::body::Body) -> Box<dyn io::Read + Send> {
+    let (sender, mut chunks) = mpsc::channel(8);
+    tokio::spawn(async move {
+        let mut body = body.into_data_stream();
+        while let Some(chunk) = body.next().await {
+            let broken = chunk.is_err();
+            let _ = sender.send(chunk.map_err(io::Error::other)).await;
+            if broken {
+                break;
+            }
+        }
+    });
+    Box::new(SyncIoBridge::new(StreamReader::new(stream::poll_fn(move |cx| chunks.poll_recv(cx)))))
 }

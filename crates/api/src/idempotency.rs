@@ -41,7 +41,9 @@ impl Repeat {
             | ["templates"]
             | ["templates", "tags"]
             | ["templates", _, "builds", _] => Self::KeyWithAnswer,
-            ["volumes" | "keys" | "networks"] => Self::Harmful,
+            ["volumes" | "keys" | "networks" | "secrets"] | ["recordings", _, "import"] => {
+                Self::Harmful
+            }
             _ => Self::Harmless,
         }
     }

@@ -1,6 +1,5 @@
 //! The routes that make templates from images, and that keep, convert and publish images.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +12,12 @@ use coppice_model::Wanted;
 use coppice_protocol::images::{Image, ImageQuery, PullImage, TagImage};
 use coppice_protocol::storage::{Convert, Converted, Push, Pushed};
 use coppice_protocol::templates::{self, Pull, PullEvent};
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use tokio::sync::{mpsc, watch};
-use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::auth::Caller;
 use crate::error::{ApiError, Result, ensure};
-use crate::extract::{Body, Query};
+use crate::extract::{Body, Query, blocking_reader};
 use crate::views;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -46,21 +44,7 @@ pub(crate) async fn from_body(
     body: axum::body::Body,
 ) -> Result<Response> {
     ensure(!pull.if_changed, "ifChanged is for an image in a registry")?;
-    // The upload is read to its end even after a failure. Closing on it would reset the
-    // connection, and the client would never see the reason.
-    let (sender, mut chunks) = mpsc::channel(8);
-    tokio::spawn(async move {
-        let mut body = body.into_data_stream();
-        while let Some(chunk) = body.next().await {
-            let broken = chunk.is_err();
-            let _ = sender.send(chunk.map_err(io::Error::other)).await;
-            if broken {
-                break;
-            }
-        }
-    });
-    let reader = StreamReader::new(stream::poll_fn(move |cx| chunks.poll_recv(cx)));
-    build(caller, pull, Source::Stream(Box::new(SyncIoBridge::new(reader)))).await
+    build(caller, pull, Source::Stream(blocking_reader(body))).await
 }
 
 /// Makes a template from an image, and streams its progress.

@@ -288,11 +288,6 @@ fn take_ingress(network: &mut Network) -> Result<Ingress> {
 }
 
 pub(crate) fn check_egress(network: Network) -> Result<Egress> {
-    ensure(
-        network.rules.is_none_or(|rules| rules.is_empty()),
-        "network.rules is not supported: this node injects no headers",
-    )?;
-    ensure(network.egress_proxy.is_none(), "network.egressProxy is not supported")?;
     let at_create = network.allow_public_traffic.or(network.expose_localhost_ports).is_some()
         || network.mask_request_host.is_some()
         || network.https_ports.is_some();
@@ -302,6 +297,8 @@ pub(crate) fn check_egress(network: Network) -> Result<Egress> {
         deny: network.deny_out.unwrap_or_default(),
         dns_servers: network.dns_servers.unwrap_or_default(),
         internet: network.allow_internet_access,
+        rules: network.rules.unwrap_or_default(),
+        proxy: network.egress_proxy.map(Box::new),
     };
     for entry in egress.allow.iter().chain(&egress.deny) {
         check_length("an entry of allowOut or denyOut", entry, MAX_HOST)?;

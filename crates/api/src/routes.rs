@@ -14,6 +14,7 @@ use coppice_protocol::builds::{
     UploadLink,
 };
 use coppice_protocol::cluster::{Drain, Member};
+use coppice_protocol::egress::{NewSecret, RecordedAnswer, Recording, Secret, SecretUpdate};
 use coppice_protocol::images::{Commit, Image, ImageQuery, PullImage, TagImage};
 use coppice_protocol::keys::{Key, MetricsKey, NewKey};
 use coppice_protocol::memory::NodeMemory;
@@ -29,13 +30,13 @@ use coppice_protocol::volumes::{NewVolume, Volume};
 use coppice_protocol::watching::{RecentBuild, SandboxOverview, Stage};
 use serde_json::{Value, json};
 
-use crate::auth::Caller;
 use crate::error::ApiError;
 use crate::listing::{self, SandboxQuery, TemplateQuery};
 use crate::openapi::Routes;
+use crate::paging::PageQuery;
 use crate::{
     Api, builds, changes, containers, dashboard, groups, idempotency, images, metrics, networks,
-    node, records, sandboxes, templates, traffic, volumes,
+    node, recordings, records, sandboxes, secrets, templates, traffic, volumes,
 };
 
 pub(crate) fn router(api: Api) -> Router {
@@ -47,6 +48,7 @@ pub(crate) fn router(api: Api) -> Router {
         template_routes,
         volume_routes,
         node_routes,
+        egress_routes,
         watching_routes,
     ] {
         add(&mut routes);
@@ -198,10 +200,21 @@ fn node_routes(r: &mut Routes) {
     r.add("POST /keys", node::create_key, "Create a key").body::<NewKey>().gives::<Key>(201);
     r.add("GET /keys", node::list_keys, "List keys").gives::<Vec<Key>>(200);
     r.add("DELETE /keys/{name}", node::revoke_key, "Revoke a key").ends(204);
-    for route in ["GET /secrets", "POST /secrets", "GET /secrets/{id}", "POST /secrets/{id}", "DELETE /secrets/{id}"] {
-        let refuse = async |_: Caller| ApiError::invalid("secrets are not supported: they serve only header injection, which is refused too");
-        r.add(route, refuse, "Refused");
-    }
+}
+
+#[rustfmt::skip]
+fn egress_routes(r: &mut Routes) {
+    r.add("POST /secrets", secrets::create, "Create a secret").body::<NewSecret>().gives::<Secret>(201);
+    r.add("GET /secrets", secrets::list, "List secrets, without their values").query::<PageQuery>().gives::<Vec<Secret>>(200);
+    r.add("GET /secrets/{id}", secrets::info, "Describe one").query::<secrets::SecretQuery>().gives::<Secret>(200);
+    r.add("POST /secrets/{id}", secrets::update, "Give it a new value").body::<SecretUpdate>().gives::<Secret>(200);
+    r.add("DELETE /secrets/{id}", secrets::remove, "Remove it").ends(204);
+    r.add("GET /recordings", recordings::list, "List recordings of the network").query::<PageQuery>().gives::<Vec<Recording>>(200);
+    r.add("GET /recordings/{name}", recordings::info, "Describe one").gives::<Recording>(200);
+    r.add("GET /recordings/{name}/requests", recordings::requests, "List its answers").query::<PageQuery>().gives::<Vec<RecordedAnswer>>(200);
+    r.add("GET /recordings/{name}/export", recordings::export, "All of it, as a tar").ends(200);
+    r.add("POST /recordings/{name}/import", recordings::import, "Make one from such a tar").bytes().gives::<Recording>(201);
+    r.add("DELETE /recordings/{name}", recordings::remove, "Remove one").ends(204);
 }
 
 #[rustfmt::skip]

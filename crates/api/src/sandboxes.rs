@@ -95,7 +95,7 @@ pub(crate) async fn set_network(
     Id(id): Id,
     Body(network): Body<Network>,
 ) -> Result<StatusCode> {
-    let egress = new_sandbox::check_egress(network)?;
+    let egress = node.library.gateways.accept(&owner, new_sandbox::check_egress(network)?).await?;
     node.sandboxes.command(&owner, &id, Command::SetEgress(egress)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

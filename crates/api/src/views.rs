@@ -117,7 +117,10 @@ fn network(Record { egress, ingress, .. }: &Record) -> Network {
     fn given<T: Clone>(list: &[T]) -> Option<Vec<T>> {
         (!list.is_empty()).then(|| list.to_vec())
     }
+    let (rules, egress_proxy) = coppice_egress::visible(egress);
     Network {
+        rules,
+        egress_proxy,
         allow_out: given(&egress.allow),
         deny_out: given(&egress.deny),
         dns_servers: given(&egress.dns_servers),

@@ -12,6 +12,7 @@ mod cpu;
 mod create;
 mod crowd;
 mod docker;
+mod egress;
 mod headline;
 mod host;
 mod lifecycle;
@@ -106,12 +107,16 @@ async fn measure(
         report.skip(format!("{group}, which needs {program}"));
     }
     let without_pools = Config { pool: Some(0), spares: Some(0), ..target.config.clone() };
-    for (config, has_pools) in [(without_pools, false), (target.config.clone(), true)] {
+    for (mut config, has_pools) in [(without_pools, false), (target.config.clone(), true)] {
         let is_due = |group: &Group| *group != Group::Own && group.has_pools() == has_pools;
         let groups: Vec<_> = groups.iter().copied().filter(is_due).collect();
         if groups.is_empty() {
             continue;
         }
+        let site = match groups.contains(&Group::Egress) {
+            true => Some(egress::Site::start(scratch, &mut config).await?),
+            false => None,
+        };
         let served = Served::open(target.folder.into(), config).await?;
         let work = async {
             progress("flatten the template for the bare engine");
@@ -137,7 +142,7 @@ async fn measure(
             run.bare_round().await?;
             for group in groups {
                 progress(&format!("measure {group}"));
-                run.measure(group).await?;
+                run.measure(group, site.as_ref()).await?;
             }
             Ok(())
         };
@@ -157,7 +162,7 @@ impl Target<'_> {
 }
 
 impl Run<'_> {
-    async fn measure(&mut self, group: Group) -> Result<()> {
+    async fn measure(&mut self, group: Group, site: Option<&egress::Site>) -> Result<()> {
         match group {
             Group::Headline => self.headline().await,
             Group::Create => self.create().await,
@@ -175,6 +180,7 @@ impl Run<'_> {
             Group::Changes => self.changes(false).await,
             Group::ChangesPool => self.changes(true).await,
             Group::Turns => self.turns().await,
+            Group::Egress => self.egress(site.context("its server is missing")?).await,
             Group::Memory => self.memory().await,
             Group::ImageMemory => self.image_memory().await,
             Group::Pause => self.pause().await,

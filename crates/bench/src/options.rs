@@ -81,6 +81,8 @@ pub(crate) enum Group {
     ChangesPool,
     /// An episode that keeps its turns, and their size
     Turns,
+    /// Downloads through the egress gateway, their replay, and a create with a recording
+    Egress,
     /// Host memory for each idle sandbox
     Memory,
     /// The same when each has another image
@@ -149,6 +151,7 @@ impl Group {
                 | Self::Burst
                 | Self::Resume
                 | Self::ChangesPool
+                | Self::Egress
         )
     }
 
@@ -167,6 +170,7 @@ impl Group {
                 &["docker-registry", "skopeo", "umoci", "minio"]
             }
             Self::Nginx => &["nginx", "wrk", "ip"],
+            Self::Egress => &["nginx"],
             Self::GuestDisk => &["fio"],
             Self::Blocks => &["fio", "qemu-img", "qemu-storage-daemon"],
             Self::Cluster => {

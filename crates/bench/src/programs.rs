@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use coppice_net::Namespace;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
@@ -39,5 +40,42 @@ impl Server {
         let process = process.with_context(|| format!("cannot run {command:?}"))?;
         host::until("a server to listen", || TcpStream::connect(address).is_ok()).await?;
         Ok(Self { _process: process, address, folder })
+    }
+}
+
+/// Dropping it ends its workers too.
+pub struct Nginx(Child);
+
+impl Nginx {
+    pub async fn start(
+        inside: &Namespace,
+        folder: &Path,
+        workers: &str,
+        servers: &str,
+        address: SocketAddr,
+    ) -> Result<Self> {
+        std::fs::create_dir(folder)?;
+        let kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
+        let scratch = kinds.map(|kind| format!("{kind}_temp_path {kind};")).concat();
+        let settings = format!(
+            "daemon off; user root; worker_processes {workers}; pid pid; error_log stderr emerg; events {{}} \
+             http {{ access_log off; keepalive_requests 1000000000; {scratch} {servers} }}"
+        );
+        std::fs::write(folder.join("nginx.conf"), settings)?;
+        let mut command = Command::new("nginx");
+        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder).stdout(Stdio::null());
+        let mut nginx = Self(inside.enter(|| command.spawn())?);
+        while inside.enter(|| TcpStream::connect(address)).is_err() {
+            ensure!(nginx.0.try_wait()?.is_none(), "nginx ended");
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
+        Ok(nginx)
+    }
+}
+
+impl Drop for Nginx {
+    fn drop(&mut self) {
+        let pid = self.0.id().and_then(|id| rustix::process::Pid::from_raw(id.cast_signed()));
+        pid.map(|pid| rustix::process::kill_process(pid, rustix::process::Signal::TERM));
     }
 }

@@ -1,7 +1,6 @@
 //! What the proxy adds to a command, and how much it carries beside nginx.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
-use std::path::Path;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
@@ -9,8 +8,9 @@ use coppice_net::Namespace;
 use coppice_protocol::api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER};
 use coppice_protocol::control::GUEST;
 use coppice_protocol::envd;
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 
+use crate::programs::Nginx;
 use crate::subject::{self, succeeded};
 use crate::{Run, host, timed};
 
@@ -99,43 +99,6 @@ impl Run<'_> {
             measure.at_least(crate::report::median(&nginx));
         }
         self.coppice.tidy().await
-    }
-}
-
-/// Dropping it ends its workers too.
-struct Nginx(Child);
-
-impl Nginx {
-    async fn start(
-        inside: &Namespace,
-        folder: &Path,
-        workers: &str,
-        servers: &str,
-        address: SocketAddr,
-    ) -> Result<Self> {
-        std::fs::create_dir(folder)?;
-        let kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
-        let scratch = kinds.map(|kind| format!("{kind}_temp_path {kind};")).concat();
-        let settings = format!(
-            "daemon off; user root; worker_processes {workers}; pid pid; error_log stderr emerg; events {{}} \
-             http {{ access_log off; keepalive_requests 1000000000; {scratch} {servers} }}"
-        );
-        std::fs::write(folder.join("nginx.conf"), settings)?;
-        let mut command = Command::new("nginx");
-        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder).stdout(Stdio::null());
-        let mut nginx = Self(inside.enter(|| command.spawn())?);
-        while inside.enter(|| TcpStream::connect(address)).is_err() {
-            ensure!(nginx.0.try_wait()?.is_none(), "nginx ended");
-            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
-        }
-        Ok(nginx)
-    }
-}
-
-impl Drop for Nginx {
-    fn drop(&mut self) {
-        let pid = self.0.id().and_then(|id| rustix::process::Pid::from_raw(id.cast_signed()));
-        pid.map(|pid| rustix::process::kill_process(pid, rustix::process::Signal::TERM));
     }
 }
 

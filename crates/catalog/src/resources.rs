@@ -1,4 +1,4 @@
-//! The table of images and networks.
+//! The table of images, networks, secrets and recordings.
 
 use coppice_layers::LayerId;
 use serde::Serialize;
@@ -10,6 +10,10 @@ use crate::{Catalog, Result, parse_all};
 pub enum Kind {
     Image,
     Network,
+    Secret,
+    /// Its ID is its name and a slash. Its requests are rows of the kind `recorded`, whose names and
+    /// IDs begin so.
+    Recording,
 }
 
 impl Kind {
@@ -17,6 +21,8 @@ impl Kind {
         match self {
             Self::Image => "image",
             Self::Network => "network",
+            Self::Secret => "secret",
+            Self::Recording => "recording",
         }
     }
 }

@@ -10,6 +10,7 @@ mod forward;
 mod lines;
 mod main_process;
 mod pull;
+mod recordings;
 mod records;
 mod storage;
 mod transport;

@@ -62,7 +62,7 @@ impl Client {
         self.chunks(self.get(&["sandboxes", id, "changes"]).query(&query)).await
     }
 
-    async fn chunks(&self, request: RequestBuilder) -> Result<Chunks> {
+    pub(crate) async fn chunks(&self, request: RequestBuilder) -> Result<Chunks> {
         Ok(Chunks(self.node.clone(), self.node.send(request).await?))
     }
 }

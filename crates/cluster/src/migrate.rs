@@ -7,9 +7,10 @@ use std::fs::File;
 
 use coppice_catalog::Catalog;
 use coppice_layers::{LayerDir, LayerId};
+use coppice_model::traffic::AUTHORITY_SETTING;
 use coppice_model::{Context, Error, Record, Result};
 use coppice_repository::{Location, Object, Repository};
-use coppice_store::{DataDir, Storage, open_repository};
+use coppice_store::{DataDir, Keyring, Storage, open_repository};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::member::put_record;
@@ -95,11 +96,15 @@ pub async fn migrate(
         }
     }
     shared.vouch(&layers).await?;
+    Keyring::new(&folder, Some(new.clone())).publish().await?;
     shared.import(&own).await?;
     for (record, state) in &sandboxes {
         put_record(&shared, record, state).await?;
     }
     shared.setting_or(KEY_SETTING, key).await?;
+    if let Some(authority) = own.setting(AUTHORITY_SETTING).await? {
+        shared.setting_or(AUTHORITY_SETTING, &authority).await?;
+    }
     membership.write(&data_dir)?;
     Ok(Migrated { node: membership.node, layers: layers.len(), sandboxes: sandboxes.len() })
 }

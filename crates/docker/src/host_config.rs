@@ -185,7 +185,7 @@ impl HostConfig {
             }
         }
         // The client writes the first. Commands never swap by themselves, so any limit on that holds.
-        for field in ["ContainerIDFile", "Annotations", "MemorySwap", "MemorySwappiness"] {
+        for field in ["ContainerIDFile", "MemorySwap", "MemorySwappiness"] {
             rest.remove(field);
         }
         rest.retain(|field, value| {

@@ -142,7 +142,12 @@ impl Engine {
         let allow_internet_access = self.way_out(&joins, is_on_bridge).await?;
         self.client.set_networks(container.id(), &SetNetworks { networks: joins }).await?;
         if allow_internet_access != container.info.allow_internet_access {
-            let Network { allow_out, deny_out, dns_servers, .. } = container.info.network.clone();
+            let Network { allow_out, deny_out, dns_servers, rules, egress_proxy, .. } =
+                container.info.network.clone();
+            if rules.is_some() || egress_proxy.is_some() {
+                let why = "its network rules or its proxy would be lost";
+                return Err(Error::refused("a change to this container's way out", why));
+            }
             let policy = Network {
                 allow_out,
                 deny_out,

@@ -1,5 +1,6 @@
 //! Who this sandbox is, and the defaults that follow from that.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
@@ -18,7 +19,9 @@ use crate::{Result, Step, files, warn};
 
 pub struct Identity {
     pub token: String,
-    pub env: BTreeMap<String, String>,
+    env: BTreeMap<String, String>,
+    /// The variables that name the bundle with the egress gateway's CA.
+    pub trust: RefCell<BTreeMap<String, String>>,
     user: String,
     workdir: Option<String>,
     needs_tools: bool,
@@ -53,6 +56,7 @@ impl Identity {
         let identity = Self {
             token: init.access_token,
             env: init.env,
+            trust: RefCell::default(),
             user: init.user.filter(given).unwrap_or_else(|| DEFAULT_USER.into()),
             workdir: init.workdir.filter(given),
             needs_tools: image.needs_tools,
@@ -71,6 +75,7 @@ impl Identity {
         Self {
             token,
             env: BTreeMap::new(),
+            trust: RefCell::default(),
             user: "root".into(),
             workdir: None,
             needs_tools: true,
@@ -115,6 +120,11 @@ impl Identity {
         Ok(Caller { user, accounts, workdir: self.workdir.clone() })
     }
 
+    /// The variables of the whole sandbox.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        self.env.clone().into_iter().chain(self.trust.borrow().clone()).collect()
+    }
+
     /// The variables of a command.
     pub fn environment(
         &self,
@@ -128,7 +138,8 @@ impl Identity {
             ("USER", &user.name),
             ("LOGNAME", &user.name),
         ];
-        let given = self.env.iter().chain(own).map(|(name, value)| (name.as_str(), value.as_str()));
+        let shared = self.variables();
+        let given = shared.iter().chain(own).map(|(name, value)| (name.as_str(), value.as_str()));
         let mut env = BTreeMap::<String, String>::new();
         let hostname = self.hostname.as_deref().map(|name| ("HOSTNAME", name));
         let base = &base[..if self.is_container { 2 } else { base.len() }];
@@ -245,6 +256,7 @@ mod tests {
         let identity = Identity {
             token: String::new(),
             env: map([("PATH", "/opt/bin"), ("A", "sandbox")]),
+            trust: RefCell::default(),
             user: String::new(),
             workdir: None,
             needs_tools: true,

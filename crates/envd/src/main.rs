@@ -29,6 +29,7 @@ mod server;
 mod sudo;
 mod swap;
 mod sync;
+mod trust;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

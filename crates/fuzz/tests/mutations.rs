@@ -24,6 +24,9 @@ tests! {
     greeting: 10_000,
     names: 10_000,
     packet_log: 10_000,
+    package_index: 10_000,
+    recording_tar: 2000,
+    request: 10_000,
 }
 
 /// Values at which lengths, counts and offsets tend to go wrong.

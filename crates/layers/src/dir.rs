@@ -90,7 +90,8 @@ impl LayerDir {
         self.0.kept_free.store(bytes, Relaxed);
     }
 
-    pub(crate) fn ensure_room(&self, bytes: u64) -> io::Result<()> {
+    /// Fails if `bytes` more would leave less than is to be kept free.
+    pub fn ensure_room(&self, bytes: u64) -> io::Result<()> {
         let kept = self.0.kept_free.load(Relaxed);
         if kept > 0 && Space::of(self.path())?.available < kept.saturating_add(bytes) {
             let reason = "the host's disk is nearly full, and the rest is kept for sandboxes";

@@ -38,7 +38,7 @@ pub const BLOCK: u64 = 4096;
 /// The largest device that can be written, in bytes. It keeps block numbers within 31 bits.
 pub const MAX_SIZE: u64 = 1 << 42;
 
-const BLOCK_LEN: usize = to_usize(BLOCK);
+pub const BLOCK_LEN: usize = to_usize(BLOCK);
 
 #[expect(clippy::cast_possible_truncation, reason = "only 64-bit hosts are supported")]
 const fn to_usize(value: u64) -> usize {

@@ -10,7 +10,6 @@ use coppice_machine::{
 use coppice_model::{
     Context, Defaults, Drive, Error, Manifest, OPERATOR, Reference, Result, Runtime, Size, ids,
 };
-use coppice_net::Policy;
 use coppice_protocol::envd::process::Output;
 use coppice_protocol::templates::BASE;
 use coppice_recipe::Startup;
@@ -20,6 +19,7 @@ use coppice_vmm::EngineKind;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::builds::Network;
 use crate::cache::Cache;
 use crate::images::Images;
 use crate::templates::{Build, Image, Made, Pinned, Template, Templates};
@@ -154,7 +154,12 @@ impl Booter {
         let (this, stale) = (self.clone(), template.clone());
         let boot = async move {
             let _pins = snapshot;
-            this.boot(&*this.unbooted(&stale, None).await?, &image.startup, &|_| {}).await
+            this.boot(
+                &*this.unbooted(&stale, None).await?,
+                (&image.startup, &Default::default()),
+                &|_| {},
+            )
+            .await
         };
         let key = self.cache.boot_key(json!(["again", template.record.id]));
         let booted = self.cache.get_or_make(&template.key.owner, key, Box::pin(boot)).await?;
@@ -184,7 +189,7 @@ impl Booter {
         let Some(image) = stale(&template) else { return Ok((template, snapshot)) };
         tracing::info!(template = reference, "booting a template again for this host");
         let disk = self.unbooted(&template, None).await?;
-        let booted = self.boot(&disk, &image.startup, &|_| {}).await?;
+        let booted = self.boot(&disk, (&image.startup, &Default::default()), &|_| {}).await?;
         let Template { key, record, .. } = template;
         let name = key.name.map(|name| Reference { name, tag: Some(key.tag) });
         let made = Made::FromImage { image: image.into(), id: record.id, is_again: true };
@@ -195,20 +200,26 @@ impl Booter {
     pub(crate) async fn boot(
         self: &Arc<Self>,
         disk: &Snapshot,
-        startup: &Startup,
+        (startup, network): (&Startup, &Network),
         log: Log<'_>,
     ) -> Result<Arc<Snapshot>> {
         let disk = self.under(&*self.generic_guest(&disk.manifest).await?, &disk.manifest);
         let (token, _room) = (ids::token(), self.room_to_build().await?);
         let mut identity = disk.manifest.identity("template", &token);
         identity.adds_no_user = startup.adds_no_user;
-        let policy = (!startup.runs_nothing()).then(Policy::default);
+        let policy = (!startup.runs_nothing()).then(|| network.policy.clone());
+        identity.trust = policy.as_ref().and(network.trust.clone());
+        let has_trust = identity.trust.is_some();
         let instance =
             self.hypervisor.start(Start::new(&disk, Mode::Shared, identity, policy)).await?;
         let shell = Shell { link: instance.link().clone(), token };
         tokio::select! {
             started = start_up(&shell, startup, log) => started?,
             reason = instance.lost() => return Err(reason).step("run the start command"),
+        }
+
+        if has_trust {
+            guest::set_trust(instance.link(), None).await?;
         }
 
         // What a shell reads and envd touches is then in memory that all sandboxes share. An

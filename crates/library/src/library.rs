@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use coppice_egress::Gateways;
 use coppice_machine::{Capacity, Hypervisor};
 use coppice_model::Result;
 use coppice_protocol::storage::Collected;
@@ -27,6 +28,7 @@ pub struct Library {
     pub booter: Arc<Booter>,
     pub volumes: Arc<Volumes>,
     pub builds: Arc<Builds>,
+    pub gateways: Arc<Gateways>,
     pub(crate) cache: Arc<Cache>,
     /// How often each image and generic guest has been started since the last expiry, by its key in the cache.
     pub(crate) image_starts: Mutex<HashMap<String, u32>>,
@@ -40,6 +42,7 @@ impl Library {
     pub fn open(
         folder: &DataDir,
         config: Config,
+        egress: coppice_egress::Config,
         hypervisor: Arc<dyn Hypervisor>,
         capacity: Arc<Capacity>,
     ) -> Result<Arc<Self>> {
@@ -49,7 +52,8 @@ impl Library {
         let templates = Templates::new(&cache);
         let booter = Booter::new(&images, &templates, capacity);
         let volumes = Volumes::new(&booter, config.size);
-        let builds = Builds::new(&booter, config, folder.path().join("uploads"))?;
+        let gateways = Gateways::new(folder, &store, egress);
+        let builds = Builds::new(&booter, &gateways, config, folder.path().join("uploads"))?;
         let scratch = folder.scratch();
         Ok(Arc::new(Self {
             config,
@@ -58,6 +62,7 @@ impl Library {
             booter,
             volumes,
             builds,
+            gateways,
             cache,
             image_starts: Mutex::default(),
             helpers: Helpers::default(),

@@ -151,7 +151,9 @@ impl Library {
             let improve = async move {
                 booter.settle_generic_guest(&disk.manifest).await?;
                 if is_image_hot {
-                    let boot = async move { booter.boot(&disk, &startup, &|_| {}).await };
+                    let boot = async move {
+                        booter.boot(&disk, (&startup, &Default::default()), &|_| {}).await
+                    };
                     cache.get_or_make(&owner, key, Box::pin(boot)).await?;
                 }
                 Ok(())
@@ -199,7 +201,13 @@ impl Library {
         let this = self.clone();
         let boot = async move {
             let (disk, _pins) = (this.booter.unbooted(&template, disk_mib).await?, snapshot);
-            this.booter.boot(&this.store.to_boot(&disk, machine), &image.startup, &|_| {}).await
+            this.booter
+                .boot(
+                    &this.store.to_boot(&disk, machine),
+                    (&image.startup, &Default::default()),
+                    &|_| {},
+                )
+                .await
         };
         self.cache.get_or_make(owner, key, Box::pin(boot)).await
     }

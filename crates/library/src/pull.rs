@@ -106,7 +106,8 @@ impl Library {
             most_memory_mib: None,
         };
         progress("boot", 0, 0);
-        let booted = self.booter.boot(&disk, &image.startup, &|_| {}).await?;
+        let booted =
+            self.booter.boot(&disk, (&image.startup, &Default::default()), &|_| {}).await?;
         let made = Made::FromImage { image: image.into(), id: ids::uuid(), is_again: false };
         self.templates.keep(owner, Some(name), made, &booted).await
     }

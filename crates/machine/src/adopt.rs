@@ -12,7 +12,7 @@ use coppice_model::{Context, Error, Record, Result};
 use coppice_net::{Attached, Namespace};
 use coppice_vmm::Vm;
 
-use crate::hypervisor::{Adopted, Lost};
+use crate::hypervisor::{Adopted, Lost, PolicyOf};
 use crate::launcher::Launcher;
 use crate::microvm::MicroVm;
 use crate::parts::disk_name;
@@ -20,6 +20,7 @@ use crate::parts::disk_name;
 pub(crate) async fn adopt_all(
     launcher: &Arc<Launcher>,
     running: &[Record],
+    policy: PolicyOf<'_>,
 ) -> Result<Vec<Adopted>> {
     // Dropping a VM ends it and dropping a disk discards it, so an error must do neither.
     let vms = ManuallyDrop::new(Vm::adopt(&launcher.jailer)?);
@@ -31,7 +32,7 @@ pub(crate) async fn adopt_all(
         let name = record.vm().unwrap_or_default();
         let own = (0..=record.manifest.drives.len()).map(|n| disks.remove(&disk_name(name, n)));
         let (vm, view) = (vms.remove(name), views.remove(name));
-        adopted.push(adopt(launcher, record, vm, own.collect(), view).await);
+        adopted.push(adopt(launcher, (record, policy), vm, own.collect(), view).await);
     }
     for vm in vms.into_values() {
         tracing::info!(vm = vm.id(), "ending a VM that no sandbox has");
@@ -46,7 +47,7 @@ fn by_name<T>(items: Vec<T>, name: impl Fn(&T) -> &str) -> HashMap<String, T> {
 
 async fn adopt(
     launcher: &Arc<Launcher>,
-    record: &Record,
+    (record, policy): (&Record, PolicyOf<'_>),
     vm: Option<Vm>,
     mut disks: Vec<Option<Disk>>,
     view: Option<View>,
@@ -60,7 +61,7 @@ async fn adopt(
         } else if needs_view && view.is_none() {
             Err(gone("memory view"))
         } else {
-            resume(launcher, record, &vm).await
+            resume(launcher, record, policy, &vm).await
         };
         match resumed {
             Ok(network) => {
@@ -87,10 +88,15 @@ async fn adopt(
     Err(Lost { error, volumes })
 }
 
-async fn resume(launcher: &Launcher, record: &Record, vm: &Vm) -> Result<Attached> {
+async fn resume(
+    launcher: &Launcher,
+    record: &Record,
+    policy: PolicyOf<'_>,
+    vm: &Vm,
+) -> Result<Attached> {
     launcher.tasks.steps("adopt").fails_at("begin")?;
     let namespace = Namespace::from_fd(vm.network()?);
-    let network = launcher.network()?.attach(namespace, record.network_policy()?)?;
+    let network = launcher.network()?.attach(namespace, policy(record)?)?;
     // The node may have died while a capture had the VM stopped, or its balloon was full.
     vm.switch().thaw();
     vm.resume().await?;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use coppice_model::{Context, Error, Result, ids};
-use coppice_protocol::control::{self, Init};
+use coppice_protocol::control::{self, Init, Trust};
 use coppice_protocol::envd;
 use coppice_protocol::networks::Endpoint;
 use http_body_util::{BodyExt, Full, Limited};
@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::link::{Body, Duplex, Link, Ports, call};
 
+const GATEWAY: &str = "the egress gateway";
 const MAX_ANSWER: usize = 64 << 10;
 const CLOCK_LIMIT: Duration = Duration::from_secs(60);
 const PREPARE_LIMIT: Duration = Duration::from_secs(15);
@@ -37,7 +38,12 @@ pub async fn init(ports: &dyn Ports, mut init: Init) -> io::Result<Incoming> {
     init.now_nanos = now_nanos();
     init.entropy = ids::random_bytes();
     match call(stream, post(control::INIT_ROUTE, serde_json::to_vec(&init)?)?).await? {
-        response if response.status().is_success() => Ok(response.into_body()),
+        response if response.status().is_success() => {
+            match init.trust.is_none() || response.headers().contains_key(control::TRUST_HEADER) {
+                true => Ok(response.into_body()),
+                false => Err(io::Error::new(io::ErrorKind::InvalidInput, too_old(GATEWAY))),
+            }
+        }
         // A guest that cannot do what the client asked for, such as a mount over a file.
         response if response.status() == StatusCode::BAD_REQUEST => {
             Err(io::Error::new(io::ErrorKind::InvalidInput, refusal(response).await))
@@ -86,6 +92,17 @@ pub async fn set_addresses(link: &Link, networks: &[Endpoint]) -> Result<()> {
             Err(too_old("private networks and `init`"))
         }
         answer => answer.map(drop).step("give the guest its addresses"),
+    }
+}
+
+/// Has a guest trust the egress gateway, or no longer.
+pub async fn set_trust(link: &Link, trust: Option<&Trust>) -> Result<()> {
+    let body = serde_json::json!(trust).to_string().into();
+    match order(link, control::TRUST_ROUTE, body, CLOCK_LIMIT).await {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+            trust.map_or(Ok(()), |_| Err(too_old(GATEWAY)))
+        }
+        answer => answer.map(drop).step("have the guest trust the egress gateway"),
     }
 }
 

@@ -69,6 +69,9 @@ pub struct Warm {
     pub(crate) vm: MicroVm,
 }
 
+/// What a sandbox's guest may reach.
+pub type PolicyOf<'a> = &'a (dyn Fn(&Record) -> Result<Policy> + Sync);
+
 pub type Adopted = std::result::Result<Box<dyn Instance>, Lost>;
 
 /// A running sandbox whose VM could not be taken over.
@@ -86,7 +89,7 @@ pub trait Hypervisor: Send + Sync {
     async fn start(&self, start: Start<'_>) -> Result<Box<dyn Instance>>;
 
     /// Takes over the VMs of `running` that an earlier run of the node left, and ends all others.
-    async fn adopt(&self, running: &[Record]) -> Result<Vec<Adopted>>;
+    async fn adopt(&self, running: &[Record], policy: PolicyOf<'_>) -> Result<Vec<Adopted>>;
 
     /// Notes the demand for such VMs, and gives one if there is one.
     fn take_warm(&self, _spec: &WarmSpec) -> Option<Warm> {

@@ -32,7 +32,9 @@ pub use exec::{Command, Shell, in_memory};
 pub use gate::Pass;
 pub use guest::Flush;
 pub use host::Host;
-pub use hypervisor::{Adopted, Hypervisor, Lost, OnNamespace, Source, Start, Warm, WarmSpec};
+pub use hypervisor::{
+    Adopted, Hypervisor, Lost, OnNamespace, PolicyOf, Source, Start, Warm, WarmSpec,
+};
 pub use instance::{Instance, Keep, Mode, Then, Uncache};
 pub use launcher::{Launcher, jailer};
 pub use link::{Body, Duplex, Link, LinkError, Ports, Visit};

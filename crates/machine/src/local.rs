@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use crate::adopt;
 use crate::host::Host;
-use crate::hypervisor::{Adopted, Hypervisor, Start, Warm, WarmSpec};
+use crate::hypervisor::{Adopted, Hypervisor, PolicyOf, Start, Warm, WarmSpec};
 use crate::instance::{Instance, Mode};
 use crate::launcher::Launcher;
 use crate::microvm::{Failure, MicroVm};
@@ -178,8 +178,8 @@ impl Hypervisor for LocalHypervisor {
         Ok(Box::new(vm?))
     }
 
-    async fn adopt(&self, running: &[Record]) -> Result<Vec<Adopted>> {
-        adopt::adopt_all(&self.launcher, running).await
+    async fn adopt(&self, running: &[Record], policy: PolicyOf<'_>) -> Result<Vec<Adopted>> {
+        adopt::adopt_all(&self.launcher, running, policy).await
     }
 
     fn take_warm(&self, spec: &WarmSpec) -> Option<Warm> {

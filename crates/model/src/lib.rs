@@ -13,6 +13,7 @@ mod runtime;
 mod selection;
 mod size;
 mod state;
+pub mod traffic;
 
 pub use error::{Context, Elsewhere, Error, Result};
 pub use manifest::{Chain, Defaults, Drive, Manifest, Memory, Portable, Version};

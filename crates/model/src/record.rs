@@ -9,6 +9,7 @@ use coppice_net::{Membership, Policy};
 use coppice_protocol::api::{Container, JsonMap, StringMap};
 use coppice_protocol::container::{self, Status};
 use coppice_protocol::control::{self, Init};
+use coppice_protocol::egress::{EgressProxy, Rules};
 use coppice_protocol::networks::Endpoint;
 use coppice_protocol::records::{Summary, Verdict};
 use jiff::Timestamp;
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::ids;
 use crate::manifest::{Manifest, Portable, Version};
 use crate::state::Phase;
+use crate::traffic::{Tally, Traffic};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -39,6 +41,10 @@ pub struct Record {
     pub env: StringMap,
     pub policy: Lifecycle,
     pub egress: Egress,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Arc<Traffic>>,
+    #[serde(default, skip_serializing_if = "Tally::is_empty")]
+    pub tally: Tally,
     pub ingress: Ingress,
     pub volumes: Vec<Mounted>,
     pub idempotency: Option<Idempotency>,
@@ -133,6 +139,10 @@ pub struct Egress {
     pub deny: Vec<String>,
     pub dns_servers: Vec<String>,
     pub internet: Option<bool>,
+    #[serde(default, skip_serializing_if = "Rules::is_empty")]
+    pub rules: Rules,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Box<EgressProxy>>,
 }
 
 impl Egress {
@@ -282,7 +292,7 @@ impl Record {
         self.container.as_ref().is_some_and(|it| it.volumes.len() > self.volumes.len())
     }
 
-    /// What its guest may reach, and which of its key's sandboxes may reach it.
+    /// What its guest may reach, and which of its key's sandboxes may reach it. It lacks the gateway.
     pub fn network_policy(&self) -> Result<Policy> {
         let hostname = self.container.as_ref().and_then(|it| it.config.main.hostname.as_deref());
         // Docker's clients cut IDs short.

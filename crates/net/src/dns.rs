@@ -18,6 +18,8 @@ use tokio::time::timeout;
 
 use crate::dns_message::{Query, addresses_in, new_query};
 use crate::guard::Guard;
+use crate::intercept::PLACEHOLDER;
+use crate::policy::Site;
 
 const NAME: &str = "the name server";
 const PORT: u16 = 53;
@@ -92,24 +94,27 @@ async fn answer(guard: &Guard, bytes: &[u8], over: Over) -> Option<Vec<u8>> {
     if let Some(addresses) = peers {
         return query.reply(RCODE::NoError, &addresses);
     }
-    let (is_closed, is_listed) = {
+    let (is_closed, is_listed, gateway) = {
         let policy = guard.policy.borrow();
-        (policy.closes_dns(), policy.allows_name(name))
+        (policy.closes_dns(), policy.allows_name(name), policy.gateway.clone())
     };
     if is_closed && !is_listed && !guard.site.named(name).any(|open| open.always) {
         guard.refused(format!("dns {name}"));
         return query.reply(RCODE::NameError, &[]);
     }
-    let answer = match opened(guard, name)[..] {
-        [] if is_closed => ask(guard, &query.bare()?, over).await,
-        [] => ask(guard, bytes, over).await,
+    let answer = match opened(&guard.site, name)[..] {
+        [] if gateway.as_ref().is_some_and(|gateway| gateway.stands_in_for(name)) => {
+            return query.reply(RCODE::NoError, &[PLACEHOLDER]);
+        }
+        [] if is_closed => ask(&guard.site, &query.bare()?, over).await,
+        [] => ask(&guard.site, bytes, over).await,
         ref addresses => query.reply(RCODE::NoError, addresses),
     };
     let Some(mut answer) = answer else { return query.reply(RCODE::ServerFailure, &[]) };
     if is_closed {
         query.restore_case(&mut answer);
     }
-    if is_listed {
+    if is_listed || gateway.is_some() {
         let mut resolved = guard.resolved.lock();
         if resolved.len() > MAX_RESOLVED {
             resolved.clear();
@@ -119,21 +124,21 @@ async fn answer(guard: &Guard, bytes: &[u8], over: Over) -> Option<Vec<u8>> {
     Some(answer)
 }
 
-pub(crate) async fn look_up(guard: &Guard, name: &str) -> Vec<Ipv4Addr> {
-    let known = opened(guard, name);
+pub(crate) async fn look_up(site: &Site, name: &str) -> Vec<Ipv4Addr> {
+    let known = opened(site, name);
     let Some(query) = new_query(0, name, TYPE::A.into()).filter(|_| known.is_empty()) else {
         return known;
     };
-    addresses_in(&ask(guard, &query, Over::Udp).await.unwrap_or_default())
+    addresses_in(&ask(site, &query, Over::Udp).await.unwrap_or_default())
 }
 
-fn opened(guard: &Guard, name: &str) -> Vec<Ipv4Addr> {
-    guard.site.named(name).map(|open| open.net.addr()).collect()
+fn opened(site: &Site, name: &str) -> Vec<Ipv4Addr> {
+    site.named(name).map(|open| open.net.addr()).collect()
 }
 
 /// The answer of the first resolver that gives one.
-async fn ask(guard: &Guard, query: &[u8], over: Over) -> Option<Vec<u8>> {
-    for &resolver in &guard.site.resolvers {
+async fn ask(site: &Site, query: &[u8], over: Over) -> Option<Vec<u8>> {
+    for &resolver in &site.resolvers {
         let exchange = async {
             if let Over::Udp = over {
                 return ask_by_udp(resolver, query).await;

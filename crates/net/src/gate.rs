@@ -10,18 +10,18 @@ use std::time::Duration;
 
 use coppice_protocol::control::GATEWAY;
 use rustix::net::sockopt;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::dns;
 use crate::guard::Guard;
 use crate::policy::{Policy, canonical};
+use crate::{dns, intercept};
 
 pub(crate) const PORT: u16 = 984;
 const MAX_GREETING: usize = 32 << 10;
 const GREETING_LIMIT: Duration = Duration::from_secs(20);
-const CONNECT_LIMIT: Duration = Duration::from_secs(15);
+pub(crate) const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 
 /// What the start of a connection says.
 #[derive(Debug, PartialEq)]
@@ -34,6 +34,10 @@ pub enum Greeting {
 }
 
 pub(crate) async fn pass(guard: Arc<Guard>, mut guest: TcpStream) -> io::Result<()> {
+    let gateway = guard.policy.borrow().gateway.clone();
+    if let Some(gateway) = gateway {
+        return intercept::pass(guard, gateway, guest).await;
+    }
     let asked = sockopt::ip_original_dst(&guest)?;
     let resolved = guard.resolved.lock().get(asked.ip()).cloned();
     let is_allowed = |name: &str| guard.policy.borrow().allows_name(name);
@@ -63,7 +67,8 @@ pub(crate) async fn pass(guard: Arc<Guard>, mut guest: TcpStream) -> io::Result<
     if let Some(name) = name.as_ref().filter(|name| is_allowed(name)) {
         let is_known = resolved.as_ref() == Some(name);
         server = server.filter(|_| is_known);
-        let addresses = if is_known { vec![*asked.ip()] } else { dns::look_up(&guard, name).await };
+        let addresses =
+            if is_known { vec![*asked.ip()] } else { dns::look_up(&guard.site, name).await };
         for address in addresses {
             if server.is_none() {
                 server = connect(&guard, SocketAddrV4::new(address, asked.port())).await;
@@ -115,9 +120,7 @@ pub(crate) async fn relay_to_node(
         guard.refused(format!("tcp {}", guest.local_addr()?));
         return Ok(());
     };
-    let server = TcpStream::connect(local).await?;
-    server.set_nodelay(true)?;
-    relay(&guard, guest, server, allows).await
+    relay(&guard, guest, intercept::connect_from_node(local).await?, allows).await
 }
 
 /// Copies both ways for as long as the policy allows it. Any end but a clean one is a reset.
@@ -130,13 +133,14 @@ async fn relay(
     let mut policy = guard.policy.subscribe();
     tokio::select! {
         copied = tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, 32 << 10, 32 << 10) => copied?,
-        _ = policy.wait_for(|policy| !allows(policy)) => return Ok(()),
+        _ = policy.wait_for(|policy| policy.gateway.is_some() || !allows(policy)) => return Ok(()),
     };
     // Both sides ended cleanly, so close without a reset, which would discard unsent data.
     Ok([guest, server].iter().try_for_each(|end| sockopt::set_socket_linger(end, None))?)
 }
 
-async fn read_greeting(guest: &mut TcpStream, start: &mut Vec<u8>) -> Greeting {
+/// Adds what it reads to `start`. It loses nothing when it is cancelled.
+pub async fn read_greeting(guest: &mut (impl AsyncRead + Unpin), start: &mut Vec<u8>) -> Greeting {
     loop {
         start.reserve(2048);
         if start.len() > MAX_GREETING || !guest.read_buf(start).await.is_ok_and(|count| count > 0) {

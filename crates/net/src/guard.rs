@@ -26,7 +26,7 @@ pub(crate) struct Guard {
     pub(crate) namespace: Arc<Namespace>,
     pub(crate) site: Arc<Site>,
     pub(crate) policy: watch::Sender<Policy>,
-    /// The addresses that the guest was given for allowed names.
+    /// The addresses that the guest was given for allowed names, and with a gateway for any name.
     pub(crate) resolved: Mutex<HashMap<Ipv4Addr, String>>,
     pub(crate) joined: Mutex<Vec<Joined>>,
     reporter: OnceLock<Box<dyn Fn(String) + Send + Sync>>,
@@ -146,9 +146,9 @@ impl Attached {
                 services.spawn(guard.listen("the relay to the node", local.port(), relay)?);
             }
         }
-        let has_domains = !guard.policy.borrow().domains.is_empty();
+        let needs_gate = guard.policy.borrow().needs_gate();
         let mut attached = Self { namespace, guard: Some(guard), services, has_gate: false };
-        attached.open_gate_if(has_domains).map(|()| attached)
+        attached.open_gate_if(needs_gate).map(|()| attached)
     }
 
     /// Changes the policy, for open connections too.
@@ -158,7 +158,7 @@ impl Attached {
         else {
             return Ok(());
         };
-        self.open_gate_if(!policy.domains.is_empty()).step(STEP)?;
+        self.open_gate_if(policy.needs_gate()).step(STEP)?;
         let (done, applied) = tokio::sync::oneshot::channel();
         spawn_blocking(move || {
             let socket = guard.namespace.enter(Netlink::filter);

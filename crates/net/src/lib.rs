@@ -15,6 +15,7 @@ mod firewall;
 mod forwarding;
 mod gate;
 mod guard;
+mod intercept;
 mod namespace;
 mod netlink;
 mod network;
@@ -26,11 +27,13 @@ mod subnet;
 
 pub use closed::{Range, kubernetes_services};
 pub use dns::{host_resolvers, parse_resolver};
+pub use gate::{Greeting, read_greeting};
 pub use guard::Attached;
+pub use intercept::{Bars, Destination, Gateway, Route, Serving, Unreachable};
 pub use namespace::{Namespace, TAP, TAP_GROUP};
 pub use network::{Config, DEFAULT_CONNECTIONS, Network};
 pub use peers::Membership;
-pub use policy::{Opening, Policy};
+pub use policy::{Opening, Policy, canonical, is_host_name};
 pub use subnet::Subnet;
 
 use std::io;

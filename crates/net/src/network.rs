@@ -101,6 +101,11 @@ impl Network {
         }
     }
 
+    /// Whether a sandbox with no policy could connect there.
+    pub async fn can_reach(&self, host: &str, port: u16) -> bool {
+        !self.site.find(host, port).await.is_empty()
+    }
+
     /// Serves a namespace again, or for the first time. It blocks.
     pub fn attach(&self, namespace: Namespace, policy: Policy) -> Result<Attached, Error> {
         Attached::new(namespace, self.site.clone(), policy).step("serve a sandbox's namespace")

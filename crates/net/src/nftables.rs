@@ -3,7 +3,7 @@
 //! ```text
 //! query, answer (raw)   drop forged sources; DNS at the gateway and envd are not tracked
 //! (first in each chain) a private network's packets keep their addresses, and pass the policy
-//! divert (prerouting)   TCP that only a domain could allow goes to the gate
+//! divert (prerouting)   TCP that only a domain could allow goes to the gate, and with a gateway all TCP
 //! egress (forward)      opened always > closed and not opened > allowed > denied
 //! passing, arriving     the first packet of a guest's connection goes to `limits`
 //! limits                too fast: drop, so that TCP tries again; too many open: refuse
@@ -20,6 +20,7 @@ use coppice_protocol::envd;
 use ipnet::Ipv4Net;
 
 use crate::gate;
+use crate::intercept::Bars;
 use crate::namespace::{TAP, UPLINK};
 use crate::netlink::{ACKED, INET, Netlink, REQUEST, attr, message, nest, text};
 use crate::policy::{Policy, Site};
@@ -191,15 +192,30 @@ fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
     let mut add = |chain, tests: &mut dyn Iterator<Item = Rule>, action: Rule| {
         rules.extend(tests.map(|test| (chain, then(test, &action))));
     };
+    if let Some(gateway) = &policy.gateway {
+        // A TCP packet that gets this far is of a connection from before the gateway.
+        let is_quic =
+            [meta(16 /* l4proto */, Is::Equal, &[UDP]), to(Ipv4Net::default(), Some(443))];
+        let barred = match gateway.bars() {
+            Bars::Nothing => vec![is_tcp.clone()],
+            Bars::Quic => vec![is_tcp.clone(), is_quic.concat()],
+            Bars::AllButTcp => vec![Rule::new()],
+        };
+        add("egress", &mut std::iter::once(inwards.clone()), accept.clone());
+        add("egress", &mut barred.into_iter(), goto("refuse"));
+    }
     add("egress", &mut passed(), accept.clone());
     add("egress", &mut opened(false), goto("policy"));
     add("egress", &mut site.closed.iter().map(|&net| to(net, None)), goto("refuse"));
     add("egress", &mut std::iter::once(Rule::new()), goto("policy"));
     add("policy", &mut allowed(), accept.clone());
     add("policy", &mut denied(), goto("refuse"));
-    if !policy.domains.is_empty() {
-        let port = [number(1, 1), nest(2, &[attr(1, &gate::PORT.to_be_bytes())])];
-        let divert = [is_tcp, expression("immediate", &port), expression("redir", &[number(1, 1)])];
+    let port = [number(1, 1), nest(2, &[attr(1, &gate::PORT.to_be_bytes())])];
+    let divert = [is_tcp, expression("immediate", &port), expression("redir", &[number(1, 1)])];
+    if policy.gateway.is_some() {
+        add("divert", &mut [inwards.clone(), to(GATEWAY.into(), Some(53))].into_iter(), accept);
+        add("divert", &mut std::iter::once(Rule::new()), divert.concat());
+    } else if !policy.domains.is_empty() {
         add("divert", &mut passed().chain(allowed()).chain([to(GATEWAY.into(), None)]), accept);
         add("divert", &mut denied(), divert.concat());
     }

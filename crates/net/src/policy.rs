@@ -3,12 +3,15 @@
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use coppice_protocol::control::GATEWAY;
 use coppice_protocol::ranges::PRIVATE;
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::closed::{Range, without};
+use crate::dns;
+use crate::intercept::Gateway;
 use crate::peers::{Hubs, Membership};
 
 /// Of each list. Every packet passes one rule for each entry.
@@ -24,6 +27,8 @@ pub struct Policy {
     pub(crate) name_servers: Vec<Ipv4Addr>,
     /// Their members are reachable whatever the rest says.
     pub networks: Vec<Membership>,
+    /// It gets every TCP connection that is not for one of those.
+    pub gateway: Option<Arc<dyn Gateway>>,
 }
 
 pub(crate) fn range(text: &str) -> Option<IpNet> {
@@ -92,6 +97,11 @@ impl Policy {
         is_host_name(name) && self.domains.iter().any(matches)
     }
 
+    /// Whether some of its connections go to the gate.
+    pub(crate) fn needs_gate(&self) -> bool {
+        !self.domains.is_empty() || self.gateway.is_some()
+    }
+
     /// Whether only what is listed may be reached. Queries would otherwise carry data out.
     pub(crate) fn closes_dns(&self) -> bool {
         let everything = Ipv4Net::default();
@@ -133,6 +143,12 @@ pub(crate) struct Open {
     pub(crate) always: bool,
     /// A service on the node's loopback, which guests find at their gateway.
     pub(crate) local: Option<SocketAddr>,
+}
+
+impl Open {
+    pub(crate) fn covers(&self, to: SocketAddrV4) -> bool {
+        self.net.contains(to.ip()) && self.port.is_none_or(|port| port == to.port())
+    }
 }
 
 /// What holds for every sandbox of a node.
@@ -184,10 +200,18 @@ impl Site {
 
     /// Whether a sandbox with no policy may connect there.
     pub(crate) fn is_reachable(&self, to: SocketAddrV4) -> bool {
-        let opens = |open: &Open| {
-            open.net.contains(to.ip()) && open.port.is_none_or(|port| port == to.port())
+        !self.closed.iter().any(|net| net.contains(to.ip()))
+            || self.open.iter().any(|open| open.covers(to))
+    }
+
+    /// The places of a name or an address that such a sandbox may connect to.
+    pub(crate) async fn find(&self, host: &str, port: u16) -> Vec<SocketAddrV4> {
+        let found = match host.parse() {
+            Ok(address) => vec![address],
+            Err(_) => dns::look_up(self, host).await,
         };
-        !self.closed.iter().any(|net| net.contains(to.ip())) || self.open.iter().any(opens)
+        let places = found.into_iter().map(|address| SocketAddrV4::new(address, port));
+        places.filter(|&to| self.is_reachable(to)).collect()
     }
 
     pub(crate) fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Open> {

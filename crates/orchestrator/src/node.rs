@@ -34,6 +34,8 @@ pub struct Config {
     /// Absent for a node that only builds templates, and leaves the host's network alone.
     pub network: Option<coppice_net::Config>,
     pub library: coppice_library::Config,
+    /// Without the network.
+    pub egress: coppice_egress::Config,
     /// Without credentials.
     pub registries: coppice_image::Access,
     pub storage: Storage,
@@ -116,6 +118,8 @@ impl Node {
             Some(network) => Some(Network::start(network.clone()).await?),
             None => None,
         };
+        let mut egress = config.egress.clone();
+        egress.network.clone_from(&network);
         let capacity = Capacity::new(store.clone());
         let launcher = Launcher {
             host,
@@ -131,7 +135,7 @@ impl Node {
         };
         let hypervisor = LocalHypervisor::new(launcher, config.pool, config.spares);
         let library =
-            Library::open(&data_dir, config.library, hypervisor.clone(), capacity.clone())?;
+            Library::open(&data_dir, config.library, egress, hypervisor.clone(), capacity.clone())?;
         let queue_time = Duration::from_secs(config.queue_seconds.into());
         let sandboxes = Sandboxes::open(
             library.clone(),

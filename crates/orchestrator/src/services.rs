@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_egress::Client;
 use coppice_library::{Differences, Library};
 use coppice_machine::{
     Capacity, Hypervisor, Instance, Loss, Mode, OnNamespace, Start, Warm, WarmSpec, guest,
 };
 use coppice_model::{Context, Error, Page, Phase, Record, Result, Selection, clock, ids};
+use coppice_net::Policy;
+use coppice_protocol::control::Trust;
 use coppice_protocol::error_chain;
 use coppice_protocol::records::{EndReason, Event, Fault, Verdict};
 use coppice_store::{Ownership, Snapshot, Store};
@@ -74,6 +77,30 @@ impl Services {
         is_usual.then(|| self.hypervisor.take_warm(spec)).flatten()
     }
 
+    /// What a sandbox's guest may reach, with its egress gateway if it needs one.
+    pub(crate) fn policy(&self, record: &Record) -> Result<Policy> {
+        let (mut policy, history, id) =
+            (record.network_policy()?, self.history.clone(), record.id.clone());
+        policy.gateway = self.library.gateways.gateway(Client {
+            owner: record.owner.clone(),
+            id: record.id.clone(),
+            egress: record.egress.clone(),
+            traffic: record.traffic.clone().unwrap_or_default(),
+            tally: record.tally.clone(),
+            report: Box::new(move |event| history.note(&id, event)),
+        })?;
+        Ok(policy)
+    }
+
+    /// What it has to trust for that.
+    pub(crate) async fn trust(&self, record: &Record) -> Result<Option<Trust>> {
+        self.library
+            .gateways
+            .trust(&record.egress, &record.traffic.clone().unwrap_or_default())
+            .boxed()
+            .await
+    }
+
     /// Starts a VM for a sandbox that has been admitted, and records the sandbox as running.
     pub(crate) async fn start(
         &self,
@@ -108,8 +135,9 @@ impl Services {
         let note = |error: &Error| {
             self.history.note(&record.id, Event::VmFailed { detail: error_chain(error) });
         };
-        let (identity, policy) =
-            (record.identity(&snapshot.manifest), Some(record.network_policy()?));
+        let (mut identity, policy) =
+            (record.identity(&snapshot.manifest), Some(self.policy(record)?));
+        identity.trust = self.trust(record).await?;
         let asking = &*record;
         let on_namespace = self.hooks.as_ref().map(|hooks| -> OnNamespace<'_> {
             Box::new(move |it| async move { hooks.start(asking, is_fresh, &it).await }.boxed())

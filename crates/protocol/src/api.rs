@@ -141,11 +141,10 @@ pub struct Network {
     pub dns_servers: Option<Vec<String>>,
     #[serde(rename = "allow_internet_access", skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
-    /// Refused unless empty, like `egressProxy`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub rules: Option<BTreeMap<String, serde_json::Value>>,
+    pub rules: Option<crate::egress::Rules>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub egress_proxy: Option<serde_json::Value>,
+    pub egress_proxy: Option<crate::egress::EgressProxy>,
     /// From here on, only at create.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allow_public_traffic: Option<bool>,

@@ -62,6 +62,9 @@ pub struct StartBuild {
     pub ready_cmd: Option<String>,
     /// Coppice's own, in place of an image, a template and steps.
     pub dockerfile: Option<Dockerfile>,
+    /// Coppice's own: `coppice.record` and the other settings of a sandbox's egress gateway.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<StringMap>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

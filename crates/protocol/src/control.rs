@@ -59,6 +59,10 @@ pub const CLOCK_ROUTE: &str = "/v1/clock";
 /// `POST` a list of addresses, each with the length of its prefix; 204 once the guest has those
 /// beside [`GUEST`]. An [`Init`] takes them away.
 pub const ADDRESSES_ROUTE: &str = "/v1/addresses";
+/// `POST` a [`Trust`], or `null` for none; 204 once it is in force, as after an [`Init`] with it.
+pub const TRUST_ROUTE: &str = "/v1/trust";
+/// In the answer to an [`Init`], from an envd that knows [`Init::trust`].
+pub const TRUST_HEADER: &str = "x-coppice-trust";
 /// `POST`, to a generic guest; 200 with a port that takes one connection, for a [`crate::diff::Job`].
 pub const DIFF_ROUTE: &str = "/v1/diff";
 /// `POST` a tar, which may have deletions; 204 once the root disk has it. No link is followed.
@@ -98,6 +102,18 @@ pub struct Init {
     /// A program that runs as the main process from the boot on, and again whenever it ends.
     pub init: Option<String>,
     pub container: Option<Container>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trust: Option<Trust>,
+}
+
+/// What a guest must accept when its HTTPS passes the egress gateway.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Trust {
+    /// The gateway's CA, in PEM.
+    pub certificate: String,
+    /// apt's indexes are those of an earlier date, and so may have expired.
+    pub has_old_indexes: bool,
 }
 
 /// Makes the guest a container, whose commands get Docker's variables and no others.

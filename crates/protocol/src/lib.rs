@@ -9,6 +9,8 @@ pub mod cluster;
 pub mod container;
 pub mod control;
 pub mod diff;
+#[cfg(feature = "api")]
+pub mod egress;
 pub mod envd;
 #[cfg(feature = "api")]
 pub mod images;

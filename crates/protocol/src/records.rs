@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::StringMap;
 use crate::diff::Change;
+use crate::egress::Exchange;
 
 /// These are stored, so a variant or field may be added but not changed.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -74,6 +75,8 @@ pub enum Event {
     Refused {
         target: String,
     },
+    /// What the egress gateway did with a request.
+    Request(Exchange),
     Stalled {
         ms: u64,
     },
@@ -140,6 +143,10 @@ impl Event {
                 (Level::Warn, "its writes wait, since the host's disk is nearly full".into())
             }
             Self::Refused { target } => (Level::Warn, format!("refused {target}")),
+            Self::Request(exchange) => (
+                if exchange.reason.is_some() { Level::Warn } else { Level::Debug },
+                exchange.to_string(),
+            ),
             Self::Stalled { ms } => (Level::Debug, format!("the host kept it waiting for {ms} ms")),
             Self::VmFailed { detail } => (Level::Error, format!("its VM failed: {detail}")),
             Self::Unresponsive => (Level::Error, "envd does not answer".into()),
@@ -148,7 +155,7 @@ impl Event {
                 (Level::Warn, format!("a boot of its saved disk may lack files: {detail}"))
             }
             Self::Truncated => {
-                (Level::Warn, "there are too many commands or refusals to keep".into())
+                (Level::Warn, "there are too many commands, requests or refusals to keep".into())
             }
         }
     }
@@ -350,12 +357,24 @@ pub struct Report {
     pub host_disk_full: bool,
     /// How often each target was refused.
     pub refused: BTreeMap<String, u64>,
+    /// What passed its egress gateway, in the order in which the answers ended.
+    #[serde(default)]
+    pub requests: Vec<Requested>,
     /// How long it waited for the host's CPUs or disk, or stood still for a capture.
     pub stalled_ms: u64,
     /// Whether its envd had stopped answering, at the end or now.
     pub unresponsive: bool,
-    /// Whether there were more commands or refusals than are kept.
+    /// Whether there were more commands, requests or refusals than are kept.
     pub truncated: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Requested {
+    /// When its answer ended.
+    #[schemars(with = "String")]
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub exchange: Exchange,
 }
 
 /// Its result is absent if it had not ended when the sandbox did.

@@ -183,6 +183,16 @@ impl Repository {
         Ok(writer.with_max_concurrency(PARTS_IN_FLIGHT))
     }
 
+    /// Stores a key with which values in the catalog are encrypted.
+    pub async fn put_key(&self, id: &str, key: Vec<u8>) -> io::Result<()> {
+        self.check().await?;
+        Ok(self.objects.put(&self.path(&format!("keys/{id}")), key.into()).await.map(drop)?)
+    }
+
+    pub async fn key(&self, id: &str) -> io::Result<Bytes> {
+        Ok(self.objects.get(&self.path(&format!("keys/{id}"))).await?.bytes().await?)
+    }
+
     pub async fn delete(&self, digest: &str) -> io::Result<()> {
         self.check().await?;
         self.remove_unfinished(digest).await;

@@ -4,10 +4,12 @@
 //! layer is uploaded once it is durable, and its file is a cache from then on.
 //!
 //! `store` has the state. Each module after it in this list adds one job, and uses only those
-//! before it: `origins`, `upload`, `collect`, `prefetch`, `merge`, `space`, `open`.
+//! before it: `origins`, `upload`, `content`, `collect`, `prefetch`, `merge`, `space`, `open`.
 
 mod collect;
+mod content;
 mod data_dir;
+mod keyring;
 mod merge;
 mod open;
 mod origins;
@@ -21,6 +23,7 @@ mod upload;
 
 pub use coppice_repository::Location;
 pub use data_dir::DataDir;
+pub use keyring::Keyring;
 pub use merge::{LEAST_FREED, Merged};
 pub use ownership::{Exclusive, Lock, Ownership, Standalone};
 pub use pins::{Pins, Snapshot};

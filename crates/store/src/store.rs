@@ -15,6 +15,8 @@ use coppice_vmm::Machine;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
+use crate::data_dir::DataDir;
+use crate::keyring::Keyring;
 use crate::ownership::{Exclusive, Ownership};
 use crate::pins::{PinTable, Pins, Snapshot};
 
@@ -123,6 +125,10 @@ impl Store {
                  drives: to boot its disk in another size, add `memory: false`"
             )))
         }
+    }
+
+    pub fn keyring(&self, data_dir: &DataDir) -> Keyring {
+        Keyring::new(data_dir.path(), self.repository.clone())
     }
 
     pub fn failed(&self, error: &std::io::Error) -> Error {

@@ -43,6 +43,9 @@ pub struct Build {
     /// Run every step again
     #[arg(long)]
     no_cache: bool,
+    /// A setting of the egress gateway, such as coppice.replay=NAME
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    metadata: Vec<(String, String)>,
     #[command(flatten)]
     size: Size,
     #[command(flatten)]
@@ -107,6 +110,7 @@ impl Build {
             let start = StartBuild {
                 dockerfile: Some(file),
                 force: Some(self.no_cache),
+                metadata: (!self.metadata.is_empty()).then(|| self.metadata.into_iter().collect()),
                 ..StartBuild::default()
             };
             client.start_build(&build, &start).await?;

@@ -11,6 +11,7 @@ mod forward;
 mod images;
 mod keys;
 mod nodes;
+mod recordings;
 mod records;
 mod sandboxes;
 mod snapshots;
@@ -96,6 +97,9 @@ pub enum Command {
     /// Create, list and remove volumes
     #[command(subcommand)]
     Volume(Volume),
+    /// List, move and remove recordings of the network
+    #[command(subcommand)]
+    Recording(Recording),
     /// Create, list and revoke API keys
     #[command(subcommand)]
     Key(Key),
@@ -145,6 +149,20 @@ pub enum Volume {
     Ls(On<Format>),
     /// Remove a volume
     Rm(On<volumes::Remove>),
+}
+
+#[derive(Subcommand)]
+pub enum Recording {
+    /// List recordings
+    Ls(On<Format>),
+    /// List the answers that a recording has
+    Inspect(On<recordings::Inspect>),
+    /// Write a recording to a file
+    Export(On<recordings::Export>),
+    /// Make a recording from such a file
+    Import(On<recordings::Import>),
+    /// Remove recordings
+    Rm(On<recordings::Remove>),
 }
 
 #[derive(Subcommand)]
@@ -216,6 +234,11 @@ async fn dispatch(command: Command, signals: &mut Signals) -> Result<u8> {
         Command::Volume(Volume::Create(on)) => act(on, signals).await,
         Command::Volume(Volume::Ls(on)) => list(on, signals, Client::volumes).await,
         Command::Volume(Volume::Rm(on)) => act(on, signals).await,
+        Command::Recording(Recording::Ls(on)) => list(on, signals, Client::recordings).await,
+        Command::Recording(Recording::Inspect(on)) => act(on, signals).await,
+        Command::Recording(Recording::Export(on)) => act(on, signals).await,
+        Command::Recording(Recording::Import(on)) => act(on, signals).await,
+        Command::Recording(Recording::Rm(on)) => act(on, signals).await,
         Command::Key(Key::Create(on)) => act(on, signals).await,
         Command::Key(Key::Ls(on)) => list(on, signals, Client::keys).await,
         Command::Key(Key::Revoke(on)) => act(on, signals).await,

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use clap::Args;
 use coppice_client::{Client, metadata_query};
-use coppice_protocol::records::{Command, LogEntry, RecordQuery, Summary};
+use coppice_protocol::egress::Exchange;
+use coppice_protocol::records::{Command, LogEntry, RecordQuery, Requested, Summary};
 use jiff::Timestamp;
 
 use super::Action;
@@ -138,7 +139,12 @@ impl Action for Inspect {
         ];
         print(format!("\n{}\n\n", lines.map(|line| crate::output::sanitise(&line)).join("\n")))
             .await?;
-        self.format.many(&report.commands).await
+        self.format.many(&report.commands).await?;
+        if report.requests.is_empty() {
+            return Ok(());
+        }
+        print("\n").await?;
+        self.format.many(&report.requests).await
     }
 }
 
@@ -183,6 +189,23 @@ impl Row for Command {
             time,
             result.unwrap_or("not ended").into(),
             format!("{:.100}", self.command),
+        ]
+    }
+}
+
+impl Row for Requested {
+    const HEADINGS: &[&str] = &["METHOD", "URL", "STATUS", "BYTES", "OUTCOME", "REASON"];
+
+    fn cells(&self) -> Vec<String> {
+        let Exchange { method, url, status, bytes, outcome, reason } = self.exchange.clone();
+        let status = status.map(|it| it.to_string()).unwrap_or_default();
+        vec![
+            method,
+            format!("{url:.150}"),
+            status,
+            bytes.to_string(),
+            outcome.to_string(),
+            reason.unwrap_or_default(),
         ]
     }
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use coppice_protocol::control::{
     ADDRESSES_ROUTE, CARRY_ROUTE, CLOCK_ROUTE, DIAL_ROUTE, DIFF_ROUTE, EVENTS_ROUTE, INIT_ROUTE,
-    Init, PAGE_OUT_ROUTE, PREPARE_CLONE_ROUTE, REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, VOLUME_ROUTE,
+    Init, PAGE_OUT_ROUTE, PREPARE_CLONE_ROUTE, REST_ROUTE, SYNC_ROUTE, TRIM_ROUTE, TRUST_HEADER,
+    TRUST_ROUTE, Trust, VOLUME_ROUTE,
 };
 use coppice_protocol::error_chain;
 use futures_util::FutureExt;
@@ -81,6 +82,11 @@ impl Connection {
             (Method::POST, ADDRESSES_ROUTE, _) => {
                 done(self.set_addresses(http::read_json(body).await?))
             }
+            (Method::POST, TRUST_ROUTE, _) => {
+                let trust = http::read_json(body).await?;
+                let identity = self.daemon.identity.borrow().clone();
+                done(identity.map_or(Ok(()), |identity| self.set_trust(trust, &identity)))
+            }
             (Method::POST, REST_ROUTE, _) if !self.daemon.container.may_rest() => {
                 Ok(http::empty(409))
             }
@@ -128,7 +134,9 @@ impl Connection {
         self.daemon.drives.mount(&init.mounts, fills).await.map_err(failed(400))?;
         warn(self.set_addresses(Vec::new()).step("leave the private networks"));
         let main = (init.container.clone(), init.init.take());
+        let trust = init.trust.take();
         let identity = Rc::new(Identity::take(init, &self.daemon.guest, image));
+        warn(self.set_trust(trust, &identity).step("trust the egress gateway"));
         // After the kernel's generator has been reseeded, since theirs will draw from it.
         let generators = self.daemon.generators.borrow().clone();
         if !generators.is_empty() {
@@ -136,7 +144,16 @@ impl Connection {
         }
         self.daemon.container.configure(main, &identity, &image.hidden_folder())?;
         self.daemon.identity.replace(Some(identity));
-        Ok(http::streamed(200, self.daemon.journal.follow()))
+        let mut response = http::streamed(200, self.daemon.journal.follow());
+        response.headers_mut().insert(TRUST_HEADER, HeaderValue::from_static("1"));
+        Ok(response)
+    }
+
+    fn set_trust(&self, trust: Option<Trust>, identity: &Identity) -> io::Result<()> {
+        let mut trusted = self.daemon.trusted.borrow_mut();
+        let written = trusted.set(trust);
+        identity.trust.replace(trusted.variables());
+        written
     }
 
     fn set_addresses(&self, addresses: Vec<(Ipv4Addr, u8)>) -> io::Result<()> {

@@ -32,6 +32,7 @@ use crate::identity::Identity;
 use crate::journal::Journal;
 use crate::openssl::Generators;
 use crate::process::Commands;
+use crate::trust::Trusted;
 use crate::{Result, Step};
 
 struct Daemon {
@@ -44,6 +45,7 @@ struct Daemon {
     watchers: Watchers,
     journal: Rc<Journal>,
     drives: Drives,
+    trusted: RefCell<Trusted>,
     /// As found before the latest capture for clones.
     generators: RefCell<Generators>,
     /// For programs in the guest, and for the node unless its connections arrive there too.
@@ -73,6 +75,7 @@ pub async fn serve(mut guest: Guest) -> Result<Infallible> {
         watchers: Watchers::default(),
         journal,
         drives: Drives::default(),
+        trusted: RefCell::default(),
         generators: RefCell::default(),
         public,
         connections: RefCell::default(),

@@ -58,7 +58,7 @@ async fn route(daemon: &Daemon, link: &Rc<Link>, request: Request) -> Result<Res
             daemon.container.serve(&*authorized()?, route, request).await
         }
         (Method::GET | Method::HEAD, "/health") => Ok(http::empty(204)),
-        (Method::GET, "/envs") => Ok(http::json(200, &authorized()?.env)),
+        (Method::GET, "/envs") => Ok(http::json(200, &authorized()?.variables())),
         (Method::GET, "/metrics") => {
             authorized()?;
             let failed = |error| Failure::new(500, format!("cannot read the metrics: {error}"));

@@ -5,17 +5,22 @@
 
 mod copy;
 mod job;
+mod network;
 mod place;
 mod run;
 mod stage;
 mod uploads;
+
+pub(crate) use network::Network;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_egress::Gateways;
 use coppice_image::Credentials;
+use coppice_model::traffic::{self, Traffic};
 use coppice_model::{Context, Defaults, Error, Reference, Result, Wanted, ids};
 use coppice_protocol::builds::{
     AsImage, BuildInfo, BuildState, BuildStatus, BuiltConfig, NewBuild, RegistryLogin, Reserved,
@@ -51,13 +56,22 @@ struct Order {
     logins: BTreeMap<String, Credentials>,
     /// It makes one of the owner's named images, and no template.
     image: Option<AsImage>,
+    traffic: Arc<Traffic>,
 }
 
 impl Order {
     fn new(mut request: StartBuild) -> Result<Self> {
         let login =
             |templates::Credentials { username, password }| Credentials { username, password };
-        let force = request.force == Some(true);
+        let (force, metadata) =
+            (request.force == Some(true), request.metadata.take().unwrap_or_default());
+        let traffic = Arc::new(Traffic::from_labels(&metadata)?);
+        if let Some(key) = metadata.keys().find(|key| !traffic::LABELS.contains(&key.as_str())) {
+            let known = traffic::LABELS.join(", ");
+            return Err(Error::Invalid(format!(
+                "a build's metadata has only {known}, and not `{key:.64}`"
+            )));
+        }
         let Some(file) = request.dockerfile.take() else {
             let recipe = Recipe::from_sdk(&request)?;
             let credentials = match request.from_image_registry {
@@ -87,6 +101,7 @@ impl Order {
                 secrets,
                 logins,
                 image: None,
+                traffic,
             });
         };
         let others =
@@ -95,7 +110,9 @@ impl Order {
             || request.steps.is_some()
             || request.from_image_registry.is_some()
         {
-            return Err(Error::Invalid("beside dockerfile, a build takes only force".into()));
+            return Err(Error::Invalid(
+                "beside dockerfile, a build takes only force and metadata".into(),
+            ));
         }
         let decode = |(id, text): (String, String)| match BASE64_STANDARD.decode(text) {
             Ok(secret) => Ok((id, secret)),
@@ -112,6 +129,7 @@ impl Order {
             adds_no_user: file.no_user,
             context: file.context,
             image: file.image,
+            traffic,
             secrets: file.secrets.into_iter().map(decode).collect::<Result<_>>()?,
             logins: file.logins.into_iter().map(|(image, given)| (image, login(given))).collect(),
         })
@@ -132,6 +150,7 @@ pub struct Builds {
     /// Signs upload links.
     ticket_key: hmac::Key,
     booter: Arc<Booter>,
+    gateways: Arc<Gateways>,
     templates: Arc<Templates>,
     images: Arc<Images>,
     cache: Arc<Cache>,
@@ -140,7 +159,12 @@ pub struct Builds {
 }
 
 impl Builds {
-    pub(crate) fn new(booter: &Arc<Booter>, config: Config, uploads: PathBuf) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        booter: &Arc<Booter>,
+        gateways: &Arc<Gateways>,
+        config: Config,
+        uploads: PathBuf,
+    ) -> Result<Arc<Self>> {
         std::fs::create_dir_all(&uploads).step("make the folder of uploads")?;
         Ok(Arc::new(Self {
             config,
@@ -148,6 +172,7 @@ impl Builds {
             uploads,
             ticket_key: hmac::Key::new(hmac::HMAC_SHA256, &ids::random_bytes::<32>()),
             booter: booter.clone(),
+            gateways: gateways.clone(),
             templates: booter.templates.clone(),
             images: booter.images.clone(),
             cache: booter.cache.clone(),

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_machine::{Command, Shell, in_memory};
+use coppice_machine::{Command, Shell, guest, in_memory};
 use coppice_model::{Context, Defaults, Error, Manifest, Reference, Result, Size};
 use coppice_protocol::builds::AsImage;
 use coppice_protocol::envd::process::Output;
@@ -20,7 +20,7 @@ use serde_json::json;
 use super::copy::Files;
 use super::job::Job;
 use super::stage::Stage;
-use super::{Builds, Order, describe, place};
+use super::{Builds, Network, Order, describe, place};
 use crate::cache;
 use crate::images::{self, Fallback, Named, Progress, Source};
 use crate::templates::{Image, Made};
@@ -38,6 +38,7 @@ pub(super) struct Build<'a> {
     pub(super) builds: &'a Arc<Builds>,
     pub(super) job: &'a Arc<Job>,
     pub(super) order: &'a Order,
+    network: Network,
     /// The finished ones, by index.
     pub(super) stages: HashMap<usize, Stage>,
     /// The upload that was read last.
@@ -45,12 +46,13 @@ pub(super) struct Build<'a> {
 }
 
 pub(super) async fn build(builds: &Arc<Builds>, job: &Arc<Job>, order: &Order) -> Result<()> {
+    let network = Network::of(builds, job, &order.traffic).await?;
     job.say("Waiting for a turn".into());
     // A second build of a name waits for the first, and then finds its steps in the cache.
     let _alone = builds.tasks.locks.lock(format!("build {} {}", job.owner, job.name)).await;
     let most = builds.config.builds.map_or(builds.tasks.cores.max(2), |most| most.get().into());
     let _turn = builds.tasks.locks.turn(format!("builds of {}", job.owner), most).await;
-    let build = Build { builds, job, order, stages: HashMap::new(), upload: None };
+    let build = Build { builds, job, order, network, stages: HashMap::new(), upload: None };
     let late = |_| Error::Invalid("the build took more than six hours".into());
     tokio::time::timeout(TIME_LIMIT, Box::pin(build.run())).await.map_err(late)?
 }
@@ -220,6 +222,7 @@ impl Build<'_> {
             disk_mib,
             is_forced: self.order.force,
             image_digest,
+            network: self.network.clone(),
             vm: None,
             has_run: false,
         })
@@ -271,8 +274,10 @@ impl Build<'_> {
         for copy in copies {
             files.push(self.find(copy).await?);
         }
-        let key =
-            stage.key(json!([work, files.iter().map(|files| &files.digest).collect::<Vec<_>>()]));
+        let mut inputs =
+            vec![json!(work), json!(files.iter().map(|files| &files.digest).collect::<Vec<_>>())];
+        inputs.extend(self.network.key.clone().filter(|_| matches!(work, Work::Run(_))));
+        let key = stage.key(inputs.into());
         if stage.recall(builds, &job.owner, &key).await? {
             job.say("CACHED".into());
             return Ok(());
@@ -337,6 +342,9 @@ impl Build<'_> {
             self.job.output(&bytes);
             Ok(())
         };
+        if let Some(trust) = &self.network.trust {
+            guest::set_trust(&shell.link, Some(trust)).await?;
+        }
         let failure = match shell.run(Command { argv, env, user, cwd, input: None }, show).await {
             Ok(end) => (end.exit_code != 0).then_some(end.status),
             Err(error) => Some(error.to_string()),
@@ -346,6 +354,9 @@ impl Build<'_> {
             return Err(Error::Invalid(format!(
                 "failed to run command '{text:.300}': command failed: {why:.400}"
             )));
+        }
+        if self.network.trust.is_some() {
+            guest::set_trust(&shell.link, None).await?;
         }
         shell.output(Command::script(TIDY, &[])).await.step("tidy up after the command").map(drop)
     }
@@ -401,7 +412,12 @@ impl Build<'_> {
         let disk = builds.store.snapshot(manifest, Arc::default());
         let booted = match self.unchanged(&disk, &startup).await {
             Some(booted) => booted,
-            None => builds.booter.boot(&disk, &startup, &|bytes| job.output(bytes)).await?,
+            None => {
+                builds
+                    .booter
+                    .boot(&disk, (&startup, &self.network), &|bytes| job.output(bytes))
+                    .await?
+            }
         };
         job.describe(describe(&disk.manifest.defaults, &startup));
         let image = Image {

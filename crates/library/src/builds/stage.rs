@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use coppice_machine::{Command, Flush, Instance, Mode, Shell, Start, guest};
 use coppice_model::{Context, Manifest, Result, ids};
-use coppice_net::Policy;
 use coppice_protocol::control::Init;
 use coppice_recipe::State;
 use coppice_store::Snapshot;
 use serde_json::json;
 
-use super::Builds;
+use super::{Builds, Network};
 use crate::cache;
 
 const PREPARE: &str = include_str!("scripts/prepare.sh");
@@ -32,6 +31,7 @@ pub(super) struct Stage {
     pub(super) image_digest: Option<String>,
     /// No step comes from the cache any more.
     pub(super) is_forced: bool,
+    pub(super) network: Network,
     pub(super) vm: Option<(Box<dyn Instance>, Shell)>,
     /// Steps have run since the VM booted.
     pub(super) has_run: bool,
@@ -45,6 +45,7 @@ impl Stage {
             state: self.state.for_next_stage(),
             label: self.label.clone(),
             image_digest: self.image_digest.clone(),
+            network: self.network.clone(),
             vm: None,
             has_run: false,
             ..*self
@@ -86,7 +87,7 @@ impl Stage {
             ..Init::default()
         };
         let disk = builds.booter.under(&generic, &manifest);
-        let start = Start::new(&disk, Mode::Shared, identity, Some(Policy::default()));
+        let start = Start::new(&disk, Mode::Shared, identity, Some(self.network.policy.clone()));
         let instance = builds.booter.hypervisor.start(start).await?;
         let shell = Shell { link: instance.link().clone(), token };
         (self.vm, self.has_run) = (Some((instance, shell.clone())), false);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coppice_catalog::HistoryFilter;
 use coppice_model::{Error, Record, Result, clock};
-use coppice_protocol::records::{Command, Event, Fault, Report, Run, Summary};
+use coppice_protocol::records::{Command, Event, Fault, Report, Requested, Run, Summary};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
@@ -140,6 +140,7 @@ impl History {
             disk_full: false,
             host_disk_full: false,
             refused,
+            requests: Vec::new(),
             stalled_ms: stalled.as_millis().try_into().unwrap_or(u64::MAX),
             unresponsive: false,
             truncated: false,
@@ -185,6 +186,9 @@ impl History {
                 Event::DiskFull => report.disk_full = true,
                 Event::HostDiskFull => report.host_disk_full = true,
                 Event::Refused { target } => *report.refused.entry(target).or_default() += 1,
+                Event::Request(exchange) => {
+                    report.requests.push(Requested { at: started_at, exchange })
+                }
                 Event::Stalled { ms } => report.stalled_ms = report.stalled_ms.saturating_add(ms),
                 Event::Truncated => report.truncated = true,
                 Event::Unresponsive => report.unresponsive = true,

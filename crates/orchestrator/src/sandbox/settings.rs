@@ -23,10 +23,14 @@ impl Sandbox {
     pub(super) async fn change_network(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let before = self.record.clone();
         self.update(change).await?;
-        let record = self.record.clone();
+        let (record, services) = (self.record.clone(), self.services.clone());
         let Ok(vm) = self.vm() else { return Ok(self.services.store.catalog.sync().await?) };
         let apply = async |vm: &mut dyn Instance, record: &Record, other: &Record| {
-            vm.enforce(record.network_policy()?).await?;
+            vm.enforce(services.policy(record)?).await?;
+            let trust = services.trust(record).await?;
+            if trust != services.trust(other).await? {
+                guest::set_trust(vm.link(), trust.as_ref()).await?;
+            }
             let is_member = record.networks.len() + other.networks.len() > 0;
             if is_member { guest::set_addresses(vm.link(), &record.networks).await } else { Ok(()) }
         };

@@ -7,6 +7,7 @@ use coppice_image::Credentials;
 use coppice_library::{Differences, Hold, Origin, StartFrom};
 use coppice_machine::{Mode, WarmSpec};
 use coppice_model::labels::Carry;
+use coppice_model::traffic::Traffic;
 use coppice_model::{
     Drive, Egress, Error, Idempotency, Ingress, Lifecycle, Page, Phase, Record, Result, Selection,
     Size, State, Version, Wanted, clock, ids,
@@ -149,6 +150,8 @@ impl Sandboxes {
     /// Finds or makes all that a new sandbox starts from.
     async fn draft(&self, owner: &str, id: &str, mut create: Create) -> Result<Draft> {
         let library = &self.library;
+        let egress = Box::pin(library.gateways.accept(owner, create.egress)).await?;
+        let traffic = Box::pin(self.traffic(owner, &create.metadata)).await?;
         let networks = self.find_networks(owner, create.networks).await?;
         self.check_home(
             owner,
@@ -177,7 +180,9 @@ impl Sandboxes {
             metadata: create.metadata,
             env: create.env,
             policy: create.policy,
-            egress: create.egress,
+            egress,
+            traffic,
+            tally: Default::default(),
             ingress: create.ingress.with_new_token(),
             volumes: Vec::new(),
             idempotency: create.idempotency,
@@ -256,6 +261,17 @@ impl Sandboxes {
             None => None,
         };
         Ok(Draft { record, snapshot, warm, writes, networks, carried })
+    }
+
+    /// What `metadata` asks of the egress gateway, once that is ready for it.
+    pub(super) async fn traffic(
+        &self,
+        owner: &str,
+        metadata: &StringMap,
+    ) -> Result<Option<Arc<Traffic>>> {
+        let traffic = Traffic::from_labels(metadata)?;
+        self.library.gateways.prepare(owner, &traffic).await?;
+        Ok((!traffic.is_empty()).then(|| traffic.into()))
     }
 
     /// Starts a new sandbox that has been admitted, and its task.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use coppice_machine::{Flush, Keep, Mode};
+use coppice_model::traffic::{RECORD, REPLAY};
 use coppice_model::{Error, ForkBatch, Lifecycle, Mounted, Record, Result, ids, labels};
 use coppice_protocol::api::{Container, NewContainer, StringMap};
 use coppice_protocol::error_chain;
@@ -60,6 +61,7 @@ impl Sandboxes {
             None => (self.info(owner, id)?, None),
         };
         let (metadata, policy) = self.relabel(&source, metadata)?;
+        let traffic = Box::pin(self.traffic(owner, &metadata)).await?;
         // In a cluster, other nodes may have room for the children.
         if !self.services.ownership.is_shared() {
             self.services.capacity.ensure_disk_room()?;
@@ -75,6 +77,8 @@ impl Sandboxes {
                 let parent = Arc::new(Record {
                     metadata,
                     policy,
+                    traffic,
+                    tally: parent.tally.fork(),
                     parent_turn: turn,
                     ..Record::clone(&parent)
                 });
@@ -108,7 +112,12 @@ impl Sandboxes {
         if let Some(key) = at_create.into_iter().find(|&key| own.contains_key(key)) {
             return Err(Error::Invalid(format!("{key} is for a create, and not for a fork")));
         }
-        let metadata = parent.metadata.clone().into_iter().chain(own).collect();
+        let mut metadata = parent.metadata.clone();
+        // Either of these takes the place of the other.
+        if own.contains_key(RECORD) || own.contains_key(REPLAY) {
+            metadata.retain(|key, _| key != RECORD && key != REPLAY);
+        }
+        metadata.extend(own);
         labels::check(&metadata)?;
         let mut policy = parent.policy.with_labels(&metadata)?;
         policy.checkpoints_turns =
@@ -205,6 +214,7 @@ impl Sandboxes {
                 volumes: parent.volumes.iter().map(copy).collect(),
                 ingress: parent.ingress.with_new_token(),
                 idempotency: None,
+                tally: parent.tally.fork(),
                 id,
                 parent: Some(parent.id.clone()),
                 access_token: ids::token(),

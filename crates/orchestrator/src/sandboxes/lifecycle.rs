@@ -74,10 +74,12 @@ impl Sandboxes {
         snapshot: &str,
         reboot: bool,
     ) -> Result<Arc<Record>> {
+        let mut replayed = None;
         self.info(owner, id)?;
         let (to, turn) = match as_turn(snapshot)? {
             Some((of, number)) => {
-                let (_, to) = self.turn(owner, of, number).await?;
+                let (then, to) = self.turn(owner, of, number).await?;
+                replayed = Some(then.tally.lock().replayed.clone());
                 // It may become the checkpoint, which must be in the repository.
                 self.services.store.publish(to.manifest.layers()).await?;
                 (to, (of == id).then_some(number))
@@ -86,7 +88,12 @@ impl Sandboxes {
         };
         let request =
             |grant, reply| Request::RollBack { to: to.clone(), turn, reboot, grant, reply };
-        Ok(self.ask_to_run((owner, id), Purpose::Resume(Instant::now()), &request).await?.0)
+        let (record, _) =
+            self.ask_to_run((owner, id), Purpose::Resume(Instant::now()), &request).await?;
+        if let Some(replayed) = replayed {
+            record.tally.lock().replayed = replayed;
+        }
+        Ok(record)
     }
 
     /// Resumes a sandbox, or lengthens its life. Says whether it was resumed.

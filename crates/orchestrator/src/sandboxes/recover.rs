@@ -47,7 +47,7 @@ impl Sandboxes {
         }
         store.dir.remove_unfinished()?;
         let stored = store.pin(&store.dir.list()?);
-        let adopted = hypervisor.adopt(&running).await?;
+        let adopted = hypervisor.adopt(&running, &|record| self.services.policy(record)).await?;
         for (record, adopted) in running.into_iter().zip(adopted) {
             match adopted {
                 Ok(vm) => self.give_task(record, State::Running(vm)),

@@ -151,7 +151,11 @@ impl Hypervisor for FakeHypervisor {
         Ok(Box::new(self.launch(&identity.sandbox_id, snapshot, mode.memory_of(snapshot)).await?))
     }
 
-    async fn adopt(&self, running: &[Record]) -> Result<Vec<Adopted>> {
+    async fn adopt(
+        &self,
+        running: &[Record],
+        _: coppice_machine::PolicyOf<'_>,
+    ) -> Result<Vec<Adopted>> {
         if self.process.is_dead() {
             return Err("its server has died").step("adopt VMs");
         }

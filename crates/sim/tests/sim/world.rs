@@ -223,7 +223,13 @@ impl World {
             Capacity::new(store),
             Config { size: Size::DEFAULT, cache_seconds: 3600, builds: None },
         );
-        let library = Library::open(&folder, config, hypervisor.clone(), capacity.clone())?;
+        let library = Library::open(
+            &folder,
+            config,
+            Default::default(),
+            hypervisor.clone(),
+            capacity.clone(),
+        )?;
         let (webhooks, queue_time) = (Webhooks::default(), Duration::from_secs(50));
         let sandboxes =
             Sandboxes::open(library, hypervisor, capacity, (&webhooks, None), queue_time).await?;

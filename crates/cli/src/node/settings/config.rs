@@ -133,6 +133,7 @@ impl Settings {
                 builds: self.builds,
                 cache_seconds: self.cache_time,
             },
+            egress: coppice_egress::Config::new(&self.egress_ca, self.apt_snapshot.clone())?,
             registries: coppice_image::Access {
                 allowed: self.allow_registry.clone(),
                 mirrors: self.registry_mirror.clone(),

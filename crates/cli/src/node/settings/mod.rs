@@ -15,6 +15,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use clap::ValueHint::AnyPath;
+use coppice_egress::AptSnapshot;
 use coppice_image::Mirror;
 use coppice_model::Size;
 use coppice_net::{DEFAULT_CONNECTIONS, Opening, Range, Subnet};
@@ -103,6 +104,12 @@ pub struct Settings {
     #[arg(default_value_t = DEFAULT_CONNECTIONS)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=65_535))]
     connection_limit: u32,
+    /// Certificates of private CAs that the egress gateway trusts for upstream servers, in PEM
+    #[arg(long, env = "COPPICE_EGRESS_CA", value_name = "FILE", value_delimiter = ',')]
+    egress_ca: Vec<PathBuf>,
+    /// For coppice.as-of, an apt archive and the URL of its snapshots, with {date} in it
+    #[arg(long, env = "COPPICE_APT_SNAPSHOT", value_name = "HOST/PATH=URL", value_delimiter = ',')]
+    apt_snapshot: Vec<AptSnapshot>,
     /// What sandboxes' host names end in [default with TLS: coppice.localhost]
     #[arg(long, env = "COPPICE_DOMAIN", value_name = "NAME[:PORT]")]
     domain: Option<String>,
@@ -167,7 +174,7 @@ pub struct Settings {
     /// How many builds of one key run at once [default: one for each core]
     #[arg(long, env = "COPPICE_BUILDS", value_name = "N")]
     builds: Option<std::num::NonZeroU16>,
-    /// How long unused build steps, booted images and uploads are kept
+    /// How long unused build steps, booted images, uploads and cached packages are kept
     #[arg(long, env = "COPPICE_CACHE_TIME", value_name = "DURATION", default_value = "7d")]
     #[arg(value_parser = seconds)]
     cache_time: u32,
