@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.usefixtures("mirror"), pytest.mark.long("emulated clie
 PIP = f"pip install -q --disable-pip-version-check -i {URL}/simple -t got pebble; python3 got/pebble.py"
 UV = f"/opt/uv pip install -q -i {URL}/simple --target got pebble; python3 got/pebble.py"
 NPM = f"""{borrowed.RUN}; echo {{}} >package.json
-    run node /opt/npm/bin/npm-cli.js install --silent --registry {URL}/npm pebble
+    run node /opt/npm/bin/npm-cli.js install --registry {URL}/npm pebble >&2
     grep -o '[0-9.]\\{{5\\}}' node_modules/pebble/package.json"""
 APT = f"""echo 'deb [trusted=yes] {URL}/debian ./' | sudo tee /etc/apt/sources.list >/dev/null
     sudo apt-get -qq update --error-on=any; sudo apt-get -qq install pebble >/dev/null

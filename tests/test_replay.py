@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import re
 
@@ -37,6 +38,7 @@ def test_a_replay_gives_what_was_recorded_and_asks_nobody(node, host, mirror, tm
         f"--compressed {OPENED}/text",
         f"-r 2-3 {URL}/text",
         f"{URL}/absent",
+        *(f"-L '{URL}/app/redirect?to=/app/count&signed={it}'" for it in "ab"),
         f"{URL}/app/count",
         f"-z 'Jan 1 2100' http://{HOST}/text",
     ]
@@ -46,7 +48,7 @@ def test_a_replay_gives_what_was_recorded_and_asks_nobody(node, host, mirror, tm
     fetched = f"{hashlib.sha256(BLOB * 2).hexdigest()}  -\nfrom git"
     before, recorder = node.layers(), create(metadata={"coppice.record": "web"})
     live = curl(recorder, *asked)
-    assert statuses(live) == [200] * 5 + [206, 404, 200, 304]
+    assert statuses(live) == [200] * 5 + [206, 404, 200, 200, 200, 304]
     later = [body for _, body in curl(recorder, *[f"{URL}/app/count"] * 3, f"{URL}/app/cut")[:3]]
     assert sh(recorder, downloads) == fetched
     assert sum(size > len(BLOB) for size in node.layers_since(before).values()) == 1
@@ -121,7 +123,7 @@ def test_settings_that_cannot_hold_are_refused(node):
 def test_nothing_from_after_the_date_can_be_had(node, mirror):
     wheel = f"packages/pebble-{NEW}-py3-none-any.whl"
     # A file that claims to be old is still refused if its index knows better.
-    mirror.put(f"npm/pebble/-/pebble-{NEW}.tgz", "later", modified=1)
+    os.utime(mirror.www / f"npm/pebble/-/pebble-{NEW}.tgz", (1, 1))
     mirror.put("tools/tool-1.0.tar.gz", "unlisted and old", modified=1)
     sandbox = create(metadata={"coppice.as-of": DATE})
     later = [
@@ -148,12 +150,19 @@ def test_nothing_from_after_the_date_can_be_had(node, mirror):
         f"{URL}/simple/pebble/",
         f"-H 'Accept: application/vnd.pypi.simple.v1+json' -z 'Jan 1 2100' {URL}/simple/pebble/",
         f"--compressed -r 0- {URL}/npm/pebble",
+        f"{URL}/npm/pebble/latest",
         f"{URL}/cargo/pe/bb/pebble",
         f"{URL}/go/{GO_MODULE}/@v/list",
-        f"{URL}/go/{GO_MODULE}/@latest",
+        *[f"{URL}/go/{GO_MODULE}/@latest"] * 2,
         f"{URL}/conda/noarch/repodata.json",
         f"{URL}/debian/Packages",
+        f"--path-as-is {URL}//%64ebian/./Packages",
     ]
+    ordinary = {"Release.md": "", "simple/a.md": "a-1.0.zip", "b": '{"meta": {}, "files": []}'}
+    for path, text in ordinary.items():
+        mirror.put(f"pages/{path}", text)
+    answers = curl(sandbox, *(f"{URL}/pages/{it}" for it in ordinary), f"-r 2-5 {URL}/pages/b")
+    assert answers == [*((200, text) for text in ordinary.values()), (206, "meta")]
     for status, body in curl(sandbox, *indexes):
         assert (status, OLD in body, NEW in body, "1.2.0" in body) == (200, True, False, False), (
             body

@@ -81,7 +81,8 @@ class App(BaseHTTPRequestHandler):
         elif path == "count":
             answer = b"%d" % next(self.site.counter)
         elif path == "redirect":
-            status, headers = 302, {"Location": parse_qs(query)["to"][0] + "?signature=handed-out"}
+            to, signed = (parse_qs(query).get(name, [""])[0] for name in ("to", "signed"))
+            status, headers = 302, {"Location": f"{to}?signature=handed-out{signed}"}
         elif path == "cut":
             headers, answer = {"Content-Length": "100000"}, b"only this"
         else:

@@ -77,7 +77,8 @@ def npm(site: Mirror) -> None:
             **manifest,
             "dist": {"tarball": f"{URL}/{path}", "integrity": integrity},
         }
-        site.put(f"npm/pebble/{version}", json.dumps(versions[version]))
+        for name in (version, "latest"):
+            site.put(f"npm/pebble/{name}", json.dumps(versions[version]))
     package = {"name": "pebble", "dist-tags": {"latest": NEW}, "time": PUBLISHED}
     site.put("npm/pebble/index.json", json.dumps({**package, "versions": versions}))
 

@@ -20,12 +20,13 @@ impl Catalog {
         layers: &[LayerId],
         (old, new): (Option<&str>, &impl Serialize),
     ) -> Result<bool> {
-        let query = self.query(
+        let lock = self.either("", "FOR SHARE");
+        let query = self.query(format!(
             "INSERT INTO resources SELECT $1, 'recorded', $3, $3, $4, $5 WHERE EXISTS \
-             (SELECT 1 FROM resources WHERE owner = $1 AND kind = 'recording' AND name = $2) \
+             (SELECT 1 FROM resources WHERE owner = $1 AND kind = 'recording' AND name = $2 {lock}) \
              ON CONFLICT (owner, kind, name) DO UPDATE SET layers = $4, record = $5 \
              WHERE resources.record = $6",
-        );
+        ));
         let query = query.bind(owner).bind(recording).bind(&format!("{recording}/{key}"));
         query.json(layers)?.json(new)?.bind(old).changes().await
     }
@@ -63,12 +64,15 @@ impl Catalog {
         Ok(count.into_iter().map(i64::cast_unsigned).sum())
     }
 
-    /// Removes a recording with its requests, and returns the layers that those named.
-    pub async fn remove_recording(&self, (owner, recording): (&str, &str)) -> Result<Vec<LayerId>> {
+    /// Removes a recording with its requests, and returns the layers of each row.
+    pub async fn remove_recording(
+        &self,
+        (owner, recording): (&str, &str),
+    ) -> Result<Vec<Vec<LayerId>>> {
         let query = self.query(format!(
             "DELETE FROM resources WHERE kind IN ('recording', 'recorded') AND {ITS_ROWS} RETURNING layers"
         ));
         let query = query.bind(owner).bind(recording).pace(self.either(Pace::Usual, Pace::Slow));
-        Ok(parse_all::<Vec<_>>(query.column().await?)?.concat())
+        parse_all(query.column().await?)
     }
 }

@@ -17,13 +17,14 @@ use hyper::{Method, Request, StatusCode, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
+use crate::dial::Dialer;
 use crate::evidence::Evidence;
 use crate::gateway::Gateway;
 use crate::message::{Body, Head, Io, Response, Result, Stop, strip_hop_by_hop, text};
 use crate::packages::Dated;
 use crate::recording;
 use crate::tunnel::{self, Writer};
-use crate::upstream::{Dialer, Upgraded, Upstream};
+use crate::upstream::{Upgraded, Upstream};
 
 /// With the limit on a guest's connections, these bound what it can make the node hold.
 const MAX_STREAMS: u32 = 100;
@@ -58,6 +59,7 @@ impl Connection {
         let served = if is_http2 {
             let mut server = http2::Builder::new(TokioExecutor::new());
             server.max_concurrent_streams(MAX_STREAMS).max_send_buf_size(MAX_BUFFER / 2);
+            server.initial_stream_window_size(64 << 10).initial_connection_window_size(2 << 20);
             server.max_header_list_size(64 << 10).serve_connection(guest, service).await
         } else {
             let mut server = http1::Builder::new();
@@ -177,7 +179,15 @@ impl Connection {
             (Some(name), _) => recording::replay(gateway, name, head, body).await,
             (_, Some(name)) if !head.headers.contains_key(header::UPGRADE) => {
                 let (recorder, head, body) = recording::Recorder::new(gateway, name, head, body);
-                recorder.keep(onwards(head, body).await?).await
+                // A client goes on after the 404 of a date, and must do so in a replay too.
+                let absent = |stop: Stop| {
+                    if stop.status == StatusCode::NOT_FOUND {
+                        Ok(stop.into_response())
+                    } else {
+                        Err(stop)
+                    }
+                };
+                recorder.keep(onwards(head, body).await.or_else(absent)?).await
             }
             _ => onwards(head, body).await,
         }

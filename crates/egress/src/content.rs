@@ -18,7 +18,7 @@ use hyper::{HeaderMap, Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::credentials::{REDACTED, is_header, redact};
+use crate::credentials::{REDACTED, is_header, pseudonymise};
 use crate::message::{self, Body, Head, Response, Result, streamed};
 
 /// How much is read at a time.
@@ -92,7 +92,7 @@ impl Stored {
                     let (pair, attributes) = value.split_at(value.find(';').unwrap_or(value.len()));
                     format!("{}={REDACTED}{attributes}", pair.split_once('=').unwrap_or_default().0)
                 }
-                header::LOCATION | header::CONTENT_LOCATION => redact(&value),
+                header::LOCATION | header::CONTENT_LOCATION => pseudonymise(&value),
                 _ if is_header(name) => REDACTED.into(),
                 _ => value.into(),
             };

@@ -43,6 +43,19 @@ pub(crate) fn meaningful(query: &[u8]) -> Vec<(String, String)> {
 
 /// A URL, which may be relative, without a password and without the values of credentials.
 pub fn redact(url: &str) -> String {
+    replace(url, |_| REDACTED.into())
+}
+
+/// The same, but two values stay apart by a digest that is too short to show either. So a client
+/// that follows a stored redirect is told from one that follows another.
+pub(crate) fn pseudonymise(url: &str) -> String {
+    replace(url, |value| match value.starts_with(REDACTED) {
+        true => value.into(),
+        false => format!("{REDACTED}-{:.6}", coppice_model::ids::digest(value)),
+    })
+}
+
+fn replace(url: &str, stand_in: impl Fn(&str) -> String) -> String {
     let (place, query) = url.split_once('?').map_or((url, None), |(a, b)| (a, Some(b)));
     let without_user = place.split_once("//").and_then(|(scheme, rest)| {
         let at = rest[..rest.find('/').unwrap_or(rest.len())].rfind('@')?;
@@ -51,7 +64,7 @@ pub fn redact(url: &str) -> String {
     let place = without_user.as_deref().unwrap_or(place);
     let Some(query) = query else { return place.to_owned() };
     let pairs = query.split('&').map(|pair| match pair.split_once('=') {
-        Some((name, _)) if is_parameter(name) => format!("{name}={REDACTED}"),
+        Some((name, value)) if is_parameter(name) => format!("{name}={}", stand_in(value)),
         _ => pair.to_owned(),
     });
     format!("{place}?{}", pairs.collect::<Vec<_>>().join("&"))

@@ -11,13 +11,14 @@ use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
 use crate::connection::Connection;
+use crate::dial::Dialer;
 use crate::evidence::Evidence;
 use crate::message::{self, Head, Io, Stop};
 use crate::proxy::Proxy;
 use crate::rules::{RuleSet, fit};
 use crate::service::{Client, Gateways, inspects};
+use crate::socket::Allowance;
 use crate::tunnel::Tunnel;
-use crate::upstream::Dialer;
 
 /// After this a connection that has said too little counts as not HTTP.
 const GREETING_LIMIT: Duration = Duration::from_secs(20);
@@ -31,6 +32,7 @@ pub(crate) struct Gateway {
     pub(crate) rules: RuleSet,
     pub(crate) labelled_rules: RuleSet,
     pub(crate) proxy: Option<Proxy>,
+    pub(crate) sockets: Allowance,
 }
 
 impl coppice_net::Gateway for Gateway {
@@ -46,7 +48,8 @@ impl coppice_net::Gateway for Gateway {
 
     fn bars(&self) -> Bars {
         match (self.is_strict(), self.inspects()) {
-            (true, _) => Bars::AllButTcp,
+            _ if self.client.traffic.replay.is_some() => Bars::All,
+            (true, _) => Bars::AllButDns,
             (false, true) => Bars::Quic,
             (false, false) => Bars::Nothing,
         }
@@ -63,7 +66,7 @@ enum Carried {
     Http2,
     /// With its server name, if it has one.
     Tls(Option<String>),
-    /// With the connection to its server, if that has spoken first.
+    /// With the connection to its server, if one has been opened.
     Other(Option<Io>),
 }
 
@@ -119,7 +122,7 @@ impl Gateway {
                     .await;
             }
         };
-        let host = name.clone().unwrap_or(address);
+        let host = name.clone().or(looked_up.filter(|it| self.leaves_alone(it))).unwrap_or(address);
         if self.leaves_alone(&host) {
             return tunnel(&host, false).carry(guest, None).await;
         }
@@ -166,21 +169,20 @@ impl Gateway {
 
 /// Reads the start of a connection, and returns one that begins with that again.
 async fn classify(mut guest: Io, tunnel: &Tunnel<'_>) -> io::Result<(Carried, Io)> {
-    let mut start = Vec::new();
+    let (mut start, mut server) = (Vec::new(), None);
     let found = tokio::select! {
-        read = timeout(GREETING_LIMIT, read_greeting(&mut guest, &mut start)) => Ok(read.unwrap_or(Greeting::Other)),
-        server = tunnel.server_speaks() => Err(server?),
+        read = timeout(GREETING_LIMIT, read_greeting(&mut guest, &mut start)) => read.unwrap_or(Greeting::Other),
+        spoken = tunnel.server_speaks(&mut server) => spoken.map(|()| Greeting::Other)?,
     };
     let has_version = memchr::memmem::find(&start, b" HTTP/").is_some();
     let carried = match found {
-        Err(server) => Carried::Other(Some(server)),
-        Ok(Greeting::Tls(name)) => Carried::Tls(Some(canonical(&name))),
+        Greeting::Tls(name) => Carried::Tls(Some(canonical(&name))),
         // It has closed without a word, which is no attempt at another protocol.
-        Ok(Greeting::Nameless) if start.is_empty() && !tunnel.is_possible() => Carried::Http1,
-        Ok(Greeting::Nameless) if start.first() == Some(&TLS_HANDSHAKE) => Carried::Tls(None),
-        Ok(Greeting::Nameless) if start.starts_with(b"PRI * HTTP/2") => Carried::Http2,
-        Ok(Greeting::Nameless | Greeting::Http(_)) if has_version => Carried::Http1,
-        Ok(_) => Carried::Other(None),
+        Greeting::Nameless if start.is_empty() && !tunnel.is_possible() => Carried::Http1,
+        Greeting::Nameless if start.first() == Some(&TLS_HANDSHAKE) => Carried::Tls(None),
+        Greeting::Nameless if start.starts_with(b"PRI * HTTP/2") => Carried::Http2,
+        Greeting::Nameless | Greeting::Http(_) if has_version => Carried::Http1,
+        _ => Carried::Other(server.map(|it| Box::new(it) as Io)),
     };
     let (reader, writer) = tokio::io::split(guest);
     Ok((carried, Box::new(tokio::io::join(Cursor::new(start).chain(reader), writer))))

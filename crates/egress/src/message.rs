@@ -99,19 +99,19 @@ pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// A path decoded and without empty segments, unless servers could disagree on what it names.
+/// A path decoded and without empty segments and `.`, unless servers could disagree on what it names.
 pub fn plain_path(path: &str) -> Option<String> {
     let decoded = percent_encoding::percent_decode_str(path).decode_utf8().ok()?;
     let is_encoded_twice = percent_encoding::percent_decode_str(&decoded).ne(decoded.bytes());
     let is_odd = |it: char| it.is_control() || "\\;?#".contains(it);
-    let segments = || decoded.split('/').filter(|it| !it.is_empty());
+    let segments = || decoded.split('/').filter(|it| !matches!(*it, "" | "."));
     if is_encoded_twice
         || decoded.contains(is_odd)
         || segments().any(|it| matches!(it.trim(), "." | ".."))
     {
         return None;
     }
-    let end = if decoded.ends_with('/') { "/" } else { "" };
+    let end = if decoded.ends_with('/') || decoded.ends_with("/.") { "/" } else { "" };
     Some(segments().flat_map(|segment| ["/", segment]).chain([end]).collect())
 }
 
@@ -159,6 +159,7 @@ impl Stop {
         let json = [(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))];
         let body = whole(format!("{}\n", serde_json::json!({"error": said})));
         let mut response = response(self.status, json.into_iter().collect(), body);
+        response.extensions_mut().insert(self.outcome());
         let line = said.replace(|it: char| !it.is_ascii_graphic(), " ");
         if let Ok(phrase) = ReasonPhrase::try_from(line) {
             response.extensions_mut().insert(phrase);
@@ -179,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_path_has_one_reading_or_none() {
-        assert_eq!(plain_path("//a/%40b%2fc//").unwrap(), "/a/@b/c/");
+        assert_eq!(plain_path("//a/./%40b%2fc//").unwrap(), "/a/@b/c/");
         assert_eq!(plain_path("/").unwrap(), "/");
         for path in
             ["/a/../b", "/a/%2e%2E/b", "/a%252fb", "/a;b", "/a%00", "/a%5cb", "/a%3f", "/%ff"]

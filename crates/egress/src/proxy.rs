@@ -9,12 +9,13 @@ use coppice_protocol::egress::{EgressProxy, ProxyTls};
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
+use tokio::net::TcpStream;
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
 
+use crate::dial::{Connectors, connector};
 use crate::message::Io;
 use crate::service::Gateways;
-use crate::upstream::{Connectors, connector};
 
 const MAX_CERTIFICATES: usize = 8192;
 
@@ -88,6 +89,7 @@ impl Proxy {
         (shared, owner): (&Gateways, &str),
         route: &Route,
         to: &Destination,
+        counted: &(dyn Fn(TcpStream) -> Io + Sync),
     ) -> io::Result<Io> {
         let mut stream = Err(io::Error::other("it is not known, or closed to sandboxes"));
         for address in route.find_proxy(&self.host, self.port).await {
@@ -95,8 +97,8 @@ impl Proxy {
                 stream = route.connect(address).await;
             }
         }
-        let stream: Io = match (&self.tls, stream?) {
-            (None, stream) => Box::new(stream),
+        let stream: Io = match (&self.tls, counted(stream?)) {
+            (None, stream) => stream,
             (Some((name, own)), stream) => {
                 let tls = match own {
                     Some(roots) => connector(roots.clone(), &[])?,

@@ -119,7 +119,13 @@ impl Compiled {
     }
 
     pub(crate) fn matches(&self, head: &Head) -> message::Result<bool> {
-        if !self.methods.is_empty() && !self.methods.contains(&head.method) {
+        // Some servers ignore a method's case too.
+        let is_named = |it: &Method| {
+            *it == head.method
+                || self.action == Some(Action::Deny)
+                    && it.as_str().eq_ignore_ascii_case(head.method.as_str())
+        };
+        if !self.methods.is_empty() && !self.methods.iter().any(is_named) {
             return Ok(false);
         } else if self.paths.is_empty() {
             return Ok(true);
@@ -153,6 +159,11 @@ impl RuleSet {
             }
             let rules = rules.iter().map(Compiled::new).collect::<std::result::Result<Vec<_>, _>>();
             let rules = rules.map_err(|why| invalid(&why))?;
+            if host.contains('/') && rules.iter().any(|rule| rule.action.is_some()) {
+                return Err(invalid(
+                    "a range does not cover the names in it, so it cannot allow or deny: use denyOut",
+                ));
+            }
             let headers = || rules.iter().flat_map(|rule| &rule.headers);
             let is_repeated = |name| headers().filter(|(other, _)| other == name).count() > 1;
             if headers().any(|(name, template)| template.is_random() && is_repeated(name)) {
@@ -211,7 +222,7 @@ mod tests {
             "*.test": [{"action": "deny"}],
             "*.B.test": [{"action": "deny", "paths": ["/fix", "/[x]/*"]}],
             "a.b.test.": [{"action": "allow", "methods": ["get"], "paths": ["/simple/*"]}],
-            "203.0.113.0/24": [{"action": "deny"}],
+            "203.0.113.9": [{"action": "deny", "methods": ["GET"]}],
         }));
         for (method, url, is_allowed) in [
             ("GET", "https://a.b.test/simple/x/y", true),
@@ -223,7 +234,7 @@ mod tests {
             ("GET", "https://c.b.test/[x]/y", false),
             ("GET", "https://b.test/", false),
             ("GET", "https://test/", true),
-            ("GET", "http://203.0.113.9/", false),
+            ("get", "http://203.0.113.9/", false),
         ] {
             let (method, uri) = (method.parse().unwrap(), url.parse().unwrap());
             let head = Head { method, uri, headers: Default::default() };
@@ -236,6 +247,7 @@ mod tests {
         let header = |name: &str, value: &str| json!({"a.test": [{"transform": {"headers": {name: value}}}]});
         for rules in [
             json!({"*": []}),
+            json!({"203.0.113.0/24": [{"action": "deny"}]}),
             json!({"a.test:443": []}),
             json!({"a.test": [], "A.test": []}),
             json!({"a.test": [{"paths": ["/a"]}]}),

@@ -16,13 +16,13 @@ use rustls::pki_types::pem::PemObject;
 use tokio::sync::OnceCell;
 
 use crate::authority::Authority;
+use crate::dial::Connectors;
 use crate::gateway::Gateway;
 use crate::packages::{AptSnapshot, Packages};
 use crate::proxy::{self, Proxy};
 use crate::recording::Recordings;
 use crate::rules::{RuleSet, Template};
 use crate::secrets::Secrets;
-use crate::upstream::Connectors;
 
 #[derive(Clone, Default)]
 pub struct Config {
@@ -148,6 +148,7 @@ impl Gateways {
         }
         Ok(Some(Arc::new(Gateway {
             shared: self.clone(),
+            sockets: Default::default(),
             settings: ids::digest(
                 serde_json::json!([id, egress.rules, egress.proxy, traffic]).to_string(),
             ),

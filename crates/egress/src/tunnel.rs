@@ -7,9 +7,9 @@ use coppice_net::Route;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use crate::dial::{Dialer, Protocol};
 use crate::evidence::Evidence;
 use crate::message::{Body, Io, Result, Stop, streamed};
-use crate::upstream::{Dialer, Protocol};
 
 /// A guest that is silent for this long may be waiting for its server to speak.
 const SILENCE: Duration = Duration::from_millis(200);
@@ -43,17 +43,16 @@ impl Tunnel<'_> {
         Ok(self.dialer.open(&self.host, asked.port(), tls).await?.0)
     }
 
-    /// Returns a connection on which the server has spoken first, if it ever does.
-    pub(crate) async fn server_speaks(&self) -> io::Result<Io> {
+    /// Returns when the server has spoken first, if it ever does. A server may take only one
+    /// connection, so that is left in `opened` for a guest that speaks after all.
+    pub(crate) async fn server_speaks(&self, opened: &mut Option<BufReader<Io>>) -> io::Result<()> {
         if self.is_possible() && !matches!(self.route.asked.port(), 80 | 443) {
             tokio::time::sleep(SILENCE).await;
             let asked = self.route.asked;
             // The guest may yet send a name that its policy allows.
             if self.route.find(&self.host, asked.port(), Some(*asked.ip())).await.is_ok() {
-                let mut server =
-                    BufReader::new(self.open().await.map_err(|stop| self.evidence().fail(&stop))?);
-                server.fill_buf().await?;
-                return Ok(Box::new(server));
+                let server = self.open().await.map_err(|stop| self.evidence().fail(&stop))?;
+                return opened.insert(BufReader::new(server)).fill_buf().await.map(drop);
             }
         }
         std::future::pending().await

@@ -1,182 +1,31 @@
-//! Reaches the servers that a guest asks for, and adds the headers of its rules on the way.
+//! Sends requests to their servers, and adds the headers of the sandbox's rules on the way.
 
-use std::collections::HashMap;
 use std::io;
-use std::net::Ipv4Addr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use coppice_net::{Destination, Route, Unreachable};
 use coppice_protocol::error_chain;
 use futures_util::future::BoxFuture;
 use http_body_util::BodyExt;
-use hyper::body::Body as _;
+use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::rt::ReadBufCursor;
 use hyper::{Request, StatusCode, Uri};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
+use crate::dial::{Dialer, HTTP2_WINDOW, Protocol};
 use crate::gateway::Gateway;
 use crate::mask::Mask;
 use crate::message::{self, Body, Head, Io, Response, Result, Stop, strip_hop_by_hop, text};
-use crate::service::Gateways;
 use crate::tunnel::{self, Writer};
 
-const OPEN_LIMIT: Duration = Duration::from_secs(60);
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 8;
-/// How many hosts one connection of a guest remembers the addresses of.
-const PLACES_KEPT: usize = 64;
-
-pub(crate) fn connector(roots: Arc<RootCertStore>, protocols: &[&str]) -> io::Result<TlsConnector> {
-    let config = ClientConfig::builder_with_provider(coppice_http::tls_provider());
-    let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-    let mut config = config.with_root_certificates(roots).with_no_client_auth();
-    config.alpn_protocols = protocols.iter().map(|&it| it.into()).collect();
-    Ok(Arc::new(config).into())
-}
-
-/// They trust the host's CAs and the operator's, and differ in the protocols that they offer.
-pub(crate) struct Connectors {
-    pub(crate) plain: TlsConnector,
-    http1: TlsConnector,
-    http2: TlsConnector,
-}
-
-impl Connectors {
-    pub(crate) async fn of(shared: &Gateways) -> io::Result<&Self> {
-        let load = async || {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(
-                coppice_supervise::unblock(rustls_native_certs::load_native_certs).await?.certs,
-            );
-            roots.add_parsable_certificates(shared.config.authorities.clone());
-            let offering = |protocols| connector(roots.clone().into(), protocols);
-            Ok(Self {
-                plain: offering(&[])?,
-                http1: offering(&["http/1.1"])?,
-                http2: offering(&["h2", "http/1.1"])?,
-            })
-        };
-        shared.connectors.get_or_try_init(load).await
-    }
-}
-
-/// What is to be spoken inside TLS.
-#[derive(Clone, Copy)]
-pub(crate) enum Protocol {
-    Http1,
-    /// Or else HTTP/1.
-    Http2,
-    Other,
-}
-
-/// Opens connections for one connection of a guest.
-pub(crate) struct Dialer {
-    pub(crate) gateway: Arc<Gateway>,
-    /// Without one it connects as the node, to a server that the operator has named.
-    pub(crate) route: Option<Arc<Route>>,
-    places: Mutex<HashMap<(String, u16), Vec<Destination>>>,
-}
-
-impl Dialer {
-    pub(crate) fn new(gateway: Arc<Gateway>, route: Option<Arc<Route>>) -> Self {
-        Self { gateway, route, places: Mutex::default() }
-    }
-
-    pub(crate) fn forbidden(&self, host: &str, port: u16) -> Stop {
-        self.route.iter().for_each(|route| route.note_refusal(host, port));
-        Stop::refused(format!("the network policy does not allow {host}:{port}"))
-    }
-
-    /// Where the policy lets it reach `host`. Later connections go there too.
-    pub(crate) async fn locate(
-        &self,
-        host: &str,
-        port: u16,
-        otherwise: Option<Ipv4Addr>,
-    ) -> Result<Vec<Destination>> {
-        let (key, Some(route)) = ((host.to_owned(), port), &self.route) else {
-            return Ok(Vec::new());
-        };
-        if let Some(known) = self.places.lock().get(&key) {
-            return Ok(known.clone());
-        }
-        let found = route.find(host, port, otherwise).await.map_err(|why| match why {
-            Unreachable::Forbidden => self.forbidden(host, port),
-            Unreachable::Unknown => {
-                Stop::failed(format!("the node's name servers do not know {host}"))
-            }
-        })?;
-        let mut places = self.places.lock();
-        if places.len() < PLACES_KEPT {
-            places.insert(key, found.clone());
-        }
-        Ok(found)
-    }
-
-    async fn connect(&self, host: &str, port: u16) -> Result<Io> {
-        let failed = |error: io::Error| {
-            Stop::failed(format!("cannot connect to {host}:{port}: {}", error_chain(&error)))
-        };
-        let Some(route) = &self.route else {
-            return Ok(Box::new(TcpStream::connect((host, port)).await.map_err(failed)?));
-        };
-        let (Gateway { shared, client, proxy, .. }, mut last) =
-            (&*self.gateway, io::ErrorKind::NotFound.into());
-        for to in self.locate(host, port, None).await? {
-            let opened = match proxy.as_ref().filter(|_| !to.is_local) {
-                Some(proxy) => {
-                    (proxy.connect((shared, &client.owner), route, &to).await).map_err(|error| {
-                        io::Error::other(format!("its proxy failed: {}", error_chain(&error)))
-                    })
-                }
-                None => route.connect(to.address).await.map(|stream| Box::new(stream) as Io),
-            };
-            match opened {
-                Ok(stream) => return Ok(stream),
-                Err(error) => last = error,
-            }
-        }
-        Err(failed(last))
-    }
-
-    /// With `tls`, the server's certificate is verified for `host`. Also says if it chose HTTP/2.
-    pub(crate) async fn open(
-        &self,
-        host: &str,
-        port: u16,
-        tls: Option<Protocol>,
-    ) -> Result<(Io, bool)> {
-        let open = async {
-            let stream = self.connect(host, port).await?;
-            let Some(protocol) = tls else { return Ok((stream, false)) };
-            let Connectors { plain, http1, http2 } = Connectors::of(&self.gateway.shared).await?;
-            let connector = match protocol {
-                Protocol::Http1 => http1,
-                Protocol::Http2 => http2,
-                Protocol::Other => plain,
-            };
-            let stream = connector.connect(ServerName::try_from(host.to_owned())?, stream).await;
-            let stream =
-                stream.map_err(|error| Stop::failed(format!("TLS with {host} failed: {error}")))?;
-            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            Ok((Box::new(stream) as Io, is_http2))
-        };
-        timeout(OPEN_LIMIT, open)
-            .await
-            .unwrap_or_else(|_| Err(Stop::failed(format!("{host}:{port} does not answer"))))
-    }
-}
 
 /// A [`Dialer`] as hyper's client wants it.
 #[derive(Clone)]
@@ -270,6 +119,12 @@ impl Upstream {
             .http1_title_case_headers(true)
             .http1_max_buf_size(256 << 10)
             .pool_max_idle_per_host(8);
+        client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_LIMIT);
+        // Some streams can then wait for their guest without holding up the others.
+        let window = if has_tls { HTTP2_WINDOW } else { 1 << 20 };
+        client
+            .http2_initial_connection_window_size(window)
+            .http2_initial_stream_window_size(window / 8);
         client.http2_only(is_http2 && !has_tls);
         let protocol = if is_http2 { Protocol::Http2 } else { Protocol::Http1 };
         Self { client: client.build(Connect(dialer.clone(), protocol)), dialer }
@@ -312,6 +167,28 @@ impl Upstream {
         Ok(Mask::new(&secrets))
     }
 
+    /// A server may close a kept connection just as a request is sent on it. Its guest would send that
+    /// again, if it were harmless to, and so does this.
+    async fn request(&self, head: &Head, mut body: Body) -> Result<hyper::Response<Incoming>> {
+        let mut may_repeat = head.is_read() && body.is_end_stream();
+        loop {
+            let mut request = Request::new(std::mem::take(&mut body));
+            (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+                (head.method.clone(), head.uri.clone(), head.headers.clone());
+            let error = match self.client.request(request).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            let cause =
+                std::error::Error::source(&error).map_or_else(|| error.to_string(), error_chain);
+            if error.is_connect() {
+                return Err(Stop::failed(cause));
+            } else if !std::mem::take(&mut may_repeat) {
+                return Err(Stop::failed(format!("{} gave no answer: {cause}", head.host())));
+            }
+        }
+    }
+
     pub(crate) async fn send(&self, mut head: Head, body: Body) -> Result<Response> {
         self.dialer.locate(head.host(), message::port(&head.uri), None).await?;
         let mask = self.transform(&mut head).await?;
@@ -322,18 +199,7 @@ impl Upstream {
         }
         let (host, wants_upgrade) =
             (head.host().to_owned(), head.headers.contains_key(header::UPGRADE));
-        let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (head.method, head.uri, head.headers);
-        let mut answer = self.client.request(request).await.map_err(|error| {
-            let cause =
-                std::error::Error::source(&error).map_or_else(|| error.to_string(), error_chain);
-            Stop::failed(if error.is_connect() {
-                cause
-            } else {
-                format!("{host} gave no answer: {cause}")
-            })
-        })?;
+        let mut answer = self.request(&head, body).await?;
         let upgrade = (answer.status() == StatusCode::SWITCHING_PROTOCOLS)
             .then(|| hyper::upgrade::on(&mut answer));
         let (parts, body) = answer.into_parts();

@@ -21,7 +21,7 @@ pub fn run(input: &[u8]) -> bool {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let seeds = [
-        r#"/simple/a/ {"meta":{},"versions":["1","2"],"files":[{"filename":"a-1.zip","url":"1","upload-time":OLD},{"filename":"a-2.zip","url":"2","upload-time":NEW}]}"#,
+        r#"/simple/a/ {"meta":{"api-version":"1.1"},"versions":["1","2"],"files":[{"filename":"a-1.zip","url":"1","upload-time":OLD},{"filename":"a-2.zip","url":"2","upload-time":NEW}]}"#,
         r#"/pypi/a/json {"info":{"name":"a","version":"2"},"urls":[{"upload_time_iso_8601":NEW}],"releases":{"1":[{"upload_time_iso_8601":OLD}]}}"#,
         r#"/a {"dist-tags":{"latest":"2.0.0"},"versions":{"1.0.0":{"dist":{"tarball":"a"}},"2.0.0":{}},"time":{"1.0.0":OLD,"2.0.0":NEW}}"#,
         r#"/1/a {"name":"a","vers":"1.0.0","cksum":"","pubtime":OLD} {"name":"a","vers":"2.0.0","cksum":"","pubtime":NEW}"#,

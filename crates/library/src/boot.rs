@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_egress::Gateways;
 use coppice_machine::{
     Capacity, Command, Flush, Host, Hypervisor, Instance, Keep, Mode, Shell, Start, Then, Ticket,
     guest,
@@ -19,9 +20,9 @@ use coppice_vmm::EngineKind;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::builds::Network;
 use crate::cache::Cache;
 use crate::images::Images;
+use crate::network::Network;
 use crate::templates::{Build, Image, Made, Pinned, Template, Templates};
 
 /// A guest reports its free pages two seconds after it frees them. Captured sooner, every
@@ -54,6 +55,7 @@ pub struct Booter {
     pub(crate) images: Arc<Images>,
     pub(crate) templates: Arc<Templates>,
     pub(crate) cache: Arc<Cache>,
+    pub(crate) gateways: Arc<Gateways>,
     pub(crate) hypervisor: Arc<dyn Hypervisor>,
     pub(crate) capacity: Arc<Capacity>,
     pub(crate) store: Arc<Store>,
@@ -64,12 +66,22 @@ impl Booter {
     pub(crate) fn new(
         images: &Arc<Images>,
         templates: &Arc<Templates>,
+        gateways: &Arc<Gateways>,
         capacity: Arc<Capacity>,
     ) -> Arc<Self> {
         let (images, templates, cache) = (images.clone(), templates.clone(), images.cache.clone());
         let Cache { hypervisor, store, tasks, .. } = &*cache;
         let (hypervisor, store, tasks) = (hypervisor.clone(), store.clone(), tasks.clone());
-        Arc::new(Self { images, templates, cache, hypervisor, capacity, store, tasks })
+        Arc::new(Self {
+            images,
+            templates,
+            cache,
+            gateways: gateways.clone(),
+            hypervisor,
+            capacity,
+            store,
+            tasks,
+        })
     }
 
     /// Builds take their turns for memory together, as if they were one more owner.
@@ -154,12 +166,7 @@ impl Booter {
         let (this, stale) = (self.clone(), template.clone());
         let boot = async move {
             let _pins = snapshot;
-            this.boot(
-                &*this.unbooted(&stale, None).await?,
-                (&image.startup, &Default::default()),
-                &|_| {},
-            )
-            .await
+            this.boot_anew(&stale, &image).await
         };
         let key = self.cache.boot_key(json!(["again", template.record.id]));
         let booted = self.cache.get_or_make(&template.key.owner, key, Box::pin(boot)).await?;
@@ -188,12 +195,22 @@ impl Booter {
         let (template, snapshot) = self.templates.get(owner, reference).await?;
         let Some(image) = stale(&template) else { return Ok((template, snapshot)) };
         tracing::info!(template = reference, "booting a template again for this host");
-        let disk = self.unbooted(&template, None).await?;
-        let booted = self.boot(&disk, (&image.startup, &Default::default()), &|_| {}).await?;
+        let booted = self.boot_anew(&template, &image).await?;
         let Template { key, record, .. } = template;
         let name = key.name.map(|name| Reference { name, tag: Some(key.tag) });
         let made = Made::FromImage { image: image.into(), id: record.id, is_again: true };
         Ok((self.templates.keep(&key.owner, name, made, &booted).await?, booted))
+    }
+
+    async fn boot_anew(
+        self: &Arc<Self>,
+        template: &Template,
+        image: &Image,
+    ) -> Result<Arc<Snapshot>> {
+        let (disk, traffic) =
+            (self.unbooted(template, None).await?, image.traffic.clone().unwrap_or_default());
+        let network = Network::of(&self.gateways, &template.key.owner, &traffic, |_| {}).await?;
+        self.boot(&disk, (&image.startup, &network), &|_| {}).await
     }
 
     /// Starts a disk, and captures it ready for its first command.

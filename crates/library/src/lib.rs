@@ -11,6 +11,7 @@ mod diff;
 mod generic;
 mod images;
 mod library;
+mod network;
 mod origin;
 mod pull;
 mod push;

@@ -50,10 +50,10 @@ impl Library {
         let cache = Cache::new(&store, hypervisor);
         let images = Images::new(&cache, config.size);
         let templates = Templates::new(&cache);
-        let booter = Booter::new(&images, &templates, capacity);
-        let volumes = Volumes::new(&booter, config.size);
         let gateways = Gateways::new(folder, &store, egress);
-        let builds = Builds::new(&booter, &gateways, config, folder.path().join("uploads"))?;
+        let booter = Booter::new(&images, &templates, &gateways, capacity);
+        let volumes = Volumes::new(&booter, config.size);
+        let builds = Builds::new(&booter, config, folder.path().join("uploads"))?;
         let scratch = folder.scratch();
         Ok(Arc::new(Self {
             config,

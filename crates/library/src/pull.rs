@@ -101,6 +101,7 @@ impl Library {
             size,
             layers: disk.manifest.disk.layers.len(),
             is_built: false,
+            traffic: None,
             startup: Startup { directives, ..Startup::default() },
             most_cpus: None,
             most_memory_mib: None,

@@ -22,6 +22,8 @@ pub const REPLAY: &str = "coppice.replay";
 pub const AS_OF: &str = "coppice.as-of";
 pub const LIVE: &str = "coppice.live";
 pub const RULES: &str = "coppice.rules";
+/// As the value of any of those, it is the same as leaving that out.
+pub const OFF: &str = "off";
 pub const LABELS: [&str; 5] = [RECORD, REPLAY, AS_OF, LIVE, RULES];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,18 +41,18 @@ pub struct Traffic {
 impl Traffic {
     /// A misspelt setting would leave the network live unnoticed, so it is refused.
     pub fn from_labels(metadata: &StringMap) -> Result<Self> {
-        let letters = |key: &str| key.to_lowercase().replace(|it: char| !it.is_alphabetic(), "");
+        let letters = |key: &str| key.replace(|it: char| !it.is_alphabetic(), "");
         let is_misspelt = |key: &&String| {
-            let stems = ["coppicerec", "coppicerep", "coppiceasof", "coppicelive", "coppicerule"];
-            !LABELS.contains(&key.as_str())
-                && key.trim().to_lowercase().starts_with("coppice.")
-                && stems.iter().any(|stem| letters(key).starts_with(stem))
+            let lower = key.trim().to_lowercase();
+            let name = lower.strip_prefix("coppice.").map(letters).unwrap_or_default();
+            let near = "record recording replay replays asof live rule rules";
+            !LABELS.contains(&key.as_str()) && near.split(' ').any(|it| it == name)
         };
         if let Some(key) = metadata.keys().find(is_misspelt) {
             let known = LABELS.join(", ");
             return Err(Error::Invalid(format!("the metadata `{key:.64}` is none of {known}")));
         }
-        let given = |key| metadata.get(key).map(|it| it.trim()).filter(|it| *it != "off");
+        let given = |key| metadata.get(key).map(|it| it.trim()).filter(|it| *it != OFF);
         let name = |key| given(key).map(|it| check_name(it).map(str::to_owned)).transpose();
         let hosts = given(LIVE).into_iter().flat_map(|list| list.split(',')).map(str::trim);
         let rules = given(RULES).map(serde_json::from_str).transpose().map_err(|error| {
@@ -83,7 +85,7 @@ impl Traffic {
 
 pub fn check_name(name: &str) -> Result<&str> {
     let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it));
-    if is_plain && name.len() <= 128 && name.starts_with(char::is_alphanumeric) && name != "off" {
+    if is_plain && name.len() <= 128 && name.starts_with(char::is_alphanumeric) && name != OFF {
         return Ok(name);
     }
     Err(Error::Invalid(format!(
@@ -141,7 +143,7 @@ impl Tally {
         *self.lock() == Counts::default()
     }
 
-    /// For a fork, which goes on from the same place in the recording.
+    /// For a fork that replays the same recording, and goes on from the same place in it.
     pub fn fork(&self) -> Self {
         let replayed = self.lock().replayed.clone();
         Self(Arc::new(Counts { replayed, ..Counts::default() }.into()))
@@ -196,6 +198,6 @@ mod tests {
             assert!(matches!(parse(&[pair]), Err(Error::Invalid(_))), "{pair:?}");
         }
         assert!(matches!(parse(&[(RECORD, "a"), (REPLAY, "a")]), Err(Error::Invalid(_))));
-        assert!(parse(&[(RECORD, "off"), ("coppice-report", "1")]).unwrap().is_empty());
+        assert!(parse(&[(RECORD, "off"), ("coppice.report", "1")]).unwrap().is_empty());
     }
 }

@@ -129,7 +129,12 @@ pub(crate) async fn look_up(site: &Site, name: &str) -> Vec<Ipv4Addr> {
     let Some(query) = new_query(0, name, TYPE::A.into()).filter(|_| known.is_empty()) else {
         return known;
     };
-    addresses_in(&ask(site, &query, Over::Udp).await.unwrap_or_default())
+    // A datagram may be lost.
+    let answer = match ask(site, &query, Over::Udp).await {
+        None => ask(site, &query, Over::Udp).await,
+        answer => answer,
+    };
+    addresses_in(&answer.unwrap_or_default())
 }
 
 fn opened(site: &Site, name: &str) -> Vec<Ipv4Addr> {

@@ -12,6 +12,8 @@ use std::{fmt, io};
 use coppice_protocol::control::GATEWAY;
 use parking_lot::Mutex;
 use rustix::net::{Shutdown, sockopt};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -24,6 +26,9 @@ use crate::policy::Policy;
 pub(crate) const PLACEHOLDER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 80);
 /// How long a guest has to close its end, once it has been sent everything.
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(30);
+const STALL_MILLISECONDS: u32 = 600_000;
 
 pub type Serving = Pin<Box<dyn Future<Output = io::Result<()>> + Send>>;
 
@@ -46,7 +51,9 @@ pub enum Bars {
     Nothing,
     /// Clients fall back to TCP.
     Quic,
-    AllButTcp,
+    /// All that is not TCP, but for the policy's own name servers.
+    AllButDns,
+    All,
 }
 
 impl fmt::Debug for dyn Gateway {
@@ -141,6 +148,8 @@ impl Route {
         let may_ask = may_ask || is_listed || site.named(host).next().is_some();
         let literal = host.parse::<Ipv4Addr>().ok();
         let mut found = match literal {
+            // The guest may need this one of several, and it is a name server's answer too.
+            None if self.looked_up().as_deref() == Some(host) => vec![*self.asked.ip()],
             None if may_ask => dns::look_up(site, host).await,
             _ => Vec::new(),
         };
@@ -178,8 +187,18 @@ impl Route {
                 None => self.guard.namespace.dial(to).await,
             }
         };
-        timeout(CONNECT_LIMIT, connect).await?
+        let stream = timeout(CONNECT_LIMIT, connect).await??;
+        // A server that has stopped reading would otherwise keep the namespace after its sandbox.
+        sockopt::set_tcp_user_timeout(&stream, STALL_MILLISECONDS)?;
+        keep_alive(&stream).map(|()| stream)
     }
+}
+
+/// Has the kernel find out when the other end is gone without a word.
+fn keep_alive(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(&socket, PROBE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(&socket, PROBE_INTERVAL)?;
+    Ok(sockopt::set_socket_keepalive(&socket, true)?)
 }
 
 pub(crate) async fn connect_from_node(to: SocketAddr) -> io::Result<TcpStream> {
@@ -202,7 +221,9 @@ pub(crate) async fn pass(
     let (asked, mut policy) = (sockopt::ip_original_dst(&guest)?, guard.policy.subscribe());
     let route = Arc::new(Route { guard, asked, granted: Mutex::default() });
     // The gateway drops its own handle when it is done, and that must not yet reset the connection.
-    let socket = guest.as_fd().try_clone_to_owned()?;
+    let socket = keep_alive(&guest).and_then(|()| guest.as_fd().try_clone_to_owned())?;
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.
+    let socket = unsafe { AsyncFd::register_with_interest(socket, Interest::ERROR) }?;
     let is_outdated = |policy: &Policy| {
         let granted = route.granted.lock();
         policy.gateway.as_ref() != Some(&gateway)
@@ -211,10 +232,12 @@ pub(crate) async fn pass(
     tokio::select! {
         served = gateway.clone().serve(guest, route.clone()) => served?,
         _ = policy.wait_for(is_outdated) => return Ok(()),
+        // While it waits for a server, the gateway does not read, and so would miss a reset.
+        _ = socket.ready(Interest::ERROR) => return Ok(()),
     }
     // A reset would discard what is still unsent, and so would a close with input that is unread.
     let _ = rustix::net::shutdown(&socket, Shutdown::Write);
-    let mut guest = TcpStream::from_std(socket.into())?;
+    let mut guest = TcpStream::from_std(socket.into_inner().into())?;
     let _ = timeout(CLOSE_LIMIT, tokio::io::copy(&mut guest, &mut tokio::io::sink())).await;
     Ok(sockopt::set_socket_linger(&guest, None)?)
 }

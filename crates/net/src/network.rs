@@ -106,6 +106,11 @@ impl Network {
         !self.site.find(host, port).await.is_empty()
     }
 
+    /// What guests would be told of a name.
+    pub async fn look_up(&self, name: &str) -> Vec<std::net::Ipv4Addr> {
+        crate::dns::look_up(&self.site, name).await
+    }
+
     /// Serves a namespace again, or for the first time. It blocks.
     pub fn attach(&self, namespace: Namespace, policy: Policy) -> Result<Attached, Error> {
         Attached::new(namespace, self.site.clone(), policy).step("serve a sandbox's namespace")

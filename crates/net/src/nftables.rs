@@ -5,6 +5,7 @@
 //! (first in each chain) a private network's packets keep their addresses, and pass the policy
 //! divert (prerouting)   TCP that only a domain could allow goes to the gate, and with a gateway all TCP
 //! egress (forward)      opened always > closed and not opened > allowed > denied
+//!                       with a gateway, first what it bars, and then the rest in `ranges`
 //! passing, arriving     the first packet of a guest's connection goes to `limits`
 //! limits                too fast: drop, so that TCP tries again; too many open: refuse
 //! refuse                log, then reset or reject
@@ -175,11 +176,11 @@ fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
         open.map(|open| to(open.net, open.port))
     };
     let passed = || std::iter::once(inwards.clone()).chain(opened(true));
-    let allowed = || {
-        let servers = policy.name_servers.iter().filter(|_| !policy.domains.is_empty());
-        let servers = servers.map(|&server| to(server.into(), Some(53)));
-        policy.allow.iter().map(|&net| to(net, None)).chain(servers)
-    };
+    let has_servers =
+        !policy.domains.is_empty() && policy.gateway.iter().all(|it| it.bars() != Bars::All);
+    let servers =
+        || policy.name_servers.iter().filter(|_| has_servers).map(|&it| to(it.into(), Some(53)));
+    let allowed = || policy.allow.iter().map(|&net| to(net, None)).chain(servers());
     let denied = || policy.deny.iter().map(|&net| to(net, None));
 
     let log = [attr(1, &LOG_GROUP.to_be_bytes()), number(3, 64), attr(4, &1u16.to_be_bytes())];
@@ -199,21 +200,29 @@ fn rules(site: &Site, policy: &Policy) -> Vec<(&'static str, Rule)> {
         let barred = match gateway.bars() {
             Bars::Nothing => vec![is_tcp.clone()],
             Bars::Quic => vec![is_tcp.clone(), is_quic.concat()],
-            Bars::AllButTcp => vec![Rule::new()],
+            Bars::AllButDns | Bars::All => vec![Rule::new()],
         };
         add("egress", &mut std::iter::once(inwards.clone()), accept.clone());
+        add("egress", &mut servers(), goto("ranges"));
         add("egress", &mut barred.into_iter(), goto("refuse"));
+        add("egress", &mut std::iter::once(Rule::new()), goto("ranges"));
     }
-    add("egress", &mut passed(), accept.clone());
-    add("egress", &mut opened(false), goto("policy"));
-    add("egress", &mut site.closed.iter().map(|&net| to(net, None)), goto("refuse"));
-    add("egress", &mut std::iter::once(Rule::new()), goto("policy"));
+    // A chain more would cost every create a little, so only a gateway's rules have it.
+    let ranges = if policy.gateway.is_some() { "ranges" } else { "egress" };
+    add(ranges, &mut passed(), accept.clone());
+    add(ranges, &mut opened(false), goto("policy"));
+    add(ranges, &mut site.closed.iter().map(|&net| to(net, None)), goto("refuse"));
+    add(ranges, &mut std::iter::once(Rule::new()), goto("policy"));
     add("policy", &mut allowed(), accept.clone());
     add("policy", &mut denied(), goto("refuse"));
     let port = [number(1, 1), nest(2, &[attr(1, &gate::PORT.to_be_bytes())])];
     let divert = [is_tcp, expression("immediate", &port), expression("redir", &[number(1, 1)])];
     if policy.gateway.is_some() {
-        add("divert", &mut [inwards.clone(), to(GATEWAY.into(), Some(53))].into_iter(), accept);
+        add(
+            "divert",
+            &mut [inwards.clone(), to(GATEWAY.into(), Some(53))].into_iter().chain(servers()),
+            accept,
+        );
         add("divert", &mut std::iter::once(Rule::new()), divert.concat());
     } else if !policy.domains.is_empty() {
         add("divert", &mut passed().chain(allowed()).chain([to(GATEWAY.into(), None)]), accept);
@@ -247,6 +256,7 @@ pub(crate) fn apply(socket: &Netlink, site: &Site, policy: &Policy) -> io::Resul
     let edge = |kind| message(kind, REQUEST, &[vec![0, 0, 0, SUBSYSTEM]]);
     let table = |flags| request(0 /* new table */, 0x400 | flags, &[]);
     let mut batch = vec![edge(0x10), table(0), request(8 /* delete rules */, 0, &[])];
+    let chains = chains.into_iter().chain(policy.gateway.iter().map(|_| ("ranges", Vec::new())));
     batch.extend(chains.map(|(name, hook)| request(3 /* chain */, 0x400, &[text(3, name), hook])));
     let rule = |(chain, rule)| request(6 /* rule */, ADD, &[text(2, chain), nest(4, &[rule])]);
     let all = [private_networks(policy), rules(site, policy), limits(site)];

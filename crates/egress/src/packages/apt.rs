@@ -7,8 +7,9 @@ use std::sync::Arc;
 use hyper::Uri;
 
 use super::{Dated, PackageFile};
+use crate::dial::Dialer;
 use crate::message::{Head, Response, Result, Stop, plain_path};
-use crate::upstream::{Dialer, Upstream};
+use crate::upstream::Upstream;
 
 const DATE: &str = "{date}";
 
@@ -53,9 +54,10 @@ impl FromStr for AptSnapshot {
 }
 
 impl AptSnapshot {
-    /// What follows the archive's own path.
-    fn rest<'a>(&self, head: &'a Head) -> Option<&'a str> {
-        head.uri.path().strip_prefix(&self.path).filter(|_| head.host() == self.host)
+    /// What follows the archive's own path, from its slash on.
+    fn rest(&self, head: &Head) -> Option<String> {
+        let path = plain_path(head.uri.path()).filter(|_| head.host() == self.host)?;
+        Some(super::file::join(&path.strip_prefix(&self.path)?.split('/').collect::<Vec<_>>()))
     }
 
     /// Whether it goes to the mirror itself, where it could name any date.
@@ -67,14 +69,14 @@ impl AptSnapshot {
 
 fn is_index(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or_default();
-    let stem = name.split('.').next().unwrap_or_default();
-    name == "InRelease"
-        || matches!(stem, "Release" | "Packages" | "Sources")
-            && (path.contains("/dists/") || stem != name)
+    let (stem, extension) = name.split_once('.').unwrap_or((name, ""));
+    let is_apts = path.contains("/dists/")
+        || ["gpg", "gz", "xz", "bz2", "lzma", "lz4", "zst"].contains(&extension);
+    name == "InRelease" || matches!(stem, "Release" | "Packages" | "Sources") && is_apts
 }
 
 impl Dated<'_> {
-    fn snapshot<'a>(&self, head: &'a Head) -> Option<(&AptSnapshot, &'a str)> {
+    fn snapshot(&self, head: &Head) -> Option<(&AptSnapshot, String)> {
         let all = self.gateway.shared.config.apt_snapshots.iter();
         all.filter_map(|it| Some((it, it.rest(head)?))).min_by_key(|(_, rest)| rest.len())
     }
@@ -100,7 +102,7 @@ impl Dated<'_> {
             return Some(Err(Stop::refused(why)));
         };
         let date = self.cutoff.strftime("%Y%m%dT%H%M%SZ").to_string();
-        let url = format!("{}/{rest}", snapshot.mirror.replace(DATE, &date));
+        let url = format!("{}{rest}", snapshot.mirror.replace(DATE, &date));
         let Some(mirrored) = head.get(&url).filter(|_| head.is_read()) else {
             return Some(Err(Stop::refused("an apt archive can only be read")));
         };

@@ -78,6 +78,13 @@ fn kind<'a>(segments: &[&'a str]) -> Option<Kind<'a>> {
             Kind::Conda
         }
         _ if without(last, &DEBIAN).is_some() => Kind::Debian,
+        // The files of a source package.
+        _ if before.contains(&"pool")
+            && last.contains('_')
+            && [".tar.", ".diff.", ".dsc"].iter().any(|it| last.contains(it)) =>
+        {
+            Kind::Debian
+        }
         _ => {
             let name = without(last, &[".metadata"]).unwrap_or(last);
             splits(without(name, &PYTHON)?).next()?;
@@ -86,7 +93,7 @@ fn kind<'a>(segments: &[&'a str]) -> Option<Kind<'a>> {
     })
 }
 
-fn join(segments: &[&str]) -> String {
+pub(super) fn join(segments: &[&str]) -> String {
     segments.iter().map(|it| format!("/{}", utf8_percent_encode(it, IN_SEGMENT))).collect()
 }
 

@@ -5,9 +5,10 @@ use http_body_util::{BodyExt, Limited};
 use hyper::StatusCode;
 use jiff::Timestamp;
 
+use super::examine::{Examined, made};
 use super::index::{Index, JSON, Sieve};
 use super::json::Members;
-use super::{Dated, Examined, PackageFile, made};
+use super::{Dated, PackageFile};
 use crate::message::{Head, Response, Result, Stop, whole};
 
 const MAX_LIST: usize = 256 << 10;

@@ -70,11 +70,10 @@ pub fn filter(
     mut bytes: Vec<u8>,
     cutoff: Timestamp,
 ) -> Result<(Index, Vec<(String, Timestamp)>), String> {
+    let is_zstd = bytes.starts_with(&ZSTD);
     if bytes.starts_with(&GZIP) {
         bytes = decompress(flate2::read::MultiGzDecoder::new(&bytes[..]))?;
-    }
-    let is_zstd = bytes.starts_with(&ZSTD);
-    if is_zstd {
+    } else if is_zstd {
         bytes = decompress(zstd::Decoder::new(&bytes[..]).map_err(|error| error.to_string())?)?;
     }
     let mut sieve = Sieve { cutoff, dates: Vec::new(), has_undated: false };
@@ -87,7 +86,7 @@ pub fn filter(
         }
         Ok(document) => (pypi::filter_simple(&document, accept, &mut sieve))
             .or_else(|| pypi::filter_project(&document, &mut sieve))
-            .or_else(|| npm::filter(&document, &mut sieve))
+            .or_else(|| npm::filter(&document, accept, &mut sieve))
             .or_else(|| go::filter(&document, path, &mut sieve)),
         Err(_) => {
             (pypi::is_simple(path, accept) && pypi::links_files(&bytes)).then_some(Index::Undated)
@@ -132,15 +131,14 @@ mod tests {
         let old = json!({"filename": "a-1.0.tar.gz", "url": "a-1.0.tar.gz?\"", "upload-time": OLD,
             "hashes": {"sha256": "00"}, "requires-python": ">=3", "yanked": false, "core-metadata": true});
         let new = json!({"filename": "a-1.0.1-py3-none-any.whl", "url": "b", "upload-time": NEW});
-        let page =
-            json!({"meta": {}, "name": "a", "versions": ["1.0", "1.0.1"], "files": [old, new]});
+        let page = json!({"meta": {"api-version": "1.1"}, "name": "a", "versions": ["1.0", "1.0.1"], "files": [old, new]});
         let filtered = value("/simple/a/", page.clone());
         assert_eq!((&filtered["files"], &filtered["versions"]), (&json!([old]), &json!(["1.0"])));
         let link = r#"<a href="a-1.0.tar.gz?&quot;#sha256=00" data-requires-python="&gt;=3" data-upload-time="2024-01-01T00:00:00Z" data-core-metadata="true">a-1.0.tar.gz</a>"#;
         let html = text("/simple/a/", "text/html", page);
         assert!(html.contains(link) && !html.contains("1.0.1"), "{html}");
         assert_eq!(index("/simple/a/", "", html), Index::Undated);
-        assert_eq!(index("/simple/a/", "", "<p>An ordinary page"), Index::Other);
+        assert_eq!(index("/simple/a/", "", "<p>An ordinary page on a-1.0.tar.gz"), Index::Other);
     }
 
     #[test]

@@ -2,20 +2,26 @@
 
 use std::collections::{HashMap, HashSet};
 
-use hyper::header::HeaderValue;
+use hyper::header::{self, HeaderValue};
 use semver::Version;
 
+use super::Dated;
+use super::examine::Examined;
 use super::index::{Index, JSON, Sieve};
 use super::json::{Members, date};
+use crate::message::{Head, Response, Result};
 
 pub(super) const ABBREVIATED: &str = "application/vnd.npm.install-v1+json";
 pub(super) const ACCEPT: HeaderValue = HeaderValue::from_static("application/json, */*;q=0.1");
+
+/// In place of an `Accept`, it has only the latest release left of a package.
+const ONLY_LATEST: &str = "latest";
 
 fn tarball(release: &Members<'_>) -> Option<String> {
     release.get::<Members<'_>>("dist")?.get("tarball")
 }
 
-pub(super) fn filter(package: &Members<'_>, sieve: &mut Sieve) -> Option<Index> {
+pub(super) fn filter(package: &Members<'_>, accept: &str, sieve: &mut Sieve) -> Option<Index> {
     let (Some(mut versions), Some(mut tags)) =
         (package.get::<Members<'_>>("versions"), package.get::<Members<'_>>("dist-tags"))
     else {
@@ -49,6 +55,10 @@ pub(super) fn filter(package: &Members<'_>, sieve: &mut Sieve) -> Option<Index> 
     if let Some((_, latest)) = best.filter(|_| tags.raw("latest").is_none()) {
         tags.set("latest", &latest);
     }
+    if accept == ONLY_LATEST {
+        let release = versions.raw(&tags.get::<String>("latest")?)?;
+        return Some(Index::Filtered { kind: JSON, body: release.get().into() });
+    }
     let mut filtered = package.clone();
     [("versions", &versions), ("time", &times), ("dist-tags", &tags)]
         .into_iter()
@@ -58,4 +68,18 @@ pub(super) fn filter(package: &Members<'_>, sieve: &mut Sieve) -> Option<Index> 
         filtered.remove("readme");
     }
     Some(Index::Filtered { kind: JSON, body: filtered.to_vec() })
+}
+
+impl Dated<'_> {
+    /// The release that was the latest then, if `head` asks for `NAME/latest`.
+    pub(super) async fn npm_latest(&self, head: &Head) -> Option<Result<Response>> {
+        let mut package = head.get(head.uri.path().strip_suffix("/latest")?)?;
+        package.headers.insert(header::ACCEPT, ACCEPT);
+        let answer = self.upstream.fetch(package.clone()).await.ok()?;
+        package.headers.insert(header::ACCEPT, HeaderValue::from_static(ONLY_LATEST));
+        match self.examine(&package, answer).await {
+            Ok(Examined::Filtered(release)) => Some(Ok(release)),
+            other => other.err().map(Err),
+        }
+    }
 }

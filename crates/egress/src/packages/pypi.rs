@@ -14,8 +14,9 @@ pub(super) const ACCEPT: HeaderValue =
 
 pub(super) fn is_simple(path: &str, accept: &str) -> bool {
     let mut segments = path.split('/').filter(|it| !it.is_empty()).rev();
+    let is_project = segments.next().is_some_and(|it| path.ends_with('/') || !it.contains('.'));
     accept.contains("application/vnd.pypi.simple")
-        || matches!(segments.nth(1), Some("simple" | "+simple"))
+        || is_project && matches!(segments.next(), Some("simple" | "+simple"))
 }
 
 /// As in PEP 503.
@@ -28,10 +29,11 @@ pub(super) fn normalise(name: &str) -> String {
 }
 
 pub(super) fn links_files(html: &[u8]) -> bool {
-    let words = html.split(|byte| b"<>\"'#? \n".contains(byte));
-    words
-        .filter_map(|word| str::from_utf8(word).ok())
-        .any(|word| PackageFile::id_of(word).is_some())
+    let links =
+        memchr::memmem::find_iter(html, "href=").map(|at| &html[at + 5..html.len().min(at + 2000)]);
+    let mut urls =
+        links.filter_map(|link| link.get(1..)?.split(|byte| b">\"'#? ".contains(byte)).next());
+    urls.any(|url| PackageFile::id_of(&String::from_utf8_lossy(url)).is_some())
 }
 
 /// The files that are old enough.
@@ -43,7 +45,8 @@ fn sift<'a>(mut files: Members<'a>, field: &str, sieve: &mut Sieve) -> Members<'
 }
 
 pub(super) fn filter_simple(page: &Members<'_>, accept: &str, sieve: &mut Sieve) -> Option<Index> {
-    let files: Members<'_> = page.raw("meta").and(page.get("files"))?;
+    let files: Members<'_> =
+        page.get::<Members<'_>>("meta")?.raw("api-version").and(page.get("files"))?;
     files
         .all
         .iter()

@@ -4,11 +4,11 @@ use headers::{HeaderMapExt, LastModified};
 use hyper::header;
 use jiff::Timestamp;
 
-use super::{Dated, Examined, PackageFile, dates, pypi};
+use super::{Dated, PackageFile, dates, pypi};
 use crate::message::{Body, Head, Response, Result, Stop};
 
 impl Dated<'_> {
-    /// When an index says that it was published. It fails if an index has dates, but not this file.
+    /// When an index says that it was published.
     pub(super) async fn published(
         &self,
         head: &Head,
@@ -16,7 +16,6 @@ impl Dated<'_> {
     ) -> Result<Option<Timestamp>> {
         let (gateway, known) = (self.gateway, &self.packages().dates);
         let own = dates::index_of(head.host());
-        let mut has_index = false;
         for path in
             file.indexes.iter().filter(|path| own.is_none_or(|(_, prefix)| is_under(path, prefix)))
         {
@@ -51,19 +50,9 @@ impl Dated<'_> {
                 Err(stop) if stop.status.is_server_error() => return Err(stop),
                 Err(_) => continue,
             };
-            has_index |= match self.examine(&asking, answer).await? {
-                Examined::Fit(response) => response.extensions().get::<super::Filtered>().is_some(),
-                Examined::Later => true,
-                _ => false,
-            };
+            self.examine(&asking, answer).await?;
         }
-        match known.of(gateway, head, &file.id) {
-            None if has_index => Err(Stop::refused(format!(
-                "its index has no date for {:.200}, which coppice.as-of needs",
-                file.id
-            ))),
-            date => Ok(date),
-        }
+        Ok(known.of(gateway, head, &file.id))
     }
 
     pub(super) async fn answer_file(

@@ -10,7 +10,7 @@ use hyper::{Method, header};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::credentials::{is_parameter, meaningful};
+use crate::credentials::{is_parameter, meaningful, pseudonymise};
 use crate::message::{Head, text};
 
 /// A longer body is matched byte for byte.
@@ -122,7 +122,8 @@ pub(crate) fn key(head: &Head, method: &Method, body: &str, range: &str) -> Stri
 pub(crate) fn variant(head: &Head) -> String {
     let headers =
         ["accept", "accept-language", "git-protocol"].map(|name| text(&head.headers, name));
-    let mut query: Vec<_> = head.uri.query().unwrap_or_default().split('&').collect();
+    let query = pseudonymise(&format!("?{}", head.uri.query().unwrap_or_default()));
+    let mut query: Vec<_> = query[1..].split('&').collect();
     query.sort_unstable();
     format!("{:.6}", digest(json!([headers, query]).to_string()))
 }

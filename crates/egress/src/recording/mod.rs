@@ -129,7 +129,11 @@ impl Recordings {
     }
 
     async fn discard(&self, owner: &str, name: &str) -> Result<()> {
-        self.store.review(&self.store.catalog.remove_recording((owner, name)).await?);
+        // PostgreSQL's first removal does not see a row that is added while it runs.
+        while let layers @ [_, ..] = &self.store.catalog.remove_recording((owner, name)).await?[..]
+        {
+            self.store.review(&layers.concat());
+        }
         Ok(self.store.catalog.sync().await?)
     }
 }

@@ -5,20 +5,16 @@
 
 mod copy;
 mod job;
-mod network;
 mod place;
 mod run;
 mod stage;
 mod uploads;
-
-pub(crate) use network::Network;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use coppice_egress::Gateways;
 use coppice_image::Credentials;
 use coppice_model::traffic::{self, Traffic};
 use coppice_model::{Context, Defaults, Error, Reference, Result, Wanted, ids};
@@ -150,7 +146,6 @@ pub struct Builds {
     /// Signs upload links.
     ticket_key: hmac::Key,
     booter: Arc<Booter>,
-    gateways: Arc<Gateways>,
     templates: Arc<Templates>,
     images: Arc<Images>,
     cache: Arc<Cache>,
@@ -159,12 +154,7 @@ pub struct Builds {
 }
 
 impl Builds {
-    pub(crate) fn new(
-        booter: &Arc<Booter>,
-        gateways: &Arc<Gateways>,
-        config: Config,
-        uploads: PathBuf,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn new(booter: &Arc<Booter>, config: Config, uploads: PathBuf) -> Result<Arc<Self>> {
         std::fs::create_dir_all(&uploads).step("make the folder of uploads")?;
         Ok(Arc::new(Self {
             config,
@@ -172,7 +162,6 @@ impl Builds {
             uploads,
             ticket_key: hmac::Key::new(hmac::HMAC_SHA256, &ids::random_bytes::<32>()),
             booter: booter.clone(),
-            gateways: gateways.clone(),
             templates: booter.templates.clone(),
             images: booter.images.clone(),
             cache: booter.cache.clone(),

@@ -20,9 +20,10 @@ use serde_json::json;
 use super::copy::Files;
 use super::job::Job;
 use super::stage::Stage;
-use super::{Builds, Network, Order, describe, place};
+use super::{Builds, Order, describe, place};
 use crate::cache;
 use crate::images::{self, Fallback, Named, Progress, Source};
+use crate::network::Network;
 use crate::templates::{Image, Made};
 
 const TIME_LIMIT: Duration = Duration::from_secs(6 * 3600);
@@ -46,7 +47,10 @@ pub(super) struct Build<'a> {
 }
 
 pub(super) async fn build(builds: &Arc<Builds>, job: &Arc<Job>, order: &Order) -> Result<()> {
-    let network = Network::of(builds, job, &order.traffic).await?;
+    let log = job.clone();
+    let network =
+        Network::of(&builds.booter.gateways, &job.owner, &order.traffic, move |it| log.output(it))
+            .await?;
     job.say("Waiting for a turn".into());
     // A second build of a name waits for the first, and then finds its steps in the cache.
     let _alone = builds.tasks.locks.lock(format!("build {} {}", job.owner, job.name)).await;
@@ -425,6 +429,8 @@ impl Build<'_> {
             size: Size { disk_mib: stage.disk_mib, ..self.size() },
             layers: disk.manifest.disk.layers.len(),
             is_built: true,
+            traffic: Some(self.order.traffic.clone())
+                .filter(|it| !it.is_empty() && !startup.runs_nothing()),
             startup,
             most_cpus: job.most.0,
             most_memory_mib: job.most.1,

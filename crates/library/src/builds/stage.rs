@@ -9,8 +9,9 @@ use coppice_recipe::State;
 use coppice_store::Snapshot;
 use serde_json::json;
 
-use super::{Builds, Network};
+use super::Builds;
 use crate::cache;
+use crate::network::Network;
 
 const PREPARE: &str = include_str!("scripts/prepare.sh");
 /// Where a VM shows its root disk, without what is mounted on it.

@@ -5,6 +5,7 @@ mod tags;
 use std::sync::Arc;
 
 use coppice_catalog::{Filter, TemplateKey, TemplateRow, Usage};
+use coppice_model::traffic::Traffic;
 use coppice_model::{Error, Manifest, OPERATOR, Reference, Result, Size, Version, clock, ids};
 use coppice_protocol::templates::BASE;
 use coppice_recipe::Startup;
@@ -43,6 +44,9 @@ pub struct Image {
     /// Steps have run on it.
     pub(crate) is_built: bool,
     pub(crate) startup: Startup,
+    /// What its build asked of the egress gateway, which holds whenever its start command runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) traffic: Option<Arc<Traffic>>,
     /// The most that a create may ask for.
     pub(crate) most_cpus: Option<u32>,
     pub(crate) most_memory_mib: Option<u32>,

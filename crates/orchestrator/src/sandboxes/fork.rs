@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use coppice_machine::{Flush, Keep, Mode};
-use coppice_model::traffic::{RECORD, REPLAY};
+use coppice_model::traffic::{OFF, RECORD, REPLAY};
 use coppice_model::{Error, ForkBatch, Lifecycle, Mounted, Record, Result, ids, labels};
 use coppice_protocol::api::{Container, NewContainer, StringMap};
 use coppice_protocol::error_chain;
@@ -74,11 +74,13 @@ impl Sandboxes {
                     Some(snapshot) => (source, snapshot),
                     None => this.capture(&source, (Keep::Everything, Flush::No), true).await?,
                 };
+                let is_same = parent.metadata.get(REPLAY) == metadata.get(REPLAY);
+                let tally = if is_same { parent.tally.fork() } else { Default::default() };
                 let parent = Arc::new(Record {
                     metadata,
                     policy,
                     traffic,
-                    tally: parent.tally.fork(),
+                    tally,
                     parent_turn: turn,
                     ..Record::clone(&parent)
                 });
@@ -114,7 +116,7 @@ impl Sandboxes {
         }
         let mut metadata = parent.metadata.clone();
         // Either of these takes the place of the other.
-        if own.contains_key(RECORD) || own.contains_key(REPLAY) {
+        if [RECORD, REPLAY].iter().any(|&key| own.get(key).is_some_and(|it| it.trim() != OFF)) {
             metadata.retain(|key, _| key != RECORD && key != REPLAY);
         }
         metadata.extend(own);
