@@ -6,7 +6,7 @@ import pytest
 
 from lab import images
 from lab.census import processes, vmms
-from lab.guest import connect, create, detach, fork, mark, marks, sh
+from lab.guest import connect, create, detach, fork, mark, marks, requests_of, sh
 from lab.host import OUTSIDE
 from lab.memory import limited, memory
 from lab.util import until
@@ -63,6 +63,27 @@ def test_a_warm_sandbox_is_like_any_other(node, host):
     assert marks(*fork(first, 1)) == written
     first.pause()
     assert marks(connect(first.sandbox_id)) == written
+
+
+def test_warm_vms_that_trust_the_gateway_serve_only_sandboxes_that_pass_it(node):
+    node.restart()
+    for _ in range(4):
+        create(metadata={"coppice.record": "warming"}).kill()
+    until("a warm VM", lambda: memory(node)["warm"])
+    _, line = warm_vmm(node)
+    plain, recorder = create(), create(metadata={"coppice.record": "warm"})
+    assert recorder.sandbox_id in line
+    has_ca = "ls /usr/local/share/ca-certificates"
+    assert [sh(it, has_ca) for it in (plain, recorder)] == ["", "coppice-egress.crt"]
+    sh(recorder, f"curl -sf {OUTSIDE}")
+    assert [it["outcome"] for it in requests_of(node, recorder)] == ["live"]
+    recorder.kill()
+    assert [OUTSIDE in node.cli(f"recording inspect {it}") for it in ("warming", "warm")] == [
+        False,
+        True,
+    ]
+    node.cli("recording rm warming warm")
+    node.restart()
 
 
 def test_a_warm_vm_that_has_died_costs_no_create(node, host):

@@ -23,6 +23,8 @@ const LARGE_MIB: u32 = 64;
 /// An emulated guest decrypts a few MiB a second.
 const LARGE_TLS_MIB: u32 = 16;
 const SMALL_FILES: u32 = 100;
+/// A kind of create gets warm VMs from its fourth.
+const WARMING_ROUNDS: u32 = 4;
 const RECORDING: &str = "bench";
 
 pub(crate) struct Site {
@@ -73,7 +75,7 @@ impl Run<'_> {
     /// The milliseconds that curl took for all of `urls`, on one connection.
     async fn download(&self, sandbox: &Sandbox, urls: &str) -> Result<f64> {
         let script = format!(
-            "curl -sSf --http1.1 --cacert ${{SSL_CERT_FILE:-site.pem}} -w '%{{stderr}}%{{time_total}}\\n' '{urls}' 2>&1 >/dev/null"
+            "curl -sSf --http1.1 --cacert site.pem -w '%{{stderr}}%{{time_total}}\\n' '{urls}' 2>&1 >/dev/null"
         );
         host::settle().await?;
         let said = stdout(
@@ -85,10 +87,10 @@ impl Run<'_> {
 
     async fn downloader(&self, site: &Site, new: NewSandbox) -> Result<Sandbox> {
         let sandbox = self.coppice.create_as(new).await?;
-        self.coppice
-            .write(&sandbox, "site.pem", site.certificate.clone().into())
-            .await
-            .map(|()| sandbox)
+        self.coppice.write(&sandbox, "site.pem", site.certificate.clone().into()).await?;
+        // Reading a bundle takes an emulated curl a while, so every guest gets one of the same size.
+        let bundle = "cat /etc/ssl/certs/ca-certificates.crt >> site.pem";
+        self.coppice.run(&sandbox, bundle).await.map(|()| sandbox)
     }
 
     pub(crate) async fn egress(&mut self, site: &Site) -> Result<()> {
@@ -142,8 +144,8 @@ impl Run<'_> {
         ensure!(listed > SMALL_FILES as usize, "the requests did not pass the gateway");
         self.coppice.tidy().await?;
 
-        let mut rows = Vec::new();
-        for _ in 0..self.options.rounds {
+        let (mut rows, mut stages) = (Vec::new(), [(); 2].map(|()| Stages::default()));
+        for round in 0..WARMING_ROUNDS + self.options.rounds {
             let mut row = [0.0; 4];
             for (index, new) in
                 [with(REPLAY, RECORDING), from_template(BASE)].into_iter().enumerate()
@@ -153,15 +155,19 @@ impl Run<'_> {
                     let (created, sandbox) = crate::timed(self.coppice.create_as(new)).await?;
                     self.coppice.run(&sandbox, "true").await.map(|()| (created, sandbox))
                 };
-                let (time, (created, sandbox)) = self.staged(&mut Stages::default(), work).await?;
+                let (time, (created, sandbox)) = self.staged(&mut stages[index], work).await?;
                 (row[index], row[index + 2]) = (created, time);
                 self.coppice.kill(&sandbox).await?;
             }
             rows.push(row);
+            if round < WARMING_ROUNDS {
+                (rows, stages) = Default::default();
+            }
         }
         let [with, without, used_with, used_without] = columns(&rows);
         self.report
             .add("create with a recording", "ms", &with)
+            .staged(&stages[0])
             .against("one without", &without)
             .within(1.1);
         self.report

@@ -70,7 +70,7 @@ impl Library {
                 };
                 let disk = self.store.to_boot(&disk, machine);
                 let (snapshot, warm) = match reboot {
-                    true => (disk.clone(), WarmSpec { snapshot: disk, source: Source::Template }),
+                    true => (disk.clone(), WarmSpec::new(disk, Source::Template)),
                     false => self.image_to_start(owner, disk, Startup::default()).await?,
                 };
                 let template_id = format!("image{:.16}", ids::digest(label));
@@ -86,7 +86,7 @@ impl Library {
                 manifest.defaults =
                     Defaults { user: Some("root".into()), ..Defaults::default() }.into();
                 let snapshot = self.store.snapshot(manifest, Arc::default());
-                let warm = WarmSpec { snapshot: snapshot.clone(), source: Source::Template };
+                let warm = WarmSpec::new(snapshot.clone(), Source::Template);
                 Ok(Origin {
                     template_id: template_id(id),
                     template_name: Some(label.clone()),
@@ -106,7 +106,7 @@ impl Library {
                     self.resize(owner, template, snapshot, machine, size.disk_mib, reboot).await?;
                 let manifest = snapshot.manifest.with_origin(&snapshot.manifest.disk.layers);
                 let snapshot = self.store.snapshot(manifest, snapshot.state.clone());
-                let warm = WarmSpec { snapshot: snapshot.clone(), source };
+                let warm = WarmSpec::new(snapshot.clone(), source);
                 Ok(Origin { template_id: key.id, template_name: key.name, snapshot, warm })
             }
         }
@@ -135,7 +135,7 @@ impl Library {
         let kind = if startup.adds_no_user { "container" } else { "boot" };
         let key = self.cache.boot_key(json!([kind, layers, machine]));
         if let Some(own) = self.cache.recall(owner, &key).await? {
-            return Ok((own.clone(), WarmSpec { snapshot: own, source: Source::Template }));
+            return Ok((own.clone(), WarmSpec::new(own, Source::Template)));
         }
         let generic = self.booter.generic_guest_for(owner, &disk.manifest).await?;
         let snapshot = self.booter.under(&generic, &disk.manifest);
@@ -164,7 +164,7 @@ impl Library {
                 }
             }));
         }
-        Ok((snapshot, WarmSpec { snapshot: generic, source: Source::GenericGuest }))
+        Ok((snapshot, WarmSpec::new(generic, Source::GenericGuest)))
     }
 
     async fn resize(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use coppice_model::{Drive, Error, Record, Result};
 use coppice_net::{Namespace, Policy};
-use coppice_protocol::control::Init;
+use coppice_protocol::control::{Init, Trust};
 use coppice_store::{Pins, Snapshot};
 use futures_util::future::BoxFuture;
 
@@ -41,9 +41,15 @@ impl<'a> Start<'a> {
 pub struct WarmSpec {
     pub snapshot: Arc<Snapshot>,
     pub source: Source,
+    /// For sandboxes that pass the egress gateway: its CA, and the policy that they likely have.
+    pub gateway: Option<(Trust, Policy)>,
 }
 
 impl WarmSpec {
+    pub fn new(snapshot: Arc<Snapshot>, source: Source) -> Self {
+        Self { snapshot, source, gateway: None }
+    }
+
     /// How a sandbox starts from it.
     pub fn mode(&self) -> Mode {
         if self.source == Source::GenericGuest { Mode::Image } else { Mode::Shared }

@@ -95,7 +95,7 @@ impl LocalHypervisor {
         if let Err(error) = warm.vm.take_disk(manifest).await {
             // The first release's block daemon refuses this, until the node is drained.
             tracing::warn!(error = error_chain(&error), "a warm VM cannot take a disk");
-            self.warm.bar(&kind);
+            self.warm.bar(&(kind, None));
             return Ok(None);
         }
         steps.lap("disk");
@@ -187,7 +187,8 @@ impl Hypervisor for LocalHypervisor {
     }
 
     fn forget_warm(&self, snapshot: &Snapshot) {
-        self.warm.forget(&snapshot.manifest.layers());
+        let layers = snapshot.manifest.layers();
+        self.warm.forget(|kind| kind.0 == layers);
     }
 
     fn pooled(&self) -> (u32, u32) {

@@ -159,6 +159,11 @@ impl Attached {
             return Ok(());
         };
         self.open_gate_if(policy.needs_gate()).step(STEP)?;
+        let rules = |it: &Policy| (it.impersonal(), it.networks.clone());
+        if rules(&guard.policy.borrow()) == rules(&policy) {
+            guard.policy.send_replace(policy);
+            return Ok(());
+        }
         let (done, applied) = tokio::sync::oneshot::channel();
         spawn_blocking(move || {
             let socket = guard.namespace.enter(Netlink::filter);

@@ -70,6 +70,35 @@ impl PartialEq for dyn Gateway {
 
 impl Eq for dyn Gateway {}
 
+/// Has a firewall's rules made for a gateway that is yet to come, and serves nothing.
+struct Absent(Bars);
+
+impl Gateway for Absent {
+    fn serve(self: Arc<Self>, _: TcpStream, _: Arc<Route>) -> Serving {
+        Box::pin(async { Err(io::ErrorKind::ConnectionRefused.into()) })
+    }
+
+    fn stands_in_for(&self, _: &str) -> bool {
+        true
+    }
+
+    fn bars(&self) -> Bars {
+        self.0
+    }
+
+    fn settings(&self) -> &str {
+        ["nothing", "quic", "all but dns", "all"][self.0 as usize]
+    }
+}
+
+impl Policy {
+    /// The same firewall rules, with nothing of one sandbox: not its gateway, nor its networks.
+    pub fn impersonal(&self) -> Self {
+        let gateway = self.gateway.as_ref().map(|it| Arc::new(Absent(it.bars())) as _);
+        Self { gateway, networks: Vec::new(), ..self.clone() }
+    }
+}
+
 /// A place that the policy allows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use coppice_egress::Client;
 use coppice_library::{Differences, Library};
 use coppice_machine::{
-    Capacity, Hypervisor, Instance, Loss, Mode, OnNamespace, Start, Warm, WarmSpec, guest,
+    Capacity, Hypervisor, Instance, Loss, Mode, OnNamespace, Source, Start, Warm, WarmSpec, guest,
 };
 use coppice_model::{Context, Error, Page, Phase, Record, Result, Selection, clock, ids};
 use coppice_net::Policy;
@@ -68,13 +68,24 @@ impl<'a> Launch<'a> {
 
 impl Services {
     /// A warm VM of `spec`, if one can serve `launch`.
-    pub(crate) fn take_warm(&self, spec: &WarmSpec, launch: &Launch<'_>) -> Option<Warm> {
+    pub(crate) async fn take_warm(
+        &self,
+        mut spec: WarmSpec,
+        launch: &Launch<'_>,
+        record: &Record,
+    ) -> Result<Option<Warm>> {
         let manifest = &launch.snapshot.manifest;
         let is_usual = launch.mode.memory_of(launch.snapshot).is_some()
             && manifest.drives.is_empty()
             && manifest.defaults.init.is_none()
             && self.hooks.is_none();
-        is_usual.then(|| self.hypervisor.take_warm(spec)).flatten()
+        // A generic guest has no disk yet to write a CA to.
+        if spec.source != Source::GenericGuest
+            && let Some(trust) = self.trust(record).await?
+        {
+            spec.gateway = Some((trust, self.policy(record)?.impersonal()));
+        }
+        Ok(is_usual.then(|| self.hypervisor.take_warm(&spec)).flatten())
     }
 
     /// What a sandbox's guest may reach, with its egress gateway if it needs one.

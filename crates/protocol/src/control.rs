@@ -107,7 +107,7 @@ pub struct Init {
 }
 
 /// What a guest must accept when its HTTPS passes the egress gateway.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Trust {
     /// The gateway's CA, in PEM.

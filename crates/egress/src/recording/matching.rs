@@ -175,6 +175,9 @@ mod tests {
         let uri = "https://a.test:8443/%40b?y=2&token=t&x=1".parse().unwrap();
         let head = Head { method: Method::GET, uri, headers: Default::default() };
         let body = Fingerprint::default().finish(&head);
-        assert_eq!([key(&head, &head.method, &body, ""), variant(&head)], ["", ""]);
+        assert_eq!(
+            [key(&head, &head.method, &body, ""), variant(&head)],
+            ["56ebf2ec6c1ef87a79267b299a96b929", "12608b"]
+        );
     }
 }

@@ -65,7 +65,7 @@ impl Library {
             origin: Vec::new(),
         };
         let snapshot = self.booter.generic_guest_for(owner, &shape).await?;
-        let spec = WarmSpec { snapshot: snapshot.clone(), source: Source::GenericGuest };
+        let spec = WarmSpec::new(snapshot.clone(), Source::GenericGuest);
         let offline = Egress { internet: Some(false), ..Egress::default() }.policy()?;
         let start = Start::new(
             &snapshot,

@@ -73,8 +73,8 @@ impl<T: Item> Pool<T> {
     }
 
     /// Its items end in the next round, and so let go of what they hold.
-    pub(crate) fn forget(&self, kind: &T::Kind) {
-        self.buckets.lock().get_mut(kind).map(Bucket::close);
+    pub(crate) fn forget(&self, is_meant: impl Fn(&T::Kind) -> bool) {
+        self.buckets.lock().iter_mut().filter(|it| is_meant(it.0)).for_each(|it| it.1.close());
     }
 
     /// The same, and no more are made for a while.

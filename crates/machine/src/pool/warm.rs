@@ -6,7 +6,7 @@ use std::time::Duration;
 use coppice_layers::LayerId;
 use coppice_model::{Context, Egress, Error, Result, ids};
 use coppice_net::Policy;
-use coppice_protocol::control::{Init, REST_ROUTE};
+use coppice_protocol::control::{Init, REST_ROUTE, Trust};
 use coppice_store::Snapshot;
 use coppice_tasks::Tasks;
 use tokio::time::timeout;
@@ -28,19 +28,21 @@ const LIMIT: Duration = Duration::from_secs(60);
 impl Item for Warm {
     const NAME: &str = "warm VM";
     type Spec = WarmSpec;
-    type Kind = Vec<LayerId>;
+    type Kind = (Vec<LayerId>, Option<Trust>);
 
-    fn kind(spec: &WarmSpec) -> Vec<LayerId> {
-        spec.snapshot.manifest.layers()
+    fn kind(spec: &WarmSpec) -> Self::Kind {
+        (spec.snapshot.manifest.layers(), spec.gateway.as_ref().map(|(trust, _)| trust.clone()))
     }
 
     async fn make(
         launcher: &Arc<Launcher>,
-        WarmSpec { snapshot, source }: &WarmSpec,
+        WarmSpec { snapshot, source, gateway }: &WarmSpec,
     ) -> Result<Self> {
         let id = ids::id();
         let mut identity = snapshot.manifest.identity(&id, &ids::token());
         identity.stays_generic = *source == Source::GenericGuest;
+        let (trust, likely) = gateway.clone().unzip();
+        identity.trust = trust;
         let network = Box::pin(async {
             let mut network = launcher.network()?.take().await?;
             // It runs before its policy is known.
@@ -54,8 +56,11 @@ impl Item for Warm {
         drop(pass);
 
         let mut steps = launcher.tasks.steps("warm");
-        let exercise =
-            async { timeout(LIMIT, exercise(&mut vm, identity, *source)).await.step("warm a VM")? };
+        let exercise = async {
+            timeout(LIMIT, exercise(&mut vm, identity, *source)).await.step("warm a VM")??;
+            // Most sandboxes ask for this one, and then have nothing to change.
+            Ok(vm.network.enforce(likely.unwrap_or_default()).await?)
+        };
         let exercised = launcher.tasks.until_closing(exercise).await;
         let warm = Self { id, vm };
         if let Err(error) = exercised {
@@ -122,6 +127,5 @@ async fn exercise(vm: &mut MicroVm, identity: Init, source: Source) -> Result<()
 
     vm.vm.pause().await?;
     vm.vm.set_low_priority(false);
-    // Most sandboxes ask for this one, and then have nothing to change.
-    Ok(vm.network.enforce(Policy::default()).await?)
+    Ok(())
 }

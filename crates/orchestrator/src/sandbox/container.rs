@@ -121,7 +121,7 @@ impl Sandbox {
         let snapshot = services.store.snapshot(manifest, start.state.clone());
         let launch =
             Launch { is_fresh: true, ..Launch::new(&snapshot, spec.mode(), Some(resume.timeout)) };
-        let warm = services.take_warm(&spec, &launch);
+        let warm = services.take_warm(spec, &launch, &record).await?;
         warm.iter()
             .for_each(|it| tracing::info!(sandbox = record.id, vm = it.id, "takes a warm VM"));
         self.restore(Transition::Resume, record, Launch { warm, ..launch }, grant).await?;

@@ -132,7 +132,8 @@ impl Sandboxes {
         let joined;
         (record.networks, joined) = self.join(&record, networks).await?;
         let mode = if reboot { Mode::Boot } else { warm.mode() };
-        let warm = self.services.take_warm(&warm, &Launch::new(&snapshot, mode, timeout));
+        let warm =
+            self.services.take_warm(warm, &Launch::new(&snapshot, mode, timeout), &record).await?;
         record.id = warm.as_ref().map_or(record.id, |warm| warm.id.clone());
         Span::current().record("sandbox", &record.id);
         let holds;
