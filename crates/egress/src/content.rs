@@ -6,10 +6,10 @@ use std::ops::{Bound, Range};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use coppice_layers::LayerId;
+use coppice_layers::{LayerId, Stack};
 use coppice_store::{Pins, Store};
 use coppice_supervise::unblock;
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use headers::{
     ContentRange, ETag, HeaderMapExt, IfModifiedSince, IfNoneMatch, IfRange, LastModified,
 };
@@ -58,18 +58,24 @@ impl Content {
         };
         let (pins, dir, end) = (store.pin(&[layer]), store.dir.clone(), range.end.min(self.bytes));
         store.cache.summon(layer).await?;
-        let stack = unblock(move || dir.stack(&[layer])).await?.map_err(io::Error::other)?;
-        let pieces =
-            stream::try_unfold((stack, pins, range.start), move |(stack, pins, at)| async move {
-                let len =
-                    usize::try_from(end.saturating_sub(at).min(PIECE)).map_err(io::Error::other)?;
-                let read = move || {
-                    let mut piece = vec![0; len];
-                    stack.read_at(&mut piece, at).map_err(io::Error::other)?;
-                    Ok(Some((Bytes::from(piece), (stack, pins, at + len as u64))))
-                };
-                if len == 0 { Ok(None) } else { unblock(read).await? }
-            });
+        let read = move |stack: Stack, at: u64| {
+            let len =
+                usize::try_from(end.saturating_sub(at).min(PIECE)).map_err(io::Error::other)?;
+            let mut piece = vec![0; len];
+            stack.read_at(&mut piece, at).map_err(io::Error::other)?;
+            io::Result::Ok((Bytes::from(piece), (stack, at + len as u64)))
+        };
+        // With its first piece at hand, a small answer goes out in one write.
+        let open = move || read(dir.stack(&[layer]).map_err(io::Error::other)?, range.start);
+        let (first, position) = unblock(open).await??;
+        let rest = stream::try_unfold((position, pins), move |((stack, at), pins)| async move {
+            if at >= end {
+                return io::Result::Ok(None);
+            }
+            let (piece, position) = unblock(move || read(stack, at)).await??;
+            Ok(Some((piece, (position, pins))))
+        });
+        let pieces = stream::iter([Ok(first)]).chain(rest);
         Ok(streamed(pieces))
     }
 }
