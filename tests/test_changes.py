@@ -226,7 +226,7 @@ def test_a_carry_that_cannot_be_kept_is_refused(node):
     assert "/lib is a link" in refusal(400, **{"coppice.carry": f"{name}:/,!/lib/*.so"})
     assert "ID:/path" in refusal(400, **{"coppice.carry": name})
     assert "was not found" in refusal(404, **{"coppice.carry": "nobody:/work"})
-    assert "is none of" in refusal(400, **{"coppice.carry.exclude": "/work"})
+    assert "nearly coppice.carry" in refusal(400, **{"coppice.carry.exclude": "/work"})
     with pytest.raises(Exception, match="was not found"):
         create(api_key=other, metadata={"coppice.carry": f"{name}:/home"})
     node.cli("key revoke stranger")

@@ -20,8 +20,10 @@ VALUE = "sk-a-value/that-no-guest-sees"
 HEARS = "exec 3<>/dev/tcp/%s/%d && read -r -t 30 -u 3 && echo $REPLY || true"
 WEBSOCKET = r"""
 import socket, ssl
-s = ssl.create_default_context().wrap_socket(socket.create_connection(("mirror.test", 443)), server_hostname="mirror.test")
-s.sendall(b"GET /socket HTTP/1.1\r\nHost: mirror.test\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+s = socket.create_connection(("mirror.test", 443))
+s = ssl.create_default_context().wrap_socket(s, server_hostname="mirror.test")
+s.sendall(b"GET /socket HTTP/1.1\r\nHost: mirror.test\r\n"
+    b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n")
 f = s.makefile("rb")
 while f.readline().strip(): pass
@@ -156,6 +158,8 @@ def test_the_policy_and_the_rules_both_hold(node, mirror):
     }
     assert [status for status, _ in curl(sandbox, *expected)] == list(expected.values())
     assert [seen.get("key") for seen in mirror.seen] == [VALUE, None, None]
+    late_body = f"(sleep 1; echo x) | curl -sS --http2 -T - -o /dev/null -w %{{http_code}} {URL}/a"
+    assert sh(sandbox, late_body) == "403"
     assert (
         sh(sandbox, HEARS.replace("read", "echo 0: >&3; read") % ("db.wild.test", ECHO_PORT)) == ""
     )

@@ -15,7 +15,8 @@ from lab.util import PATIENCE, call, program
 pytestmark = [pytest.mark.usefixtures("mirror"), pytest.mark.long("emulated clients are slow")]
 
 # Each installs `pebble` and prints its version.
-PIP = f"pip install -q --disable-pip-version-check -i {URL}/simple -t got pebble; python3 got/pebble.py"
+PIP = f"""pip install -q --disable-pip-version-check -i {URL}/simple -t got pebble
+    python3 got/pebble.py"""
 UV = f"/opt/uv pip install -q -i {URL}/simple --target got pebble; python3 got/pebble.py"
 NPM = f"""{borrowed.RUN}; echo {{}} >package.json
     run node /opt/npm/bin/npm-cli.js install --registry {URL}/npm pebble >&2
@@ -26,11 +27,13 @@ APT = f"""echo 'deb [trusted=yes] {URL}/debian ./' | sudo tee /etc/apt/sources.l
 # Cargo only asks the compiler what it is, as long as it builds nothing.
 CARGO = f"""{borrowed.RUN}; mkdir -p app/src; cd app; touch src/lib.rs
     printf '#!/bin/sh\\ncat /tmp/rustc' >rustc; chmod +x rustc
-    printf '[package]\\nname="app"\\n[dependencies]\\npebble={{version="*",registry="lab"}}' >Cargo.toml
+    printf '[package]\\nname="app"\\n[dependencies]\\n' >Cargo.toml
+    echo 'pebble={{version="*",registry="lab"}}' >>Cargo.toml
     export RUSTC=$PWD/rustc CARGO_REGISTRIES_LAB_INDEX=sparse+{URL}/cargo/
     run cargo -q vendor >/dev/null; grep -o '[0-9.]\\{{5\\}}' vendor/pebble/Cargo.toml"""
 GO = f"""export GOROOT=/opt GOPROXY={URL}/go GOSUMDB=off GOTOOLCHAIN=local
-    /opt/go mod download {GO_MODULE}@latest; ls go/pkg/mod/mirror.test | sed 's/.*@v//; s/1.2/2.0/'"""
+    /opt/go mod download {GO_MODULE}@latest
+    ls go/pkg/mod/mirror.test | sed 's/.*@v//; s/1.2/2.0/'"""
 
 
 def copy(sandbox, path):

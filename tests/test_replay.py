@@ -1,4 +1,4 @@
-"""Recording a sandbox's network, replaying it, and packages as of a date, with curl as the client."""
+"""Recording a sandbox's network, replaying it, and packages as of a date. The client is curl."""
 
 import hashlib
 import json
@@ -105,6 +105,7 @@ def test_a_replay_gives_what_was_recorded_and_asks_nobody(node, host, mirror, tm
 
 def test_settings_that_cannot_hold_are_refused(node):
     create(metadata={"coppice.record": "dated", "coppice.as-of": DATE}).kill()
+    create(metadata={"coppice.replay": "dated", "coppice.as-of": f"{DATE}T23:59:59Z"}).kill()
     for status, metadata, cause in (
         (400, {"coppice.replay": "absent"}, "no recording `absent`"),
         (400, {"coppice.as-of": "March"}, "2024-03-01"),
@@ -141,11 +142,12 @@ def test_nothing_from_after_the_date_can_be_had(node, mirror):
         f"{URL}/conda/noarch/pebble-{NEW}-0.conda",
         f"https://{FILES}/debian/pool/pebble_{NEW}_all.deb",
         f"https://{FILES}/debian/Packages.gz",
+        f"-A 'Debian APT-HTTP/1.3' https://{FILES}/debian/Packages",
         f"{URL}/snapshots/20240301T235959Z/Packages",
         f"{URL}/simple/undated/",
     ]
     answers = curl(sandbox, *later)
-    assert statuses(answers) == [403] * 5 + [502] + [403] * 10, answers
+    assert statuses(answers) == [403] * 5 + [502] + [403] * 11, answers
     indexes = [
         f"{URL}/simple/pebble/",
         f"-H 'Accept: application/vnd.pypi.simple.v1+json' -z 'Jan 1 2100' {URL}/simple/pebble/",

@@ -138,7 +138,7 @@ class DiskLoad:
 
 
 def curl(sandbox: Sandbox, *requests: str) -> list[tuple[int, str]]:
-    """The status and body of each request, which is curl's arguments. One process makes them all."""
+    """The status and body of each request, which is curl's arguments. One curl makes them all."""
     each = (f"-sm 120 -w '\\n%{{http_code}}@@' {request}" for request in requests)
     output = sandbox.commands.run(f"curl {' --next '.join(each)} || true", timeout=2 * PATIENCE)
     answers = (answer.rpartition("\n") for answer in output.stdout.split("@@")[:-1])

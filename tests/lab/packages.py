@@ -1,4 +1,4 @@
-"""A package called `pebble` for each package manager, in a release from before DATE and one after."""
+"""The package `pebble` for each package manager, in a release from before DATE and one after."""
 
 import base64
 import hashlib
@@ -51,7 +51,8 @@ def pypi(site: Mirror) -> None:
                 "pebble.py": f"print('{version}')",
                 f"{info}/METADATA": f"Metadata-Version: 2.1\nName: pebble\nVersion: {version}\n",
                 f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-                f"{info}/RECORD": f"pebble.py,,\n{info}/METADATA,,\n{info}/WHEEL,,\n{info}/RECORD,,\n",
+                f"{info}/RECORD": "pebble.py,,\n"
+                + "".join(f"{info}/{it},,\n" for it in ("METADATA", "WHEEL", "RECORD")),
             }
         )
         site.put(f"packages/{name}", wheel)

@@ -18,6 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
 use crate::dial::Dialer;
+use crate::drain;
 use crate::evidence::Evidence;
 use crate::gateway::Gateway;
 use crate::message::{Body, Head, Io, Response, Result, Stop, strip_hop_by_hop, text};
@@ -94,10 +95,15 @@ impl Connection {
         if parts.version == Version::HTTP_2 {
             join_cookies(&mut head);
         }
-        let answer = match objection {
-            Some(stop) => Err(stop),
-            None => self.answer(head, body.map_err(io::Error::other).boxed_unsync()).await,
+        let (body, drain) = drain::lend(body.map_err(io::Error::other).boxed_unsync());
+        let answer = async move {
+            objection.map_or(Ok(()), Err)?;
+            self.answer(head, body).await
         };
+        let answer = answer.await;
+        if answer.is_err() && parts.version == Version::HTTP_2 {
+            drain.await;
+        }
         // Counting a body hides its length, without which hyper would send it in chunks.
         let length =
             answer.as_ref().ok().and_then(|it| it.body().size_hint().exact()).filter(|&it| it > 0);

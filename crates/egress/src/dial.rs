@@ -165,8 +165,15 @@ impl Dialer {
                 Protocol::Other => plain,
             };
             let stream = connector.connect(ServerName::try_from(host.to_owned())?, stream).await;
-            let stream =
-                stream.map_err(|error| Stop::failed(format!("TLS with {host} failed: {error}")))?;
+            let stream = stream.map_err(|error| {
+                let advice = match error.get_ref().and_then(|it| it.downcast_ref()) {
+                    Some(rustls::Error::InvalidCertificate(_)) => {
+                        ". For a private CA, see coppice.live and the node's --egress-ca"
+                    }
+                    _ => "",
+                };
+                Stop::failed(format!("TLS with {host} failed: {error}{advice}"))
+            })?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
             Ok((Box::new(stream) as Io, is_http2))
         };

@@ -14,6 +14,7 @@ mod connection;
 mod content;
 mod credentials;
 mod dial;
+mod drain;
 mod evidence;
 mod gateway;
 mod mask;

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 
+use coppice_model::traffic::RULES;
 use coppice_model::{Error, Result};
 use coppice_net::{canonical, is_host_name};
 use coppice_protocol::egress::{Action, Rule, Rules};
@@ -15,6 +16,9 @@ use crate::secrets::{OPENING, RANDOM};
 
 /// In JSON. The server keeps them in memory for every sandbox.
 const MAX_BYTES: usize = 64 << 10;
+/// A misspelt one would make a `deny` deny nothing.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY \
+    COPY LOCK MKCOL MOVE PROPFIND PROPPATCH REPORT SEARCH UNLOCK";
 /// They would change where a request goes, or where it ends.
 const RESERVED: &str =
     "host content-length transfer-encoding connection upgrade te trailer keep-alive";
@@ -72,13 +76,16 @@ pub(crate) struct Compiled {
 impl Compiled {
     fn new(rule: &Rule) -> std::result::Result<Self, String> {
         let method = |name: &String| {
-            name.trim().to_uppercase().parse().map_err(|_| format!("`{name:.20}` is no method"))
+            let upper = name.trim().to_uppercase();
+            let known = upper.parse().ok().filter(|_| METHODS.split(' ').any(|it| it == upper));
+            known.ok_or_else(|| format!("`{name:.20}` is not a method of HTTP or WebDAV"))
         };
         let mut paths = GlobSet::builder();
         for path in &rule.paths {
             let plain = plain_path(path.trim()).filter(|_| path.trim().starts_with('/'));
-            let plain = plain
-                .ok_or_else(|| format!("`{path:.100}` is no path from `/` without a query"))?;
+            let plain = plain.ok_or_else(|| {
+                format!("the path `{path:.100}` must begin with `/`, and have no query or `..`")
+            })?;
             let pieces: Vec<_> = plain.split('*').map(globset::escape).collect();
             let mut pattern = pieces.join("*");
             while pattern.contains("**") {
@@ -111,9 +118,11 @@ impl Compiled {
             action: rule.action,
             headers: headers.map(header).collect::<std::result::Result<_, _>>()?,
         };
-        let has_no_effect = compiled.action.is_none() && compiled.headers.is_empty();
-        match has_no_effect && rule.methods.len() + rule.paths.len() > 0 {
-            true => Err("a rule with methods or paths needs an action or a transform".into()),
+        match compiled.action.is_none() && compiled.headers.is_empty() {
+            true => Err(format!(
+                "a rule needs an action or a header to set. The SDKs drop `action` from \
+                 network.rules, so give them such rules in the metadata {RULES}"
+            )),
             false => Ok(compiled),
         }
     }
@@ -192,13 +201,15 @@ impl RuleSet {
     /// The first rule that matches decides. Without one, a host that has an `allow` refuses.
     pub(crate) fn check(&self, head: &Head) -> message::Result<()> {
         let (host, mut has_allow) = (head.host(), false);
-        for rule in self.of(host).iter().filter(|rule| rule.action.is_some()) {
+        for (number, rule) in (1..).zip(self.of(host)).filter(|(_, rule)| rule.action.is_some()) {
             if let Some(name) = OVERRIDES.split(' ').find(|&name| head.headers.contains_key(name)) {
                 return Err(Stop::refused(format!("its header {name} could get around the rules")));
             }
             match (rule.matches(head)?, rule.action == Some(Action::Allow)) {
                 (true, true) => return Ok(()),
-                (true, false) => return Err(Stop::refused(format!("a rule for {host} denies it"))),
+                (true, false) => {
+                    return Err(Stop::refused(format!("rule {number} for {host} denies it")));
+                }
                 (false, allows) => has_allow |= allows,
             }
         }
@@ -247,6 +258,8 @@ mod tests {
         let header = |name: &str, value: &str| json!({"a.test": [{"transform": {"headers": {name: value}}}]});
         for rules in [
             json!({"*": []}),
+            json!({"a.test": [{}]}),
+            json!({"a.test": [{"action": "deny", "methods": ["GTE"]}]}),
             json!({"203.0.113.0/24": [{"action": "deny"}]}),
             json!({"a.test:443": []}),
             json!({"a.test": [], "A.test": []}),

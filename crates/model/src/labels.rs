@@ -8,6 +8,7 @@ use coppice_protocol::paths::normalise;
 
 use crate::error::{Error, Result};
 use crate::record::Lifecycle;
+use crate::traffic;
 
 pub const CARRY: &str = "coppice.carry";
 pub const CHECKPOINT_SECONDS: &str = "coppice.checkpointSeconds";
@@ -42,20 +43,31 @@ pub fn check(metadata: &StringMap) -> Result<()> {
     check_size("metadata", metadata, MAX_METADATA)
 }
 
-impl Lifecycle {
-    /// With the settings that `metadata` has. A misspelt one would spoil rewards unnoticed, so a
-    /// name that begins like one of them is refused.
-    pub fn with_labels(self, metadata: &StringMap) -> Result<Self> {
-        let is_misspelt = |key: &&String| {
-            let lower = key.trim().to_ascii_lowercase();
-            ["coppice.car", "coppice.turn", "coppice.drive"].iter().any(|it| lower.starts_with(it))
-                && ![CARRY, TURNS, TURN_SECONDS, DRIVES].contains(&key.as_str())
+/// A misspelt setting would spoil rewards unnoticed. So a key is refused if its letters are one slip
+/// away from those of such a setting, or if it only begins like one.
+pub(crate) fn check_spelling(metadata: &StringMap) -> Result<()> {
+    let settings = [&[CARRY, DRIVES, TURNS, TURN_SECONDS][..], &traffic::LABELS].concat();
+    let letters = |key: &str| key.to_lowercase().replace(|it: char| !it.is_alphabetic(), "");
+    for key in metadata.keys().filter(|key| !settings.contains(&key.as_str())) {
+        let (lower, own) = (key.trim().to_lowercase(), letters(&format!("{key:.64}")));
+        let is_near = |setting: &str| {
+            strsim::osa_distance(&own, &letters(setting)) <= 1
+                || lower.starts_with(&setting[..setting.len() - 1])
         };
-        if let Some(key) = metadata.keys().find(is_misspelt) {
+        let near = settings.iter().filter(|it| is_near(it));
+        if let Some(meant) = near.min_by_key(|it| strsim::osa_distance(&own, &letters(it))) {
             return Err(Error::Invalid(format!(
-                "the metadata `{key:.64}` is none of {CARRY}, {DRIVES}, {TURNS} and {TURN_SECONDS}"
+                "the metadata `{key:.64}` is not a setting, but is nearly {meant}: correct or rename it"
             )));
         }
+    }
+    Ok(())
+}
+
+impl Lifecycle {
+    /// With the settings that `metadata` has.
+    pub fn with_labels(self, metadata: &StringMap) -> Result<Self> {
+        check_spelling(metadata)?;
         if metadata.contains_key(TURN_SECONDS) && !metadata.contains_key(TURNS) {
             return Err(Error::Invalid(format!("{TURN_SECONDS} needs {TURNS}=on")));
         }

@@ -39,19 +39,8 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// A misspelt setting would leave the network live unnoticed, so it is refused.
     pub fn from_labels(metadata: &StringMap) -> Result<Self> {
-        let letters = |key: &str| key.replace(|it: char| !it.is_alphabetic(), "");
-        let is_misspelt = |key: &&String| {
-            let lower = key.trim().to_lowercase();
-            let name = lower.strip_prefix("coppice.").map(letters).unwrap_or_default();
-            let near = "record recording replay replays asof live rule rules";
-            !LABELS.contains(&key.as_str()) && near.split(' ').any(|it| it == name)
-        };
-        if let Some(key) = metadata.keys().find(is_misspelt) {
-            let known = LABELS.join(", ");
-            return Err(Error::Invalid(format!("the metadata `{key:.64}` is none of {known}")));
-        }
+        crate::labels::check_spelling(metadata)?;
         let given = |key| metadata.get(key).map(|it| it.trim()).filter(|it| *it != OFF);
         let name = |key| given(key).map(|it| check_name(it).map(str::to_owned)).transpose();
         let hosts = given(LIVE).into_iter().flat_map(|list| list.split(',')).map(str::trim);
@@ -66,7 +55,7 @@ impl Traffic {
             rules: rules.unwrap_or_default(),
         };
         match traffic.record.is_some() && traffic.replay.is_some() {
-            true => Err(Error::Invalid(format!("{RECORD} excludes {REPLAY}"))),
+            true => Err(Error::Invalid(format!("give {RECORD} or {REPLAY}, and not both"))),
             false => Ok(traffic),
         }
     }
@@ -89,8 +78,8 @@ pub fn check_name(name: &str) -> Result<&str> {
         return Ok(name);
     }
     Err(Error::Invalid(format!(
-        "a recording's name has 1 to 128 letters, digits, `.`, `_` and `-`, begins with a letter or \
-         digit, and is not `off`; `{name:.130}` is none"
+        "`{name:.130}` cannot name a recording: a name has 1 to 128 letters, digits, `.`, `_` and \
+         `-`, begins with a letter or digit, and is not `off`"
     )))
 }
 
@@ -190,6 +179,11 @@ mod tests {
             ("coppice.as_of", "2024-03-01"),
             ("Coppice.Replay", "a"),
             ("coppice.recording", "a"),
+            ("coppice.replya", "a"),
+            ("coppice.relay", "a"),
+            ("coppice_replay", "a"),
+            ("copice.record", "a"),
+            (RULES, r#"{"a.test": [{"action": "allow", "methods": []}]}"#),
             (REPLAY, ""),
             (RECORD, "a/b"),
             (LIVE, "a.test:443"),

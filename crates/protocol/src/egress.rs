@@ -15,16 +15,22 @@ pub type Rules = BTreeMap<String, Vec<Rule>>;
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
-    /// Coppice's own, like `paths` and `action`. Any, if it is empty.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    /// Coppice's own, like `paths` and `action`. Any, if it is left out.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "some")]
     pub methods: Vec<String>,
-    /// In which `*` stands for any text. Any, if it is empty.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    /// In which `*` stands for any text. Any, if it is left out.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "some")]
     pub paths: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Option<Action>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transform: Option<Transform>,
+}
+
+/// An empty list could mean none or any.
+fn some<'de, D: serde::Deserializer<'de>>(list: D) -> Result<Vec<String>, D::Error> {
+    let empty = || serde::de::Error::custom("a rule has an empty list: leave it out to mean any");
+    Some(Vec::deserialize(list)?).filter(|it| !it.is_empty()).ok_or_else(empty)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -48,7 +48,7 @@ impl Action for Export {
         let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))
             .with_context(unwritable)?;
         output::copy(tar, file.as_file()).await?;
-        file.persist(&path).map(drop).with_context(unwritable)
+        file.persist(&path).map(drop).map_err(|failure| failure.error).with_context(unwritable)
     }
 }
 

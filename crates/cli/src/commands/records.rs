@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use coppice_client::{Client, metadata_query};
-use coppice_protocol::egress::Exchange;
+use coppice_protocol::egress::{Exchange, Outcome};
 use coppice_protocol::records::{Command, LogEntry, RecordQuery, Requested, Summary};
 use jiff::Timestamp;
 
@@ -122,6 +122,9 @@ impl Action for Inspect {
             return Ok(());
         }
         let refused = report.refused.iter().map(|(target, count)| format!("{target} ({count})"));
+        let requests =
+            report.requests.iter().filter(|it| it.exchange.outcome == Outcome::Refused).count();
+        let refused = refused.chain((requests > 0).then(|| format!("requests ({requests})")));
         let refused = refused.reduce(|list, next| format!("{list}, {next}"));
         let image = report.summary.image_digest.as_deref();
         let word = |is_so| if is_so { "yes" } else { "no" };

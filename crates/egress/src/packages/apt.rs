@@ -4,11 +4,11 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use hyper::Uri;
+use hyper::{Uri, header};
 
 use super::{Dated, PackageFile};
 use crate::dial::Dialer;
-use crate::message::{Head, Response, Result, Stop, plain_path};
+use crate::message::{Head, Response, Result, Stop, plain_path, text};
 use crate::upstream::Upstream;
 
 const DATE: &str = "{date}";
@@ -67,10 +67,11 @@ impl AptSnapshot {
     }
 }
 
-fn is_index(path: &str) -> bool {
+fn is_index(head: &Head, path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or_default();
     let (stem, extension) = name.split_once('.').unwrap_or((name, ""));
     let is_apts = path.contains("/dists/")
+        || text(&head.headers, header::USER_AGENT).contains("APT-")
         || ["gpg", "gz", "xz", "bz2", "lzma", "lz4", "zst"].contains(&extension);
     name == "InRelease" || matches!(stem, "Release" | "Packages" | "Sources") && is_apts
 }
@@ -94,7 +95,7 @@ impl Dated<'_> {
                 true => {
                     "with coppice.as-of, the snapshot mirror is reached only under its archive's own name"
                 }
-                false if is_index(&path) => {
+                false if is_index(head, &path) => {
                     "coppice.as-of needs a snapshot of this apt archive, which the node's operator names with --apt-snapshot"
                 }
                 false => return None,

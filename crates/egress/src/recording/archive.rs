@@ -88,7 +88,12 @@ pub fn read_archive(
     let mut archive = tar::Archive::new(archive);
     // Raw, since the library would hold a long name of any length in memory.
     for entry in archive.entries()?.raw(true) {
-        let mut entry = entry?;
+        let mut entry = entry.map_err(|error| match error.kind() {
+            io::ErrorKind::Other => {
+                invalid("it is cut short, or no plain tar: unpack it if it is compressed".into())
+            }
+            _ => error,
+        })?;
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let member = match path.split_once('/') {
             Some(("bodies", name)) => {

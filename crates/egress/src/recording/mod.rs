@@ -75,11 +75,15 @@ impl Recordings {
             }
         };
         check_complete(&head)?;
-        if head.as_of != traffic.as_of && (traffic.as_of.is_some() || traffic.record.is_some()) {
-            let made =
-                head.as_of.map_or(format!("without {AS_OF}"), |at| format!("with {AS_OF}={at}"));
+        // Dates are shown to the second, and may be given back so.
+        let [made, asked] = [head.as_of, traffic.as_of].map(|at| at.map(|at| at.as_second()));
+        if made != asked && (asked.is_some() || traffic.record.is_some()) {
+            let advice = match head.as_of {
+                Some(at) => format!("with {AS_OF}={at:.0}: give that date"),
+                None => format!("without {AS_OF}: leave that out"),
+            };
             return Err(Error::Conflict(format!(
-                "the recording `{name}` was made {made}, and has the packages of then: ask for the same"
+                "the recording `{name}` was made {advice}, or use another recording"
             )));
         }
         Ok(())
