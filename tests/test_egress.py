@@ -84,9 +84,9 @@ def test_a_secret_reaches_its_host_over_tls_and_nothing_else(node, host, mirror,
         f"-L '{URL}/app/redirect?to=https://{FILES}/app/echo'",
         f"-H 'Host: {HOST}' https://{FILES}/app/echo",
         f"https://{NAME}/",
-        f"{URL}/app/cut",
     )
-    assert [status for status, _ in answers] == [200, 200, 200, 200, 421, 502, 200], answers
+    assert [status for status, _ in answers] == [200, 200, 200, 200, 421, 502], answers
+    assert sh(sandbox, f"curl -s {URL}/app/cut >/dev/null || echo broken") == "broken"
     sent = [seen.get("authorization") for seen in mirror.seen]
     assert sent[:5] == [f"Bearer {VALUE}"] * 2 + [None, f"Bearer {VALUE}", None]
     assert any(line == f"HTTP/2.0 {HOST} /app/echo" for line in mirror.log())

@@ -64,7 +64,7 @@ impl Site {
         );
         let own = Namespace::from_fd(std::fs::File::open("/proc/self/ns/net")?.into());
         let nginx = Nginx::start(&own, &root.join("nginx"), "1", &serves, plain).await?;
-        config.egress = coppice_egress::Config::new(&[root.join("site.pem")], Vec::new())?;
+        config.egress.authorities.push(made.cert.der().clone());
         let openings = [plain, tls].map(|it| Opening::Port(address.to_string(), it.port()));
         config.network.iter_mut().for_each(|network| network.open.extend(openings.clone()));
         Ok(Self { _nginx: nginx, _folder: folder, certificate, plain, tls })

@@ -1,10 +1,9 @@
 //! What the gateways of a node share, and how one is made.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use coppice_model::traffic::{RULES, Tally, Traffic};
-use coppice_model::{Context, Egress, Error, Result, ids};
+use coppice_model::{Egress, Error, Result, ids};
 use coppice_net::Network;
 use coppice_protocol::control::Trust;
 use coppice_protocol::egress::{EgressProxy, ProxyTls, Rules};
@@ -12,7 +11,6 @@ use coppice_protocol::error_chain;
 use coppice_protocol::records::Event;
 use coppice_store::{DataDir, Store};
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use tokio::sync::OnceCell;
 
 use crate::authority::Authority;
@@ -27,30 +25,10 @@ use crate::secrets::Secrets;
 #[derive(Clone, Default)]
 pub struct Config {
     /// Trusted for upstream servers, beside the host's CAs.
-    pub(crate) authorities: Vec<CertificateDer<'static>>,
-    pub(crate) apt_snapshots: Vec<AptSnapshot>,
+    pub authorities: Vec<CertificateDer<'static>>,
+    pub apt_snapshots: Vec<AptSnapshot>,
     /// Absent on a node that runs no sandboxes.
     pub network: Option<Arc<Network>>,
-}
-
-impl Config {
-    /// `files` have the certificates of its authorities, in PEM.
-    pub fn new(files: &[PathBuf], apt_snapshots: Vec<AptSnapshot>) -> Result<Self> {
-        let mut authorities = Vec::new();
-        for file in files {
-            let text = std::fs::read(file).step(format!("read {}", file.display()))?;
-            let (before, text) =
-                (authorities.len(), text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
-            authorities.extend(CertificateDer::pem_slice_iter(text).flatten());
-            if authorities.len() == before {
-                return Err(Error::Invalid(format!(
-                    "{} holds no certificate in PEM",
-                    file.display()
-                )));
-            }
-        }
-        Ok(Self { authorities, apt_snapshots, network: None })
-    }
 }
 
 /// A sandbox or a build, as its gateway knows it.

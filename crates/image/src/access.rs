@@ -48,13 +48,6 @@ impl FromStr for Mirror {
     }
 }
 
-/// The certificates in a PEM file.
-pub fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
-    let found = Certificate::from_pem_bundle(&std::fs::read(path).map_err(Error::file(path))?).ok();
-    let none = || Error::invalid(format!("{} holds no certificate in PEM", path.display()));
-    found.filter(|found| !found.is_empty()).ok_or_else(none)
-}
-
 impl Access {
     /// Fails unless the allowlist lets requests name this image.
     pub fn permits(&self, image: &str) -> Result<()> {

@@ -27,7 +27,7 @@ use coppice_layers::LayerId;
 use coppice_oci::{blob, credentials, digest, error, local, manifest, reference};
 use futures_util::future::BoxFuture;
 
-pub use access::{Access, Mirror, read_certificates};
+pub use access::{Access, Mirror};
 pub use convert::empty;
 pub use coppice_oci::Config;
 pub use credentials::{Credentials, docker_credentials};

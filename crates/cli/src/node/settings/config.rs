@@ -11,6 +11,8 @@ use coppice_net::Range;
 use coppice_orchestrator::{Config, Hooks, Rules, Webhooks};
 use coppice_store::{DataDir, Location, Storage};
 use coppice_vmm::EngineKind;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use super::values::{CatalogPlace, SizeClass};
 use super::{LEASE_SECONDS, LOST_SECONDS, Settings};
@@ -18,6 +20,22 @@ use crate::node::choice;
 
 /// Below this the governor's marks would leave no room for a VM.
 const LEAST_MEMORY_LIMIT: u32 = 384;
+
+/// All those in these PEM files, of which each must have one.
+fn certificates(files: &[PathBuf]) -> Result<Vec<CertificateDer<'static>>> {
+    let read = |file: &PathBuf| {
+        let text = std::fs::read_to_string(file)?;
+        let found = CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes());
+        let found = found.collect::<Result<Vec<_>, _>>()?;
+        ensure!(!found.is_empty(), "it has none");
+        Ok(found)
+    };
+    let named = |file| {
+        read(file)
+            .with_context(|| format!("cannot read certificates in PEM from {}", file.display()))
+    };
+    Ok(files.iter().map(named).collect::<Result<Vec<_>>>()?.concat())
+}
 
 impl Settings {
     pub fn api_options(&self) -> coppice_api::Options {
@@ -120,8 +138,8 @@ impl Settings {
             connections: self.connection_limit,
             rate: bytes(self.network_rate).map(u64::from),
         };
-        let authorities =
-            self.registry_ca.iter().map(|file| coppice_image::read_certificates(file));
+        let authorities = certificates(&self.registry_ca)?;
+        let authorities = authorities.iter().map(|it| reqwest::Certificate::from_der(it));
         Ok(Config {
             program: std::env::current_exe().context("cannot find this program's file")?,
             engine,
@@ -133,12 +151,16 @@ impl Settings {
                 builds: self.builds,
                 cache_seconds: self.cache_time,
             },
-            egress: coppice_egress::Config::new(&self.egress_ca, self.apt_snapshot.clone())?,
+            egress: coppice_egress::Config {
+                authorities: certificates(&self.egress_ca)?,
+                apt_snapshots: self.apt_snapshot.clone(),
+                network: None,
+            },
             registries: coppice_image::Access {
                 allowed: self.allow_registry.clone(),
                 mirrors: self.registry_mirror.clone(),
                 only: self.only_registry.clone(),
-                authorities: authorities.collect::<Result<Vec<_>, _>>()?.concat(),
+                authorities: authorities.collect::<Result<_, _>>()?,
                 ..Default::default()
             },
             storage: self.storage()?,
