@@ -145,6 +145,7 @@ COPY --from=2 / /
 
 @pytest.mark.boots
 @pytest.mark.usefixtures("registry")
+@pytest.mark.long("its build has many steps")
 def test_a_build_agrees_with_buildkit(node, host, tmp_path):
     # cap_dac_override and cap_fowner, whose bits make a newline.
     capabilities = struct.pack("<5I", 0x02000001, 0x0A, 0, 0, 0).decode()

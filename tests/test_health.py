@@ -17,6 +17,7 @@ while True:
 '"""
 
 
+@pytest.mark.long("it waits for a guest to count as silent")
 def test_a_silent_guest_is_not_listed_as_healthy(node, host):
     def listed():
         return node.listing("/v2/sandboxes")[0].get("unresponsiveSince")

@@ -154,6 +154,7 @@ def test_a_list_is_converted_once_and_resumes(node, host, base, tmp_path):
 
 
 @pytest.mark.boots
+@pytest.mark.long("it pushes a whole disk")
 def test_a_pushed_disk_starts_without_a_download(node, host, base):
     top = images.layer({"large": LARGE, "marked": b""}, xattrs={"user.mark": "kept"})
     plain = images.publish(host, "plain", base, top, Env=["KIND=lazy"])

@@ -98,6 +98,7 @@ def test_a_restart_keeps_sandboxes_and_no_spare(node, host):
     until("the spares to be freed", freed)
 
 
+@pytest.mark.long("warm VMs give way by the same code")
 def test_spares_give_way_to_the_governor(node):
     node.restart()
     sandbox = create()

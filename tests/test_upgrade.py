@@ -86,6 +86,7 @@ def test_memory_from_another_cpu_is_refused_and_its_disk_boots(node):
 
 
 @pytest.mark.boots
+@pytest.mark.long("it boots a template several times")
 def test_a_template_from_an_image_is_booted_again_for_another_cpu(node):
     def built():
         return node.api("GET", "/v2/templates/base")["updatedAt"]

@@ -209,6 +209,7 @@ def test_a_build_through_a_gateway_starts_on_every_node(cluster, tmp_path):
 
 
 @pytest.mark.boots
+@pytest.mark.long("it restarts nodes, which boot their templates again")
 def test_guests_see_a_baseline_and_take_it_along(cluster):
     _, b, c = cluster.nodes
     usual = b.more

@@ -10,6 +10,7 @@ from lab.util import until
 pytestmark = [needs_clients, pytest.mark.boots]
 
 
+@pytest.mark.long("each node boots a guest for containers")
 def test_the_members_of_a_network_share_a_node(cluster, tmp_path):
     (tmp_path / "root.tar").write_bytes(images.busybox_layer({"www/index.html": b"served"}))
     (tmp_path / "Dockerfile").write_text("FROM scratch\nADD root.tar /")

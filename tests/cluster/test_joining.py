@@ -30,6 +30,7 @@ def command(node, line):
     return node.host.attempt(f"{AWS} {NO_DOWNLOAD} {node.host.coppice} {line} {node.flags}")
 
 
+@pytest.mark.long("it runs the whole of setup")
 def test_setup_founds_a_cluster(loner):
     loner.host.run(f"cd {loner.data} && rm -r layers catalog.db*")
     assert "--store" in command(loner, f"setup {loner.catalog}").err
