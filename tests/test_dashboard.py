@@ -188,7 +188,7 @@ def test_requests_are_listed_with_what_became_of_them(node, page):
     visit(page, f"episodes?id={sandbox.sandbox_id}")
     listed = page.locator("#requests .request")
     expect(listed).to_contain_text(
-        [f"GET http://{outside.NAME}/?a&amp;blive200", "refused: a rule"]
+        [f"GET http://{outside.NAME}/?a&amp;blive200", "refused: rule 1"]
     )
     expect(page.locator("#findings")).to_contain_text("1 request refused")
 
