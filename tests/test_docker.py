@@ -203,7 +203,8 @@ def test_a_container_is_a_sandbox_that_forks_and_commits(docker, box):
     docker("exec box sh -c 'echo kept >/kept'")
     (child,) = fork(connect(docker.inspect(box)["Id"]), 1)
     assert docker(f"exec {child.sandbox_id} cat /kept /proc/1/comm").split() == ["kept", "tail"]
-    assert "a container's size" in docker.refusal("ps --size")
+    # The client asks for sizes with this format.
+    assert '"Names":"box"' in docker("ps --format '{{json .}}'")
     assert "RUN is not a valid" in docker.refusal("commit -c 'RUN true' box")
     docker("commit -c 'ENV GIVEN=2' box saved:1")
     assert docker("run --rm saved:1 sh -c 'echo $(cat /kept) $GIVEN'") == "kept 2"

@@ -13,16 +13,14 @@ use crate::filters::Filters;
 use crate::wire::{Params, Shared, time};
 use crate::{Engine, networks};
 
-fn refuse_size(params: &Params) -> Result<()> {
-    if params.flag("size") { Err(Error::refused("a container's size", "")) } else { Ok(()) }
-}
-
 pub(crate) async fn inspect(
     State(engine): Shared,
     Path(name): Path<String>,
     params: Params,
 ) -> Result<Json<Value>> {
-    refuse_size(&params)?;
+    if params.flag("size") {
+        return Err(Error::refused("a container's size", ""));
+    }
     let container = engine.find(&name).await?;
     let (mut settings, command) = (container.settings(), &container.config.main.command);
     let mut ports = JsonMap::new();
@@ -174,7 +172,7 @@ pub(crate) async fn list(State(engine): Shared, params: Params) -> Result<Json<V
         "id", "name", "status", "exited", "health", "ancestor", "network", "volume", "before",
         "since",
     ];
-    let filters = refuse_size(&params).and(Filters::parse(&params, &known))?;
+    let filters = Filters::parse(&params, &known)?;
     let limit =
         params.parse::<i64>("limit")?.and_then(|it| usize::try_from(it).ok()).filter(|&it| it > 0);
     let wants_all = params.flag("all") || limit.is_some() || !filters.values("status").is_empty();
