@@ -197,3 +197,14 @@ def test_a_build_records_and_replays(node, mirror, tmp_path):
     assert sh(built, "cat /got") == "from the mirror"
     trusted = "cksum /etc/ssl/certs/ca-certificates.crt; ls /usr/local/share/ca-certificates"
     assert sh(built, trusted) == sh(base, trusted)
+
+
+@pytest.mark.long("it boots a template in two sizes")
+def test_a_start_command_replays_in_another_size_too(node, mirror, tmp_path):
+    mirror.put("started", "then")
+    (tmp_path / "Dockerfile").write_text(f"FROM base\nCMD curl -fsS {URL}/started >/tmp/got\n")
+    node.cli(f"build {tmp_path} --name recorded --metadata coppice.record=start")
+    mirror.put("started", "now")
+    node.cli(f"build {tmp_path} --name replayed --metadata coppice.replay=start")
+    sandbox = connect(node.cli("start -q replayed --memory 384").strip())
+    assert sh(sandbox, "cat /tmp/got") == "then"

@@ -207,10 +207,19 @@ impl Booter {
         template: &Template,
         image: &Image,
     ) -> Result<Arc<Snapshot>> {
-        let (disk, traffic) =
-            (self.unbooted(template, None).await?, image.traffic.clone().unwrap_or_default());
+        self.boot_template(template, image, &*self.unbooted(template, None).await?).await
+    }
+
+    /// Its start command gets the network that its build had.
+    pub(crate) async fn boot_template(
+        self: &Arc<Self>,
+        template: &Template,
+        image: &Image,
+        disk: &Snapshot,
+    ) -> Result<Arc<Snapshot>> {
+        let traffic = image.traffic.clone().unwrap_or_default();
         let network = Network::of(&self.gateways, &template.key.owner, &traffic, |_| {}).await?;
-        self.boot(&disk, (&image.startup, &network), &|_| {}).await
+        self.boot(disk, (&image.startup, &network), &|_| {}).await
     }
 
     /// Starts a disk, and captures it ready for its first command.

@@ -201,13 +201,7 @@ impl Library {
         let this = self.clone();
         let boot = async move {
             let (disk, _pins) = (this.booter.unbooted(&template, disk_mib).await?, snapshot);
-            this.booter
-                .boot(
-                    &this.store.to_boot(&disk, machine),
-                    (&image.startup, &Default::default()),
-                    &|_| {},
-                )
-                .await
+            this.booter.boot_template(&template, &image, &this.store.to_boot(&disk, machine)).await
         };
         self.cache.get_or_make(owner, key, Box::pin(boot)).await
     }
