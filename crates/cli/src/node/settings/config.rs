@@ -24,8 +24,10 @@ const LEAST_MEMORY_LIMIT: u32 = 384;
 /// All those in these PEM files, of which each must have one.
 fn certificates(files: &[PathBuf]) -> Result<Vec<CertificateDer<'static>>> {
     let read = |file: &PathBuf| {
-        let text = std::fs::read_to_string(file)?;
-        let found = CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes());
+        let text = std::fs::read(file)?;
+        let found = CertificateDer::pem_slice_iter(
+            text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text),
+        );
         let found = found.collect::<Result<Vec<_>, _>>()?;
         ensure!(!found.is_empty(), "it has none");
         Ok(found)
