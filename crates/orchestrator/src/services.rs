@@ -79,13 +79,16 @@ impl Services {
             && manifest.drives.is_empty()
             && manifest.defaults.init.is_none()
             && self.hooks.is_none();
+        if !is_usual {
+            return Ok(None);
+        }
         // A generic guest has no disk yet to write a CA to.
         if spec.source != Source::GenericGuest
             && let Some(trust) = self.trust(record).await?
         {
             spec.gateway = Some((trust, self.policy(record)?.impersonal()));
         }
-        Ok(is_usual.then(|| self.hypervisor.take_warm(&spec)).flatten())
+        Ok(self.hypervisor.take_warm(&spec))
     }
 
     /// What a sandbox's guest may reach, with its egress gateway if it needs one.
