@@ -103,6 +103,7 @@ test-firecracker-if-present: seed $(VENV)/installed
 	@if scripts/has-test-host; then $(call suite,firecracker,$(FIRECRACKER_FILES)); fi
 
 test-long:
+	command -v go >/dev/null || scripts/install-deps test golang-go
 	$(MAKE) --no-print-directory -j2 -k ARGS='--long $(subst ','\'',$(ARGS))' \
 		test-firecracker-if-present test-qemu test-cluster
 

@@ -209,4 +209,18 @@ mod tests {
         std::fs::create_dir(root.join("here")).unwrap();
         assert_eq!(super::resolve(&root.join("here/../a/b")).unwrap(), root.join("a/b"));
     }
+
+    #[test]
+    fn a_file_of_certificates_is_read_however_it_was_saved() {
+        let read = |parts: &[&[u8]]| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, parts.concat()).unwrap();
+            super::certificates(&[file.path().into()])
+        };
+        let pem = b"-----BEGIN CERTIFICATE-----\r\nAQID\r\n-----END CERTIFICATE-----\r\n";
+        for before in [&b""[..], b"\xef\xbb\xbf", b"# Soci\xe9t\xe9, in Latin-1\n"] {
+            assert_eq!(read(&[before, pem]).unwrap(), [vec![1, 2, 3].into()]);
+        }
+        assert_eq!(read(&[b"AQID"]).unwrap_err().root_cause().to_string(), "it has none");
+    }
 }
