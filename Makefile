@@ -27,6 +27,8 @@ ENGINE ?= qemu
 MINUTES ?= 30
 # More arguments for pytest, the simulation or `coppice bench`.
 ARGS ?=
+# Those and one more, quoted for another run of make.
+with = '$1 $(subst ','\'',$(ARGS))'
 
 .PHONY: demo test test-unit test-sim test-qemu test-cluster test-deploy test-compose test-kubernetes \
 	test-firecracker test-firecracker-if-present test-long test-sdk test-frameworks test-install check-mac \
@@ -37,11 +39,11 @@ demo: seed
 	scripts/demo
 
 # Building every target at once gives the binary and the unit tests one set of dependencies. The
-# suites often wait, so three jobs keep two cores busy.
+# suites wait half of the time, so four of them keep two cores busy, and Clippy takes what is left.
 test:
-	$(MAKE) --no-print-directory -j3 LAB_PROFILE=quick CARGO_TARGETS='--workspace --all-targets' \
-		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' test-qemu-g-q test-qemu-a-f test-qemu-r-z \
-		test-firecracker-if-present test-cluster lint test-unit
+	$(MAKE) --no-print-directory -j5 LAB_PROFILE=quick CARGO_TARGETS='--workspace --all-targets' \
+		FIRECRACKER_FILES='$(FIRECRACKER_CORE)' ARGS=$(call with,--brief) test-qemu-g-q \
+		test-qemu-a-f test-qemu-r-z test-cluster lint test-unit test-firecracker-if-present
 	@scripts/has-test-host || true
 
 lint: build $(VENV)/installed harbor
@@ -53,7 +55,7 @@ lint: build $(VENV)/installed harbor
 	cd crates/api/dashboard && $(DENO) fmt --check --quiet && $(DENO) lint --quiet && $(DENO) check --quiet *.js
 	PATH=$$PATH:$(TARGET)/tools/bin $(CARGO) deny --locked --log-level error check licenses sources
 	shellcheck $(SHELL_SCRIPTS)
-	$(CARGO) clippy --locked --profile $(LAB_PROFILE) --workspace --all-targets -- -D warnings
+	nice -n 19 $(CARGO) clippy --locked --profile $(LAB_PROFILE) --workspace --all-targets -- -D warnings
 
 test-unit: build
 	$(CARGO) test --locked --profile $(LAB_PROFILE) --workspace \
@@ -104,7 +106,7 @@ test-firecracker-if-present: seed $(VENV)/installed
 
 test-long:
 	command -v go >/dev/null || scripts/install-deps test golang-go
-	$(MAKE) --no-print-directory -j2 -k ARGS='--long $(subst ','\'',$(ARGS))' \
+	$(MAKE) --no-print-directory -j2 -k ARGS=$(call with,--long) \
 		test-firecracker-if-present test-qemu test-cluster
 
 test-sdk: seed $(VENV)/installed

@@ -21,6 +21,7 @@ SOAK_HOST_MIB = 640
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--engine", choices=["qemu", "firecracker"], default="qemu")
     parser.addoption("--long", action="store_true", help="use the full counts and sizes")
+    parser.addoption("--brief", action="store_true", help="skip the tests that are marked slow")
     parser.addoption("--frameworks", action="store_true", help="scripts/frameworks has been run")
     parser.addoption("--soak", type=float, default=0, help="the minutes of the soak test")
     parser.addoption("--seed", type=int, default=1, help="for the tests that choose at random")
@@ -31,6 +32,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ublk: needs the test host, with its disks on ublk")
     config.addinivalue_line("markers", "boots: in the test host, runs only with --long")
     config.addinivalue_line("markers", "long(why): runs only with --long")
+    config.addinivalue_line("markers", "slow: does not run with --brief")
     config.addinivalue_line("markers", "frameworks: runs only with --frameworks")
 
 
@@ -45,6 +47,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.skip("runs only in the test host, on ublk"))
         if (long := item.get_closest_marker("long")) and not config.getoption("long"):
             item.add_marker(pytest.mark.skip(f"{long.args[0]}: make test-long runs it"))
+        if item.get_closest_marker("slow") and config.getoption("brief"):
+            item.add_marker(pytest.mark.skip("it is slow: make test-qemu or test-cluster runs it"))
         is_slow = config.getoption("engine") == "firecracker" and not config.getoption("long")
         if item.get_closest_marker("boots") and is_slow:
             item.add_marker(pytest.mark.skip("the test host boots slowly: make test-long runs it"))

@@ -98,6 +98,7 @@ def test_only_changed_steps_run_and_unused_ones_expire(node):
 
 
 @pytest.mark.boots
+@pytest.mark.slow
 def test_a_private_busybox_image_gets_the_tools_and_keeps_its_own(host):
     own = images.busybox_layer({"usr/local/bin/pgrep": b"#!/bin/sh\necho own"})
     env = ["FROM_IMAGE=yes", "PATH=/usr/local/bin:/bin"]
@@ -157,6 +158,7 @@ def test_failures_name_their_step_and_leave_no_template(node, host):
 
 
 @pytest.mark.boots
+@pytest.mark.slow
 def test_many_builds_queue_and_none_is_offered_early(node, scale):
     names = [f"many-{n}" for n in range(scale(3, 20))]
 

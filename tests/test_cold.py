@@ -31,6 +31,7 @@ def count(node, operation):
     return node.scrape()["coppice_stage_seconds_count", operation, "envd"]
 
 
+@pytest.mark.slow
 def test_a_size_boots_once_even_if_its_client_gives_up(node, image):
     request, boots = {"image": image, "diskSizeMB": 300, **SMALL}, count(node, "boot")
     with suppress(httpx.ReadTimeout):
@@ -70,6 +71,7 @@ def test_a_new_image_needs_no_boot_and_stores_little(node, host, image):
         assert sh(each, "cat own /dev/shm/own /name").split() == ["disk", "memory", "new"]
 
 
+@pytest.mark.slow
 def test_a_damaged_generic_guest_is_replaced(node, host, image):
     before = node.layers()
     cold(node, image=image, memoryMB=192).kill()
@@ -80,6 +82,7 @@ def test_a_damaged_generic_guest_is_replaced(node, host, image):
     assert sh(cold(node, image=image, memoryMB=192), "echo $KIND") == "cold"
 
 
+@pytest.mark.slow
 def test_a_hot_image_gets_a_snapshot_of_its_own(node, host):
     hot = images.publish(host, "hot", images.busybox_layer({"name": b"hot"}))
 

@@ -233,6 +233,7 @@ def test_an_operator_acts_with_the_keyboard(node, page, photo):
     photo("latency-phone")
 
 
+@pytest.mark.slow
 def test_the_terminal_resizes_and_takes_a_paste(node, page):
     source = create()
     sign_in(page, node.key, f"live?id={source.sandbox_id}")

@@ -224,6 +224,7 @@ def test_errors_name_their_line(node, tmp_path):
 
 
 @pytest.mark.boots
+@pytest.mark.slow
 def test_the_code_interpreter(node):
     """tests/frameworks has the same template with Matplotlib."""
     assert "coppice build" in node.error(

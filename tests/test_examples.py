@@ -22,6 +22,7 @@ def exported(node, label):
     ("name", "printed"),
     [("rollouts", "rewards: [1, 0, 1, 0]"), ("tree_search", "moves: ['* 2', '+ 5']")],
 )
+@pytest.mark.slow
 def test_a_program_on_the_sdk(node, tmp_path, name, printed):
     assert run(tmp_path, sys.executable, EXAMPLES / f"{name}.py") == f"{printed}\n"
     assert not node.states()
@@ -60,6 +61,7 @@ def test_the_rl_loop_survives_preemption_and_drops_a_machine_fault(node, host, t
 @pytest.mark.boots
 @pytest.mark.skipif(not HARBOR.exists(), reason="`scripts/frameworks harbor` found no Python 3.12")
 @pytest.mark.usefixtures("building")
+@pytest.mark.slow
 def test_the_harbor_run(node, tmp_path):
     run(tmp_path, EXAMPLES / "harbor/run.sh")
     assert rewards(tmp_path) == [("task", 1)] * 3

@@ -38,6 +38,7 @@ def test_an_idle_guest_gives_back_its_file_cache(host):
     assert sh(sandbox, "cmp -n 40M file /dev/zero && stat -c %s file") == str(40 << 20)
 
 
+@pytest.mark.slow
 def test_a_waiting_agent_is_paged_out_and_goes_on(node, host, scale):
     sibling, sandbox = create(), create()
     before, pid = mark(sibling), vmm(host, sandbox.sandbox_id)

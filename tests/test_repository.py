@@ -176,6 +176,7 @@ def test_corrupt_blocks_are_fetched_again(fresh, host, link):
     assert "is fetched again" in fresh.log_tail(200)
 
 
+@pytest.mark.slow
 def test_the_cache_keeps_its_bound_through_a_crash(fresh, link):
     start(fresh, "--cache-size 64M")
     sandbox = create("parts")

@@ -194,6 +194,7 @@ def test_a_volume_has_one_writer_in_the_cluster(cluster):
 
 
 @pytest.mark.boots
+@pytest.mark.slow
 def test_a_build_through_a_gateway_starts_on_every_node(cluster, tmp_path):
     (tmp_path / "file").write_text("copied")
     template = Template(file_context_path=tmp_path).from_template("base").copy("file", "/tmp/file")

@@ -213,6 +213,7 @@ def test_a_gateway_keeps_nothing(cluster):
     assert marks(sandbox) == made
 
 
+@pytest.mark.slow
 def test_commands_go_on_while_the_database_is_away(cluster):
     (front, unaware), (a, b, c) = cluster.gateways, cluster.nodes
     running, paused, guarded = [a.create(), c.create()], b.create(), b.create(metadata=EVERY_2_S)

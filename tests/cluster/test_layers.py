@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from lab.guest import connect, mark, marks, sh
 from lab.util import until
 
@@ -25,6 +27,7 @@ def fetched_by_a_cold_start(cluster, nodes):
     return cluster.store.answered_bytes - before
 
 
+@pytest.mark.slow
 def test_three_nodes_fetch_little_more_than_one(cluster):
     one = fetched_by_a_cold_start(cluster, cluster.nodes[:1])
     three = fetched_by_a_cold_start(cluster, cluster.nodes)
