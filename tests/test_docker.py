@@ -194,9 +194,9 @@ def test_ports_binds_limits_and_health(docker, image, tmp_path):
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(node, docker, image, flags, word):
-    before = node.states()
+    before = node.states(), docker("volume ls -q")
     assert word in docker.refusal(f"create {flags} {image}")
-    assert node.states() == before
+    assert (node.states(), docker("volume ls -q")) == before
 
 
 def test_a_container_is_a_sandbox_that_forks_and_commits(docker, box):

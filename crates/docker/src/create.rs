@@ -146,10 +146,13 @@ impl Engine {
                 Kind::Tmpfs => drop(main.tmpfs.insert(path, mount.mode.clone())),
                 Kind::Volume if name.is_empty() => main.folders.push(path),
                 Kind::Volume => {
-                    self.ensure_volume(&name, Default::default()).await?;
                     volumes.push(VolumeMount { name, path, read_only: !mount.is_writable });
                 }
             }
+        }
+        // Only now, so that a refused mount leaves no volume behind.
+        for volume in &volumes {
+            self.ensure_volume(&volume.name, Default::default()).await?;
         }
         Ok(volumes)
     }
