@@ -1,16 +1,85 @@
 //! The rows of recordings in the table of resources.
 
+use std::collections::HashMap;
+
 use coppice_layers::LayerId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::query::Pace;
-use crate::{Catalog, Result, parse_all};
+use crate::{Catalog, Database, Kind, Result, parse_all};
 
 /// The rows of the recording `$2`. `0` is the character after `/`.
 const ITS_ROWS: &str = "owner = $1 AND id >= $2 || '/' AND id < $2 || '0'";
 
+/// Rows of a node's own database, by owner and ID. Many rollouts replay one recording, and their
+/// requests would otherwise queue for the connection that creates need. Whoever fills it or changes
+/// such a row holds the lock until the database has answered.
+pub(crate) type Recent = tokio::sync::Mutex<HashMap<[String; 2], String>>;
+const MOST_RECENT: usize = 4096;
+const LONGEST_RECENT: usize = 4096;
+
 impl Catalog {
+    /// The text of one row.
+    async fn recording_row(
+        &self,
+        owner: &str,
+        kind: &str,
+        name: &str,
+        id: &str,
+    ) -> Result<Option<String>> {
+        let query = "SELECT record FROM resources WHERE owner = $1 AND kind = $2 AND name = $3";
+        let read = async {
+            Ok(self.query(query).bind(owner).bind(kind).bind(name).column::<String>().await?.pop())
+        };
+        let Database::Sqlite(sqlite, _) = &self.0 else { return read.await };
+        let (mut recent, key) = (sqlite.recordings.lock().await, [owner, id].map(Into::into));
+        if let Some(row) = recent.get(&key) {
+            return Ok(Some(row.clone()));
+        }
+        let row = read.await?;
+        if recent.len() == MOST_RECENT {
+            recent.clear();
+        }
+        recent.extend(row.clone().filter(|it| it.len() <= LONGEST_RECENT).map(|it| (key, it)));
+        Ok(row)
+    }
+
+    /// Runs a change to the row with this owner and ID, or to any rows of recordings.
+    async fn change_recordings<T>(
+        &self,
+        only: Option<[&str; 2]>,
+        change: impl Future<Output = T>,
+    ) -> T {
+        let Database::Sqlite(sqlite, _) = &self.0 else { return change.await };
+        let mut recent = sqlite.recordings.lock().await;
+        match only {
+            Some(key) => drop(recent.remove(&key.map(Into::into))),
+            None => recent.clear(),
+        }
+        change.await
+    }
+
+    /// What is known of a recording as a whole.
+    pub async fn recording<R: DeserializeOwned>(
+        &self,
+        (owner, recording): (&str, &str),
+    ) -> Result<Option<R>> {
+        let row =
+            self.recording_row(owner, "recording", recording, &format!("{recording}/")).await?;
+        Ok(parse_all(row.into_iter().collect())?.pop())
+    }
+
+    pub async fn put_recording(
+        &self,
+        (owner, recording): (&str, &str),
+        head: &impl Serialize,
+    ) -> Result<()> {
+        let id = format!("{recording}/");
+        let put = self.put_resource((owner, Kind::Recording), [recording, &id], &[], head);
+        self.change_recordings(Some([owner, &id]), put).await
+    }
+
     /// Writes the request `key` of a recording, if its row is still `old`. False if it is not, or if
     /// the recording is gone.
     pub async fn swap_recorded(
@@ -27,8 +96,9 @@ impl Catalog {
              ON CONFLICT (owner, kind, name) DO UPDATE SET layers = $4, record = $5 \
              WHERE resources.record = $6",
         ));
-        let query = query.bind(owner).bind(recording).bind(&format!("{recording}/{key}"));
-        query.json(layers)?.json(new)?.bind(old).changes().await
+        let id = format!("{recording}/{key}");
+        let query = query.bind(owner).bind(recording).bind(&id).json(layers)?.json(new)?.bind(old);
+        self.change_recordings(Some([owner, &id]), query.changes()).await
     }
 
     /// The text of such a row.
@@ -37,9 +107,8 @@ impl Catalog {
         (owner, recording): (&str, &str),
         key: &str,
     ) -> Result<Option<String>> {
-        let query =
-            "SELECT record FROM resources WHERE owner = $1 AND kind = 'recorded' AND name = $2";
-        Ok(self.query(query).bind(owner).bind(&format!("{recording}/{key}")).column().await?.pop())
+        let id = format!("{recording}/{key}");
+        self.recording_row(owner, "recorded", &id, &id).await
     }
 
     /// The next page of a recording's requests, by their keys.
@@ -73,6 +142,6 @@ impl Catalog {
             "DELETE FROM resources WHERE kind IN ('recording', 'recorded') AND {ITS_ROWS} RETURNING layers"
         ));
         let query = query.bind(owner).bind(recording).pace(self.either(Pace::Usual, Pace::Slow));
-        parse_all(query.column().await?)
+        parse_all(self.change_recordings(None, query.column()).await?)
     }
 }

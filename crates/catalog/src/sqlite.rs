@@ -6,8 +6,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
 use tokio::sync::Mutex;
 
-use crate::templates::Recent;
-use crate::{Error, Result};
+use crate::{Error, Result, recordings, templates};
 
 /// The oldest format that was released. Earlier ones cannot be opened.
 const FIRST_FORMAT: u32 = 3;
@@ -24,7 +23,8 @@ pub(crate) struct Sqlite {
     pub(crate) db: Mutex<SqliteConnection>,
     /// For long reads, which would otherwise hold up every change.
     pub(crate) reader: Mutex<SqliteConnection>,
-    pub(crate) templates: Recent,
+    pub(crate) templates: templates::Recent,
+    pub(crate) recordings: recordings::Recent,
     log: PathBuf,
 }
 
@@ -53,7 +53,8 @@ impl Sqlite {
             std::fs::File::open(folder)?.sync_all()?;
         }
         let reader = Mutex::new(options.read_only(true).connect().await?);
-        Ok(Self { db: Mutex::new(db), reader, templates: Recent::default(), log: log.into() })
+        let (templates, recordings) = Default::default();
+        Ok(Self { db: Mutex::new(db), reader, templates, recordings, log: log.into() })
     }
 
     /// A commit is in the write-ahead log, or was synced by the checkpoint that took it from

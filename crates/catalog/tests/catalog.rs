@@ -74,6 +74,25 @@ async fn a_start_sees_every_change_of_its_template() {
 }
 
 #[tokio::test]
+async fn a_replay_sees_every_change_of_its_recording() {
+    let dir = tempfile::tempdir().unwrap();
+    let catalog = Catalog::open(&dir.path().join("catalog.db")).await.unwrap();
+    let seen = async |owner| {
+        let head = catalog.recording::<u32>((owner, "a")).await.unwrap();
+        (head, catalog.recorded((owner, "a"), "key").await.unwrap())
+    };
+    assert_eq!(seen("me").await, (None, None));
+    for (old, new) in [(None, 1), (Some("1"), 2)] {
+        catalog.put_recording(("me", "a"), &new).await.unwrap();
+        assert!(catalog.swap_recorded(("me", "a"), "key", &[], (old, &new)).await.unwrap());
+        let expected = [(Some(new), Some(new.to_string())), (None, None)];
+        assert_eq!([seen("me").await, seen("you").await], expected);
+    }
+    catalog.remove_recording(("me", "a")).await.unwrap();
+    assert_eq!(seen("me").await, (None, None));
+}
+
+#[tokio::test]
 async fn a_catalog_of_a_later_or_an_unreleased_format_is_refused() {
     use sqlx::Connection;
     let dir = tempfile::tempdir().unwrap();

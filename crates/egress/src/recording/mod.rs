@@ -38,13 +38,12 @@ impl Recordings {
     }
 
     async fn head(&self, owner: &str, name: &str) -> Result<Option<Recording>> {
-        Ok(self.store.catalog.resource((owner, Kind::Recording), name).await?)
+        Ok(self.store.catalog.recording((owner, name)).await?)
     }
 
     async fn put_head(&self, owner: &str, head: &Recording) -> Result<()> {
-        let (catalog, id) = (&self.store.catalog, format!("{}/", head.name));
-        catalog.put_resource((owner, Kind::Recording), [&head.name, &id], &[], head).await?;
-        Ok(catalog.sync().await?)
+        self.store.catalog.put_recording((owner, &head.name), head).await?;
+        Ok(self.store.catalog.sync().await?)
     }
 
     async fn begin(
