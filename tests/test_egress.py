@@ -169,6 +169,20 @@ def test_the_policy_and_the_rules_both_hold(node, mirror):
     Secret.destroy("random")
 
 
+def test_only_a_few_connections_get_many_streams(mirror):
+    sandbox = create(metadata={"coppice.rules": '{"other.test": []}'})
+    script = f"""import socket, struct
+def streams(peer):
+    peer.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n")
+    read = peer.makefile("rb").read
+    settings = read(int.from_bytes(read(9)[:3], "big"))
+    return dict(struct.iter_unpack("!HI", settings))[3]
+peers = [socket.create_connection(("{OUTSIDE}", 80)) for _ in range(18)]
+print(*map(streams, peers))"""
+    sandbox.files.write("streams.py", script)
+    assert sh(sandbox, "python3 streams.py").split() == ["100"] * 16 + ["4"] * 2
+
+
 def test_a_proxy_carries_all_tcp_and_fails_closed(node, host, mirror):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(mirror.folder / "site.pem", mirror.folder / "site.key")

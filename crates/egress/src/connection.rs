@@ -28,7 +28,9 @@ use crate::tunnel::{self, Writer};
 use crate::upstream::{Upgraded, Upstream};
 
 /// With the limit on a guest's connections, these bound what it can make the node hold.
-const MAX_STREAMS: u32 = 100;
+pub(crate) const WIDE_CONNECTIONS: usize = 16;
+const WIDE_STREAMS: u32 = 100;
+const NARROW_STREAMS: u32 = 4;
 const MAX_BUFFER: usize = 128 << 10;
 
 pub(crate) struct Connection {
@@ -59,7 +61,9 @@ impl Connection {
         });
         let served = if is_http2 {
             let mut server = http2::Builder::new(TokioExecutor::new());
-            server.max_concurrent_streams(MAX_STREAMS).max_send_buf_size(MAX_BUFFER / 2);
+            let wide = this.gateway.wide.try_acquire();
+            let streams = if wide.is_ok() { WIDE_STREAMS } else { NARROW_STREAMS };
+            server.max_concurrent_streams(streams).max_send_buf_size(MAX_BUFFER / 2);
             server.initial_stream_window_size(64 << 10).initial_connection_window_size(2 << 20);
             server.max_header_list_size(64 << 10).serve_connection(guest, service).await
         } else {

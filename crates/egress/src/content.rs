@@ -18,10 +18,12 @@ use hyper::{HeaderMap, Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::buffers::Buffers;
 use crate::credentials::{REDACTED, is_header, pseudonymise};
 use crate::message::{self, Body, Head, Response, Result, streamed};
+use crate::service::Gateways;
 
-/// How much is read at a time.
+/// How much is read at a time, without one of the large [`Buffers`].
 pub(crate) const PIECE: u64 = 128 << 10;
 /// With these a server may leave out the body. The gateway answers them itself.
 pub(crate) const CONDITIONS: [HeaderName; 2] = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE];
@@ -52,27 +54,33 @@ impl Content {
     }
 
     /// The caller keeps it pinned until this returns.
-    pub(crate) async fn read(&self, store: &Store, range: Range<u64>) -> io::Result<Body> {
+    pub(crate) async fn read(
+        &self,
+        store: &Store,
+        buffers: &Buffers,
+        range: Range<u64>,
+    ) -> io::Result<Body> {
         let Some(layer) = self.layer().filter(|_| !range.is_empty()) else {
             return Ok(Body::default());
         };
         let (pins, dir, end) = (store.pin(&[layer]), store.dir.clone(), range.end.min(self.bytes));
         store.cache.summon(layer).await?;
-        let read = move |stack: Stack, at: u64| {
-            let len =
-                usize::try_from(end.saturating_sub(at).min(PIECE)).map_err(io::Error::other)?;
-            let mut piece = vec![0; len];
-            stack.read_at(&mut piece, at).map_err(io::Error::other)?;
-            io::Result::Ok((Bytes::from(piece), (stack, at + len as u64)))
+        let read = move |(stack, buffers): (Stack, Buffers), at: u64| {
+            let mut piece = buffers.lend(end.saturating_sub(at));
+            stack.read_at(&mut piece.bytes, at).map_err(io::Error::other)?;
+            let next = at + piece.bytes.len() as u64;
+            io::Result::Ok((Bytes::from_owner(piece), ((stack, buffers), next)))
         };
+        let buffers = buffers.clone();
         // With its first piece at hand, a small answer goes out in one write.
-        let open = move || read(dir.stack(&[layer]).map_err(io::Error::other)?, range.start);
+        let open =
+            move || read((dir.stack(&[layer]).map_err(io::Error::other)?, buffers), range.start);
         let (first, position) = unblock(open).await??;
-        let rest = stream::try_unfold((position, pins), move |((stack, at), pins)| async move {
+        let rest = stream::try_unfold((position, pins), move |((source, at), pins)| async move {
             if at >= end {
                 return io::Result::Ok(None);
             }
-            let (piece, position) = unblock(move || read(stack, at)).await??;
+            let (piece, position) = unblock(move || read(source, at)).await??;
             Ok(Some((piece, (position, pins))))
         });
         let pieces = stream::iter([Ok(first)]).chain(rest);
@@ -117,13 +125,13 @@ impl Stored {
     }
 
     /// The caller keeps its body pinned until this returns.
-    pub(crate) async fn answer(&self, store: &Store, request: &Head) -> Result<Response> {
+    pub(crate) async fn answer(&self, shared: &Gateways, request: &Head) -> Result<Response> {
         let (status, headers) =
             self.head().ok_or_else(|| message::Stop::failed("its stored answer is damaged"))?;
         // What answered a `HEAD` has the length of a body that it lacks.
         let len = Some(self.body.bytes).filter(|&len| len > 0 || request.method != Method::HEAD);
         let (mut response, range) = select(request, status, headers, len);
-        *response.body_mut() = self.body.read(store, range).await?;
+        *response.body_mut() = crate::small::read(shared, self.body, range).await?;
         Ok(response)
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use coppice_net::{Bars, Greeting, Route, Serving, canonical, read_greeting};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
@@ -33,6 +34,8 @@ pub(crate) struct Gateway {
     pub(crate) labelled_rules: RuleSet,
     pub(crate) proxy: Option<Proxy>,
     pub(crate) sockets: Allowance,
+    /// For the connections that may have many streams.
+    pub(crate) wide: Semaphore,
 }
 
 impl coppice_net::Gateway for Gateway {

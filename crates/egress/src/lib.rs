@@ -10,6 +10,7 @@
 //! `docs/replay.md` say what users get.
 
 mod authority;
+mod buffers;
 mod connection;
 mod content;
 mod credentials;
@@ -25,6 +26,7 @@ mod recording;
 mod rules;
 mod secrets;
 mod service;
+mod small;
 mod socket;
 mod spool;
 mod tunnel;

@@ -11,9 +11,11 @@ use coppice_protocol::error_chain;
 use coppice_protocol::records::Event;
 use coppice_store::{DataDir, Store};
 use rustls::pki_types::CertificateDer;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 
 use crate::authority::Authority;
+use crate::buffers::Buffers;
+use crate::connection::WIDE_CONNECTIONS;
 use crate::dial::Connectors;
 use crate::gateway::Gateway;
 use crate::packages::{AptSnapshot, Packages};
@@ -21,6 +23,7 @@ use crate::proxy::{self, Proxy};
 use crate::recording::Recordings;
 use crate::rules::{RuleSet, Template};
 use crate::secrets::Secrets;
+use crate::small::SmallBodies;
 
 #[derive(Clone, Default)]
 pub struct Config {
@@ -48,6 +51,8 @@ pub struct Gateways {
     pub(crate) config: Config,
     pub(crate) store: Arc<Store>,
     pub(crate) packages: Packages,
+    pub(crate) buffers: Buffers,
+    pub(crate) small: SmallBodies,
     pub(crate) connectors: OnceCell<Connectors>,
     authority: OnceCell<Authority>,
 }
@@ -61,11 +66,20 @@ pub(crate) fn inspects(egress: &Egress, traffic: &Traffic) -> bool {
 
 impl Gateways {
     pub fn new(folder: &DataDir, store: &Arc<Store>, config: Config) -> Arc<Self> {
-        let (packages, connectors, authority) = Default::default();
+        let (packages, buffers, small, connectors, authority) = Default::default();
         let secrets = Secrets { store: store.clone(), keyring: store.keyring(folder) };
         let (recordings, store) = (Recordings { store: store.clone() }, store.clone());
-        let this =
-            Arc::new(Self { secrets, recordings, config, store, packages, connectors, authority });
+        let this = Arc::new(Self {
+            secrets,
+            recordings,
+            config,
+            store,
+            packages,
+            buffers,
+            small,
+            connectors,
+            authority,
+        });
         // The node may have been given its repository since it made its key.
         let early = this.clone();
         this.store.tasks.until_closed(Box::pin(async move {
@@ -127,6 +141,7 @@ impl Gateways {
         Ok(Some(Arc::new(Gateway {
             shared: self.clone(),
             sockets: Default::default(),
+            wide: Semaphore::new(WIDE_CONNECTIONS),
             settings: ids::digest(
                 serde_json::json!([id, egress.rules, egress.proxy, traffic]).to_string(),
             ),

@@ -54,7 +54,7 @@ impl Dated<'_> {
             let _pins = store.pin(stored.body.layer().as_slice());
             drop((alone, reading));
             admit(&stored.head().unwrap_or_default().1)?;
-            let mut response = stored.answer(store, head).await?;
+            let mut response = stored.answer(&self.gateway.shared, head).await?;
             response.extensions_mut().insert(Outcome::Cached);
             return Ok(response);
         }

@@ -23,6 +23,7 @@ use tokio::sync::mpsc;
 
 use super::entry::Entry;
 use super::{Recordings, check_complete};
+use crate::buffers::Buffers;
 use crate::content::Content;
 use crate::service::Gateways;
 
@@ -186,6 +187,7 @@ impl Recordings {
     async fn write_archive(&self, owner: &str, head: &Recording, sink: &Sink) -> io::Result<()> {
         let (store, mut sent, mut after, mut requests) =
             (&self.store, HashSet::new(), String::new(), 0);
+        let buffers = Buffers::default();
         loop {
             let reading = store.reading.read().await;
             let page =
@@ -201,8 +203,13 @@ impl Recordings {
                 {
                     if sent.insert(body) {
                         let path = format!("bodies/{}", hex::encode(body.sha256));
-                        send_file(sink, &path, body.bytes, body.read(store, 0..body.bytes).await?)
-                            .await?;
+                        send_file(
+                            sink,
+                            &path,
+                            body.bytes,
+                            body.read(store, &buffers, 0..body.bytes).await?,
+                        )
+                        .await?;
                     }
                 }
                 send_json(sink, &format!("requests/{}.json", entry.key), entry).await?;

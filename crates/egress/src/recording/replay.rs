@@ -56,7 +56,7 @@ pub(crate) async fn replay(
         let Some(answer) = nth(&sequence, before) else { continue };
         let _pins = store.pin(answer.stored.body.layer().as_slice());
         drop(reading);
-        let mut response = answer.stored.answer(store, &head).await?;
+        let mut response = answer.stored.answer(&gateway.shared, &head).await?;
         response.extensions_mut().insert(Outcome::Replayed);
         return Ok(response);
     }
