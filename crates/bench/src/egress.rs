@@ -71,6 +71,10 @@ impl Site {
     }
 }
 
+fn with(key: &str, value: &str) -> NewSandbox {
+    labelled(from_template(BASE), key, value)
+}
+
 impl Run<'_> {
     /// The milliseconds that curl took for all of `urls`, on one connection.
     async fn download(&self, sandbox: &Sandbox, urls: &str) -> Result<f64> {
@@ -94,7 +98,6 @@ impl Run<'_> {
     }
 
     pub(crate) async fn egress(&mut self, site: &Site) -> Result<()> {
-        let with = |key, value| labelled(from_template(BASE), key, value);
         let (plain, tls) =
             (format!("http://{}/http", site.plain), format!("https://{}/https", site.tls));
         let small = format!("http://{}/[0-{}]", site.plain, SMALL_FILES - 1);
@@ -143,7 +146,12 @@ impl Run<'_> {
         let listed = self.coppice.client.report(&live.sandbox_id).await?.requests.len();
         ensure!(listed > SMALL_FILES as usize, "the requests did not pass the gateway");
         self.coppice.tidy().await?;
+        Ok(self.coppice.client.remove_recording(RECORDING).await?)
+    }
 
+    pub(crate) async fn egress_create(&mut self) -> Result<()> {
+        // A create reads none of a recording's requests, so an empty one will do.
+        self.coppice.kill(&self.coppice.create_as(with(RECORD, RECORDING)).await?).await?;
         let (mut rows, mut stages) = (Vec::new(), [(); 2].map(|()| Stages::default()));
         for round in 0..WARMING_ROUNDS + self.options.rounds {
             let mut row = [0.0; 4];

@@ -181,6 +181,7 @@ impl Run<'_> {
             Group::ChangesPool => self.changes(true).await,
             Group::Turns => self.turns().await,
             Group::Egress => self.egress(site.context("its server is missing")?).await,
+            Group::EgressCreate => self.egress_create().await,
             Group::Memory => self.memory().await,
             Group::ImageMemory => self.image_memory().await,
             Group::Pause => self.pause().await,

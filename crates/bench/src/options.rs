@@ -81,8 +81,10 @@ pub(crate) enum Group {
     ChangesPool,
     /// An episode that keeps its turns, and their size
     Turns,
-    /// Downloads through the egress gateway, their replay, and a create with a recording
+    /// Downloads through the egress gateway, and their replay
     Egress,
+    /// A create with a recording
+    EgressCreate,
     /// Host memory for each idle sandbox
     Memory,
     /// The same when each has another image
@@ -151,7 +153,7 @@ impl Group {
                 | Self::Burst
                 | Self::Resume
                 | Self::ChangesPool
-                | Self::Egress
+                | Self::EgressCreate
         )
     }
 
