@@ -11,6 +11,7 @@ use coppice_protocol::error_chain;
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -164,6 +165,8 @@ impl Dialer {
                 Protocol::Http2 => http2,
                 Protocol::Other => plain,
             };
+            // rustls would read 4 KiB with each system call.
+            let stream = BufReader::with_capacity(64 << 10, stream);
             let stream = connector.connect(ServerName::try_from(host.to_owned())?, stream).await;
             let stream = stream.map_err(|error| {
                 let advice = match error.get_ref().and_then(|it| it.downcast_ref()) {
