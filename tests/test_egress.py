@@ -158,8 +158,9 @@ def test_the_policy_and_the_rules_both_hold(node, mirror):
     }
     assert [status for status, _ in curl(sandbox, *expected)] == list(expected.values())
     assert [seen.get("key") for seen in mirror.seen] == [VALUE, None, None]
-    late_body = f"(sleep 1; echo x) | curl -sS --http2 -T - -o /dev/null -w %{{http_code}} {URL}/a"
-    assert sh(sandbox, late_body) == "403"
+    slow_body = "for n in $(seq 10); do head -c 70000 /dev/zero; sleep 1; done"
+    upload = f"{slow_body} | curl -sS --http2 -T - -o /dev/null -w %{{http_code}} {URL}/a"
+    assert sh(sandbox, upload) == "403"
     assert (
         sh(sandbox, HEARS.replace("read", "echo 0: >&3; read") % ("db.wild.test", ECHO_PORT)) == ""
     )

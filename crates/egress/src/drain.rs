@@ -11,18 +11,22 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use crate::message::Body;
 
-const LIMIT: Duration = Duration::from_secs(5);
+/// A stream, as in gRPC, may wait for its answer or never end.
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
+const LIMIT: Duration = Duration::from_secs(120);
 
 /// The same body, and a future that reads what is left of it, if it has been dropped by then.
 pub(crate) fn lend(body: Body) -> (Body, impl Future<Output = ()>) {
     let (back, mut rest) = oneshot::channel::<Body>();
     let drain = async move {
         if let Ok(mut body) = rest.try_recv() {
-            let read = async { while let Some(Ok(_)) = body.frame().await {} };
-            let _ = tokio::time::timeout(LIMIT, read).await;
+            let read =
+                async { while let Ok(Some(Ok(_))) = timeout(SILENCE_LIMIT, body.frame()).await {} };
+            let _ = timeout(LIMIT, read).await;
         }
     };
     (Lent(body, Some(back)).boxed_unsync(), drain)
