@@ -35,6 +35,11 @@ GO = f"""export GOROOT=/opt GOPROXY={URL}/go GOSUMDB=off GOTOOLCHAIN=local
     /opt/go mod download {GO_MODULE}@latest
     ls go/pkg/mod/mirror.test | sed 's/.*@v//; s/1.2/2.0/'"""
 
+CONDA = f"""/opt/micromamba create -qy -p $PWD/got --override-channels -c {URL}/conda pebble >&2
+    cat got/pebble"""
+CLIENTS = {"pip": PIP, "uv": UV, "npm": NPM, "apt": APT, "cargo": CARGO, "go": GO}
+CLIENTS["micromamba"] = CONDA
+
 
 def copy(sandbox, path):
     """A program that needs no library which the guest lacks."""
@@ -53,16 +58,12 @@ def prepare(sandbox, client, monkeypatch):
         sandbox.files.write("/tmp/rustc", call("rustc", "-vV"))
         monkeypatch.setenv("PATH", f"{sysroot}/bin", prepend=":")
         borrowed.install(sandbox, ["cargo"], [])
-    elif client == "go":
-        copy(sandbox, shutil.which("go") or pytest.skip("there is no `go` on PATH"))
+    elif client in ("go", "micromamba"):
+        copy(sandbox, shutil.which(client) or pytest.skip(f"there is no `{client}` on PATH"))
 
 
-@pytest.mark.parametrize(
-    ("client", "script"),
-    {"pip": PIP, "uv": UV, "npm": NPM, "apt": APT, "cargo": CARGO, "go": GO}.items(),
-    ids=lambda value: value if value.isalpha() else "",
-)
-def test_it_installs_the_same_without_its_server(node, mirror, monkeypatch, client, script):
+@pytest.mark.parametrize("client", CLIENTS)
+def test_it_installs_the_same_without_its_server(node, mirror, monkeypatch, client):
     parent = create()
     prepare(parent, client, monkeypatch)
 
@@ -71,7 +72,7 @@ def test_it_installs_the_same_without_its_server(node, mirror, monkeypatch, clie
         path = f"/sandboxes/{parent.sandbox_id}/fork"
         (forked,) = node.api("POST", path, {"metadata": metadata, "timeout": 3600}, status=201)
         sandbox = connect(forked["sandbox"]["sandboxID"])
-        version = sh(sandbox, f"set -e; {script}", timeout=4 * PATIENCE)
+        version = sh(sandbox, f"set -e; {CLIENTS[client]}", timeout=4 * PATIENCE)
         outcomes = {it["outcome"] for it in requests_of(node, sandbox) if it["status"] == 200}
         sandbox.kill()
         return version, outcomes

@@ -139,7 +139,7 @@ def test_nothing_from_after_the_date_can_be_had(node, mirror):
         f"{URL}/npm/pebble/{NEW}",
         f"{URL}/cargo/crates/pebble/{NEW}/download",
         f"{URL}/go/{GO_MODULE}/@v/v1.2.0.zip",
-        f"{URL}/conda/noarch/pebble-{NEW}-0.conda",
+        f"{URL}/conda/noarch/pebble-{NEW}-0.tar.bz2",
         f"https://{FILES}/debian/pool/pebble_{NEW}_all.deb",
         f"https://{FILES}/debian/Packages.gz",
         f"-A 'Debian APT-HTTP/1.3' https://{FILES}/debian/Packages",

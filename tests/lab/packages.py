@@ -1,6 +1,8 @@
 """The package `pebble` for each package manager, in a release from before DATE and one after."""
 
 import base64
+import bz2
+import gzip
 import hashlib
 import io
 import json
@@ -113,9 +115,13 @@ def conda(site: Mirror) -> None:
     packages = {}
     for version, at in PUBLISHED.items():
         built = int(datetime.fromisoformat(at).timestamp() * 1000)
-        packages[f"pebble-{version}-0.conda"] = {"version": version, "timestamp": built}
-        site.put(f"conda/noarch/pebble-{version}-0.conda", version)
-    site.put("conda/noarch/repodata.json", json.dumps({"packages.conda": packages}))
+        index = {"name": "pebble", "version": version, "build": "0", "build_number": 0}
+        index |= {"noarch": "generic", "subdir": "noarch", "depends": [], "timestamp": built}
+        files = {"info/index.json": json.dumps(index), "info/files": "pebble\n", "pebble": version}
+        name, package = f"pebble-{version}-0.tar.bz2", bz2.compress(gzip.decompress(tar_of(files)))
+        packages[name] = index | {"size": len(package), "sha256": sha256(package)}
+        site.put(f"conda/noarch/{name}", package)
+    site.put("conda/noarch/repodata.json", json.dumps({"packages": packages}))
 
 
 def apt(site: Mirror) -> None:
