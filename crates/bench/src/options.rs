@@ -153,6 +153,7 @@ impl Group {
                 | Self::Burst
                 | Self::Resume
                 | Self::ChangesPool
+                | Self::Egress
                 | Self::EgressCreate
         )
     }
