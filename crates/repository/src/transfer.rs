@@ -26,6 +26,11 @@ const BEHIND: u64 = 5;
 /// Requests for one layer that no reader has asked for.
 const GUESSES_IN_FLIGHT: usize = 8;
 const BACKOFF: Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
+/// One read of a guest can reach the cache as hundreds of requests, one after another. So that they do
+/// not each wait out an outage, a chunk whose wait ran out this recently gets a single try.
+const OVERDUE_FOR: Duration = Duration::from_secs(10);
+/// How long readers wait for that try. It goes on without them.
+const OVERDUE_WAIT: Duration = Duration::from_secs(2);
 /// Layers whose tables and connections stay at hand.
 const REMOTES_KEPT: usize = 1024;
 
@@ -34,6 +39,8 @@ type Job = Shared<BoxFuture<'static, Result<(), (io::ErrorKind, String)>>>;
 pub(crate) struct Remote {
     found: OnceCell<(u64, Arc<dyn Blob>)>,
     jobs: Mutex<HashMap<u64, Job>>,
+    /// When chunks were last given up on. Any chunk that arrives ends the outage for all.
+    given_up: Mutex<HashMap<u64, Instant>>,
     guesses: Semaphore,
 }
 
@@ -41,10 +48,21 @@ impl Remote {
     pub(crate) fn note_damage(&self) {
         self.found.get().into_iter().for_each(|(_, blob)| blob.note_damage());
     }
+
+    fn is_overdue(&self, chunk: u64) -> bool {
+        self.given_up.lock().get(&chunk).is_some_and(|at| at.elapsed() < OVERDUE_FOR)
+    }
 }
 
 pub(crate) async fn finish(jobs: Vec<Job>) -> io::Result<()> {
     try_join_all(jobs).await.map(drop).map_err(|(kind, why)| io::Error::new(kind, why))
+}
+
+const NO_ANSWER: &str = "there was no answer";
+
+fn too_late(patience: Duration, why: &str) -> io::Error {
+    let message = format!("it is not cached, and could not be fetched in {patience:?}: {why}");
+    io::Error::new(io::ErrorKind::TimedOut, message)
 }
 
 impl Cache {
@@ -148,15 +166,30 @@ impl Cache {
         let remote = self.remote(layer);
         let (mut jobs, mut awaited) = (remote.jobs.lock(), Vec::new());
         chunks.retain(|chunk| jobs.get(chunk).inspect(|&job| awaited.push(job.clone())).is_none());
-        for run in runs(chunks, LONGEST_RUN) {
+        let (overdue, fresh): (Vec<_>, _) =
+            chunks.into_iter().partition(|&it| remote.is_overdue(it));
+        let marked = |chunks, is_overdue| {
+            runs(chunks, LONGEST_RUN).into_iter().map(move |it| (it, is_overdue))
+        };
+        for (run, is_overdue) in marked(fresh, false).chain(marked(overdue, true)) {
             let (cache, remote, chunks) = (self.clone(), remote.clone(), run.clone());
             // A task of its own: others may wait for it after the first reader has gone.
             let task = tokio::spawn(async move {
-                let done = cache.persist(layer, &remote, chunks.clone(), is_guess).await;
+                let done =
+                    cache.persist(layer, &remote, chunks.clone(), is_guess, is_overdue).await;
                 remote.jobs.lock().retain(|chunk, _| !chunks.contains(chunk));
                 done
             });
-            let job = async { task.await? }
+            let (deadline, patience) = (Instant::now() + OVERDUE_WAIT, self.limits.patience);
+            let job = async move {
+                match is_overdue {
+                    true => timeout_at(deadline, task)
+                        .await
+                        .map_err(|_| too_late(patience, NO_ANSWER))??,
+                    false => task.await?,
+                }
+            };
+            let job = job
                 .map(|done| done.map_err(|error| (error.kind(), error_chain(&error))))
                 .boxed()
                 .shared();
@@ -172,10 +205,11 @@ impl Cache {
         remote: &Remote,
         chunks: Range<u64>,
         is_guess: bool,
+        is_overdue: bool,
     ) -> io::Result<()> {
         let (patience, mut pause) = (self.limits.patience, BACKOFF.start);
         let mut repairs = 0..REPAIRS;
-        let (deadline, mut why) = (Instant::now() + patience, "there was no answer".to_owned());
+        let (deadline, mut why) = (Instant::now() + patience, NO_ANSWER.to_owned());
         loop {
             let turn = if is_guess { remote.guesses.acquire().await.ok() } else { None };
             match self.transfer(layer, remote, chunks.clone(), deadline).await {
@@ -184,14 +218,12 @@ impl Cache {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
                     why = error_chain(&error);
                 }
-                done => return done,
+                done => return done.inspect(|()| remote.given_up.lock().clear()),
             }
             drop(turn);
-            if Instant::now() + pause >= deadline {
-                return Err(io::Error::new(
-                    io::ErrorKind::TimedOut,
-                    format!("it is not cached, and could not be fetched in {patience:?}: {why}"),
-                ));
+            if is_overdue || Instant::now() + pause >= deadline {
+                remote.given_up.lock().extend(chunks.map(|chunk| (chunk, Instant::now())));
+                return Err(too_late(patience, &why));
             }
             if pause == BACKOFF.start {
                 tracing::warn!(%layer, error = why, "cannot fetch a layer yet");
@@ -229,8 +261,10 @@ impl Cache {
         if remotes.len() >= REMOTES_KEPT && !remotes.contains_key(&layer) {
             remotes.retain(|_, remote| Arc::strong_count(remote) > 1);
         }
-        let (found, jobs) = Default::default();
-        let new = || Arc::new(Remote { found, jobs, guesses: Semaphore::new(GUESSES_IN_FLIGHT) });
+        let (found, jobs, given_up) = Default::default();
+        let new = || {
+            Arc::new(Remote { found, jobs, given_up, guesses: Semaphore::new(GUESSES_IN_FLIGHT) })
+        };
         remotes.entry(layer).or_insert_with(new).clone()
     }
 }

@@ -28,6 +28,8 @@ struct Faulty {
     blob: Arc<dyn Blob>,
     requests: Mutex<Vec<Range<u64>>>,
     is_down: AtomicBool,
+    /// How many requests came while it was down.
+    refusals: AtomicU32,
     /// How many more answers are corrupt.
     lies: AtomicU32,
 }
@@ -36,6 +38,7 @@ struct Faulty {
 impl Blob for Faulty {
     async fn read(&self, bytes: Range<u64>) -> io::Result<Bytes> {
         if self.is_down.load(SeqCst) {
+            self.refusals.fetch_add(1, SeqCst);
             return Err(io::Error::other("it is down"));
         }
         self.requests.lock().push(bytes.clone());
@@ -87,8 +90,9 @@ impl Node {
         let digest = Repository::digest(&source, layer).await.unwrap();
         let object = repository.put(File::open(source.file(layer)).unwrap(), digest).await.unwrap();
         assert!(object.stored_size < object.size / 2);
-        let (size, (requests, is_down, lies)) = (object.size, Default::default());
-        let remote = Arc::new(Faulty { blob: repository.blob(object), requests, is_down, lies });
+        let (size, (requests, is_down, refusals, lies)) = (object.size, Default::default());
+        let remote =
+            Arc::new(Faulty { blob: repository.blob(object), requests, is_down, refusals, lies });
         Self::open(folder.into(), layer, size, remote, limit).await
     }
 
@@ -164,6 +168,22 @@ async fn the_cache_keeps_its_bound_and_what_is_hot() {
         node.remote.is_down.store(false, SeqCst);
     };
     tokio::join!(node.read(9..10), recover).0.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_pieces_of_one_read_do_not_each_wait_out_an_outage() {
+    let node = Node::empty(2 * SIZE).await;
+    node.cache.summon(node.layer).await.unwrap();
+    let piece = || node.cache.lend(node.layer, 9 << 20..(9 << 20) + 4096);
+    node.remote.is_down.store(true, SeqCst);
+    assert_eq!(piece().await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+    assert!(node.remote.refusals.swap(0, SeqCst) > 1);
+    for _ in 0..5 {
+        assert_eq!(piece().await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+    }
+    assert_eq!(node.remote.refusals.load(SeqCst), 5);
+    node.remote.is_down.store(false, SeqCst);
+    node.read(9..10).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
