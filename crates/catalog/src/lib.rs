@@ -14,6 +14,7 @@ mod keys;
 mod notices;
 mod postgres;
 mod query;
+mod recent;
 mod recordings;
 mod requests;
 mod resources;

@@ -1,7 +1,5 @@
 //! The rows of recordings in the table of resources.
 
-use std::collections::HashMap;
-
 use coppice_layers::LayerId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -12,37 +10,22 @@ use crate::{Catalog, Database, Kind, Result, parse_all};
 /// The rows of the recording `$2`. `0` is the character after `/`.
 const ITS_ROWS: &str = "owner = $1 AND id >= $2 || '/' AND id < $2 || '0'";
 
-/// Rows of a node's own database, by owner and ID. Many rollouts replay one recording, and their
-/// requests would otherwise queue for the connection that creates need. Whoever fills it or changes
-/// such a row holds the lock until the database has answered.
-pub(crate) type Recent = tokio::sync::Mutex<HashMap<[String; 2], String>>;
-const MOST_RECENT: usize = 4096;
+/// By owner and ID. Many rollouts replay one recording.
+pub(crate) type Recent = crate::recent::Recent<[String; 2], Option<String>, 4096>;
 const LONGEST_RECENT: usize = 4096;
 
 impl Catalog {
     /// The text of one row.
     async fn recording_row(
         &self,
-        owner: &str,
-        kind: &str,
-        name: &str,
-        id: &str,
+        of: (&str, Kind),
+        [name, id]: [&str; 2],
     ) -> Result<Option<String>> {
-        let query = "SELECT record FROM resources WHERE owner = $1 AND kind = $2 AND name = $3";
-        let read = async {
-            Ok(self.query(query).bind(owner).bind(kind).bind(name).column::<String>().await?.pop())
-        };
+        let read = self.resource_text(of, name);
         let Database::Sqlite(sqlite, _) = &self.0 else { return read.await };
-        let (mut recent, key) = (sqlite.recordings.lock().await, [owner, id].map(Into::into));
-        if let Some(row) = recent.get(&key) {
-            return Ok(Some(row.clone()));
-        }
-        let row = read.await?;
-        if recent.len() == MOST_RECENT {
-            recent.clear();
-        }
-        recent.extend(row.clone().filter(|it| it.len() <= LONGEST_RECENT).map(|it| (key, it)));
-        Ok(row)
+        let is_short =
+            |row: &Option<String>| row.as_ref().is_some_and(|it| it.len() <= LONGEST_RECENT);
+        sqlite.recordings.get([of.0, id].map(Into::into), read, is_short).await
     }
 
     /// Runs a change to the row with this owner and ID, or to any rows of recordings.
@@ -52,12 +35,7 @@ impl Catalog {
         change: impl Future<Output = T>,
     ) -> T {
         let Database::Sqlite(sqlite, _) = &self.0 else { return change.await };
-        let mut recent = sqlite.recordings.lock().await;
-        match only {
-            Some(key) => drop(recent.remove(&key.map(Into::into))),
-            None => recent.clear(),
-        }
-        change.await
+        sqlite.recordings.change(only.map(|key| key.map(Into::into)), change).await
     }
 
     /// What is known of a recording as a whole.
@@ -65,8 +43,9 @@ impl Catalog {
         &self,
         (owner, recording): (&str, &str),
     ) -> Result<Option<R>> {
-        let row =
-            self.recording_row(owner, "recording", recording, &format!("{recording}/")).await?;
+        let row = self
+            .recording_row((owner, Kind::Recording), [recording, &format!("{recording}/")])
+            .await?;
         Ok(parse_all(row.into_iter().collect())?.pop())
     }
 
@@ -108,7 +87,7 @@ impl Catalog {
         key: &str,
     ) -> Result<Option<String>> {
         let id = format!("{recording}/{key}");
-        self.recording_row(owner, "recorded", &id, &id).await
+        self.recording_row((owner, Kind::Recorded), [&id, &id]).await
     }
 
     /// The next page of a recording's requests, by their keys.

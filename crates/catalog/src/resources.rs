@@ -11,9 +11,10 @@ pub enum Kind {
     Image,
     Network,
     Secret,
-    /// Its ID is its name and a slash. Its requests are rows of the kind `recorded`, whose names and
-    /// IDs begin so.
+    /// Its ID is its name and a slash. Write it with [`Catalog::put_recording`].
     Recording,
+    /// A request of a recording. Its name and its ID begin with the recording's ID.
+    Recorded,
 }
 
 impl Kind {
@@ -23,6 +24,7 @@ impl Kind {
             Self::Network => "network",
             Self::Secret => "secret",
             Self::Recording => "recording",
+            Self::Recorded => "recorded",
         }
     }
 }
@@ -53,12 +55,19 @@ impl Catalog {
 
     pub async fn resource<R: DeserializeOwned>(
         &self,
-        (owner, kind): (&str, Kind),
+        of: (&str, Kind),
         name: &str,
     ) -> Result<Option<R>> {
+        Ok(self.resource_text(of, name).await?.map(|it| serde_json::from_str(&it)).transpose()?)
+    }
+
+    pub(crate) async fn resource_text(
+        &self,
+        (owner, kind): (&str, Kind),
+        name: &str,
+    ) -> Result<Option<String>> {
         let query = "SELECT record FROM resources WHERE owner = $1 AND kind = $2 AND name = $3";
-        Ok(parse_all(self.query(query).bind(owner).bind(kind.word()).bind(name).column().await?)?
-            .pop())
+        Ok(self.query(query).bind(owner).bind(kind.word()).bind(name).column().await?.pop())
     }
 
     /// Those whose ID starts with `prefix`, by ID and name.

@@ -1,7 +1,5 @@
 //! The table of templates. A snapshot is a template that names the sandbox it came from.
 
-use std::collections::HashMap;
-
 use coppice_layers::LayerId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -63,10 +61,8 @@ type Name = Option<String>;
 /// [`COLUMNS`], and a device state.
 type Columns = (String, String, String, Name, Name, i64, i64, Option<i64>, String, Option<Vec<u8>>);
 
-/// Rows of a node's own database, by owner, name and tag. Whoever fills it or changes a template
-/// holds the lock until the database has answered.
-pub(crate) type Recent = tokio::sync::Mutex<HashMap<[String; 3], Option<Columns>>>;
-const MOST_RECENT: usize = 64;
+/// By owner, name and tag.
+pub(crate) type Recent = crate::recent::Recent<[String; 3], Option<Columns>, 64>;
 
 fn parse<R: DeserializeOwned>(columns: Columns) -> Result<(TemplateRow<R>, Vec<u8>)> {
     let (id, tag, owner, name, source, created_at, spawns, last_spawned_at, record, state) =
@@ -96,9 +92,7 @@ impl Catalog {
 
     async fn change_templates(&self, query: Query<'_>) -> Result<()> {
         let Database::Sqlite(sqlite, _) = &self.0 else { return query.run().await };
-        let mut recent = sqlite.templates.lock().await;
-        recent.clear();
-        query.run().await
+        sqlite.templates.change(None, query.run()).await
     }
 
     /// The test of the owner where another column must choose the index.
@@ -128,15 +122,8 @@ impl Catalog {
         let Database::Sqlite(sqlite, _) = &self.0 else {
             return read.await?.map(parse).transpose();
         };
-        let (mut recent, key) =
-            (sqlite.templates.lock().await, [owner, id_or_name, tag].map(Into::into));
-        if !recent.contains_key(&key) {
-            if recent.len() == MOST_RECENT {
-                recent.clear();
-            }
-            recent.insert(key.clone(), read.await?);
-        }
-        recent.get(&key).cloned().flatten().map(parse).transpose()
+        let key = [owner, id_or_name, tag].map(Into::into);
+        sqlite.templates.get(key, read, |_| true).await?.map(parse).transpose()
     }
 
     async fn template_rows(
