@@ -70,10 +70,11 @@ impl Authority {
         params.serial_number =
             Some(SerialNumber::from_slice(&coppice_model::ids::random_bytes::<16>()));
         let chain = vec![params.signed_by(&self.key, &self.issuer).step(STEP)?.into()];
-        let config = ServerConfig::builder_with_provider(coppice_http::tls_provider());
+        let config = ServerConfig::builder_with_provider(crate::dial::tls_provider());
         let config = config.with_safe_default_protocol_versions().step(STEP)?.with_no_client_auth();
         let key = PrivatePkcs8KeyDer::from(self.key.serialize_der());
         let mut config = config.with_single_cert(chain, key.into()).step(STEP)?;
+        config.ignore_client_order = true;
         if offers_http {
             config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         }

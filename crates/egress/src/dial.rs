@@ -9,8 +9,9 @@ use std::time::Duration;
 use coppice_net::{Destination, Route, Unreachable};
 use coppice_protocol::error_chain;
 use parking_lot::Mutex;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{CipherSuite, ClientConfig, RootCertStore};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -27,8 +28,15 @@ const PLACES_KEPT: usize = 64;
 /// What a server may send unread on one HTTP/2 connection. That counts as a socket for each MiB.
 pub(crate) const HTTP2_WINDOW: u32 = 8 << 20;
 
+/// The gateway decrypts and encrypts every byte, so it prefers the fastest cipher, as browsers do.
+pub(crate) fn tls_provider() -> Arc<CryptoProvider> {
+    let mut provider = Arc::unwrap_or_clone(coppice_http::tls_provider());
+    provider.cipher_suites.sort_by_key(|it| it.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.into()
+}
+
 pub(crate) fn connector(roots: Arc<RootCertStore>, protocols: &[&str]) -> io::Result<TlsConnector> {
-    let config = ClientConfig::builder_with_provider(coppice_http::tls_provider());
+    let config = ClientConfig::builder_with_provider(tls_provider());
     let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
     let mut config = config.with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = protocols.iter().map(|&it| it.into()).collect();
