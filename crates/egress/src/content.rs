@@ -1,5 +1,6 @@
 //! Stored answers, and the part of one that a request asks for.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::ops::{Bound, Range};
@@ -13,20 +14,28 @@ use futures_util::{StreamExt, stream};
 use headers::{
     ContentRange, ETag, HeaderMapExt, IfModifiedSince, IfNoneMatch, IfRange, LastModified,
 };
+use http_body_util::BodyExt;
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Method, StatusCode};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::buffers::Buffers;
 use crate::credentials::{REDACTED, is_header, pseudonymise};
-use crate::message::{self, Body, Head, Response, Result, streamed};
+use crate::message::{self, Body, Head, Response, Result, streamed, whole};
 use crate::service::Gateways;
 
 /// How much is read at a time, without one of the large [`Buffers`].
 pub(crate) const PIECE: u64 = 128 << 10;
 /// With these a server may leave out the body. The gateway answers them itself.
 pub(crate) const CONDITIONS: [HeaderName; 2] = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE];
+
+/// Opening a layer takes longer than sending a small body, so those stay in memory. A body is known by
+/// its digest, so none is ever out of date.
+pub(crate) type SmallBodies = Mutex<HashMap<Content, Bytes>>;
+const LARGEST_SMALL: u64 = 16 << 10;
+const MOST_SMALL: usize = 1024;
 
 /// A body. Unless it is empty it is a layer, padded with zeros to a whole block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,10 +63,24 @@ impl Content {
     }
 
     /// The caller keeps it pinned until this returns.
-    pub(crate) async fn read(
+    pub(crate) async fn read(&self, shared: &Gateways, range: Range<u64>) -> io::Result<Body> {
+        if self.bytes > LARGEST_SMALL || range != (0..self.bytes) {
+            return self.read_layer(shared, range).await;
+        } else if let Some(bytes) = shared.small.lock().get(self) {
+            return Ok(whole(bytes.clone()));
+        }
+        let bytes = self.read_layer(shared, range).await?.collect().await?.to_bytes();
+        let mut kept = shared.small.lock();
+        if kept.len() == MOST_SMALL {
+            kept.clear();
+        }
+        kept.insert(*self, bytes.clone());
+        Ok(whole(bytes))
+    }
+
+    async fn read_layer(
         &self,
-        store: &Store,
-        buffers: &Buffers,
+        Gateways { store, buffers, .. }: &Gateways,
         range: Range<u64>,
     ) -> io::Result<Body> {
         let Some(layer) = self.layer().filter(|_| !range.is_empty()) else {
@@ -131,7 +154,7 @@ impl Stored {
         // What answered a `HEAD` has the length of a body that it lacks.
         let len = Some(self.body.bytes).filter(|&len| len > 0 || request.method != Method::HEAD);
         let (mut response, range) = select(request, status, headers, len);
-        *response.body_mut() = crate::small::read(shared, self.body, range).await?;
+        *response.body_mut() = self.body.read(shared, range).await?;
         Ok(response)
     }
 }

@@ -26,7 +26,6 @@ mod recording;
 mod rules;
 mod secrets;
 mod service;
-mod small;
 mod socket;
 mod spool;
 mod tunnel;

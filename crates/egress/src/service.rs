@@ -16,6 +16,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use crate::authority::Authority;
 use crate::buffers::Buffers;
 use crate::connection::WIDE_CONNECTIONS;
+use crate::content::SmallBodies;
 use crate::dial::Connectors;
 use crate::gateway::Gateway;
 use crate::packages::{AptSnapshot, Packages};
@@ -23,7 +24,6 @@ use crate::proxy::{self, Proxy};
 use crate::recording::Recordings;
 use crate::rules::{RuleSet, Template};
 use crate::secrets::Secrets;
-use crate::small::SmallBodies;
 
 #[derive(Clone, Default)]
 pub struct Config {

@@ -23,7 +23,6 @@ use tokio::sync::mpsc;
 
 use super::entry::Entry;
 use super::{Recordings, check_complete};
-use crate::buffers::Buffers;
 use crate::content::Content;
 use crate::service::Gateways;
 
@@ -144,7 +143,7 @@ impl Gateways {
         check_complete(&head)?;
         let (sink, mut chunks) = mpsc::channel(4);
         tokio::spawn(async move {
-            if let Err(error) = self.recordings.write_archive(&owner, &head, &sink).await {
+            if let Err(error) = self.write_archive(&owner, &head, &sink).await {
                 let _ = sink.send(Err(error)).await;
             }
         });
@@ -181,13 +180,10 @@ impl Gateways {
         };
         self.store.tasks.detached(self, import).await
     }
-}
 
-impl Recordings {
     async fn write_archive(&self, owner: &str, head: &Recording, sink: &Sink) -> io::Result<()> {
         let (store, mut sent, mut after, mut requests) =
             (&self.store, HashSet::new(), String::new(), 0);
-        let buffers = Buffers::default();
         loop {
             let reading = store.reading.read().await;
             let page =
@@ -203,20 +199,15 @@ impl Recordings {
                 {
                     if sent.insert(body) {
                         let path = format!("bodies/{}", hex::encode(body.sha256));
-                        send_file(
-                            sink,
-                            &path,
-                            body.bytes,
-                            body.read(store, &buffers, 0..body.bytes).await?,
-                        )
-                        .await?;
+                        send_file(sink, &path, body.bytes, body.read(self, 0..body.bytes).await?)
+                            .await?;
                     }
                 }
                 send_json(sink, &format!("requests/{}.json", entry.key), entry).await?;
                 requests += 1;
             }
         }
-        let now = self.head(owner, &head.name).await.map_err(io::Error::other)?;
+        let now = self.recordings.head(owner, &head.name).await.map_err(io::Error::other)?;
         if now.is_none_or(|now| now.created_at != head.created_at) {
             return Err(io::Error::other("the recording was deleted meanwhile"));
         }
@@ -224,7 +215,9 @@ impl Recordings {
             .await?;
         send(sink, &[0; 1024][..]).await
     }
+}
 
+impl Recordings {
     async fn take_archive(
         &self,
         owner: &str,

@@ -53,6 +53,8 @@ impl Recordings {
         as_of: Option<Timestamp>,
         complete: bool,
     ) -> Result<Recording> {
+        // Dates are shown and compared to the second.
+        let as_of = as_of.and_then(|at| Timestamp::from_second(at.as_second()).ok());
         let head =
             Recording { name: name.into(), created_at: clock::now(), as_of, requests: 0, complete };
         self.put_head(owner, &head).await.map(|()| head)
