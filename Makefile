@@ -105,7 +105,7 @@ test-firecracker-if-present: seed $(VENV)/installed
 	@if scripts/has-test-host; then $(call suite,firecracker,$(FIRECRACKER_FILES)); fi
 
 test-long:
-	command -v go >/dev/null || scripts/install-deps test golang-go
+	@scripts/install-deps long
 	$(MAKE) --no-print-directory -j2 -k ARGS=$(call with,--long) \
 		test-firecracker-if-present test-qemu test-cluster
 
