@@ -140,6 +140,7 @@ def test_nothing_from_after_the_date_can_be_had(node, mirror):
         f"{URL}/cargo/crates/pebble/{NEW}/download",
         f"{URL}/go/{GO_MODULE}/@v/v1.2.0.zip",
         f"{URL}/conda/noarch/pebble-{NEW}-0.tar.bz2",
+        f"{URL}/conda/noarch/boulder-{NEW}-0.conda",
         f"https://{FILES}/debian/pool/pebble_{NEW}_all.deb",
         f"https://{FILES}/debian/Packages.gz",
         f"-A 'Debian APT-HTTP/1.3' https://{FILES}/debian/Packages",
@@ -147,7 +148,7 @@ def test_nothing_from_after_the_date_can_be_had(node, mirror):
         f"{URL}/simple/undated/",
     ]
     answers = curl(sandbox, *later)
-    assert statuses(answers) == [403] * 5 + [502] + [403] * 11, answers
+    assert statuses(answers) == [403] * 5 + [502] + [403] * 12, answers
     indexes = [
         f"{URL}/simple/pebble/",
         f"-H 'Accept: application/vnd.pypi.simple.v1+json' -z 'Jan 1 2100' {URL}/simple/pebble/",
@@ -171,15 +172,15 @@ def test_nothing_from_after_the_date_can_be_had(node, mirror):
         )
 
     earlier = [f"-o /dev/null {it.replace(NEW, OLD).replace('1.2.0', OLD)}" for it in later]
-    earlier = [earlier[n] for n in (0, 7, 9, 10, 11)] + [f"{URL}/tools/tool-1.0.tar.gz"]
+    earlier = [earlier[n] for n in (0, 7, 9, 10, 11, 12)] + [f"{URL}/tools/tool-1.0.tar.gz"]
     rollouts, logged = [sandbox, *fork(sandbox, 2)], len(mirror.log())
     script = "curl -sf " + " --next -sf ".join(earlier)
     running = [each.commands.run(script, background=True, timeout=0) for each in rollouts]
     assert [it.wait().stdout for it in running] == ["unlisted and old"] * 3
     files = [line for line in mirror.log()[logged:] if re.search("1\\.0", line)]
     assert len(files) == len(set(files)) == len(earlier), files
-    outcomes = [it["outcome"] for each in rollouts for it in requests_of(node, each)[-6:]]
-    assert sorted(outcomes) == ["cached"] * 12 + ["live"] * 6
+    outcomes = [it["outcome"] for each in rollouts for it in requests_of(node, each)[-7:]]
+    assert sorted(outcomes) == ["cached"] * 14 + ["live"] * 7
 
 
 @pytest.mark.long("it boots two VMs for each of two builds")

@@ -112,7 +112,7 @@ def go(site: Mirror) -> None:
 
 
 def conda(site: Mirror) -> None:
-    packages = {}
+    packages, zipped = {}, {}
     for version, at in PUBLISHED.items():
         built = int(datetime.fromisoformat(at).timestamp() * 1000)
         index = {"name": "pebble", "version": version, "build": "0", "build_number": 0}
@@ -121,7 +121,12 @@ def conda(site: Mirror) -> None:
         name, package = f"pebble-{version}-0.tar.bz2", bz2.compress(gzip.decompress(tar_of(files)))
         packages[name] = index | {"size": len(package), "sha256": sha256(package)}
         site.put(f"conda/noarch/{name}", package)
-    site.put("conda/noarch/repodata.json", json.dumps({"packages": packages}))
+        # Only downloaded, and never installed.
+        name, package = f"boulder-{version}-0.conda", zip_of({"metadata.json": "{}"})
+        zipped[name] = index | {"name": "boulder", "size": len(package), "sha256": sha256(package)}
+        site.put(f"conda/noarch/{name}", package)
+    repodata = {"packages": packages, "packages.conda": zipped}
+    site.put("conda/noarch/repodata.json", json.dumps(repodata))
 
 
 def apt(site: Mirror) -> None:
