@@ -26,8 +26,8 @@ APPEND = """
 """
 
 
-def used_mib(node):
-    return int(node.host.run(f"du -smx {node.data} 2>/dev/null || true").split()[0])
+def used_mib(node, folder):
+    return int(node.host.run(f"du -smx {node.data}/{folder} 2>/dev/null || true").split()[0])
 
 
 def record(node, sandbox):
@@ -35,21 +35,22 @@ def record(node, sandbox):
 
 
 def test_freed_space_goes_back_to_the_host(node, scale):
-    def delete(command, mib):
-        before = used_mib(node)
+    def delete(command, folder):
+        """Only one folder counts, since the node saves other things meanwhile."""
+        goal = used_mib(node, folder) - mib * 0.9
         sh(sandbox, command, user="root")
-        until("the space to come back", lambda: used_mib(node) < before - mib * 0.9, timeout=120)
+        until("the space to come back", lambda: used_mib(node, folder) < goal, timeout=120)
 
     mib, volume = scale(40, 400), Volume.create("scratch")
     sandbox = create(volume_mounts={"/data": volume.name})
     written = mark(sandbox)
     for path in ("/plain", "/data/plain", "/sealed"):
         sh(sandbox, FLOOD.format(mib=mib, path=path) + "sync", user="root")
-    delete("rm /plain; sync", mib)
-    delete("rm /data/plain", mib)
+    delete("rm /plain; sync", "blockd")
+    delete("rm /data/plain", "blockd")
     sandbox.pause()
     connect(sandbox.sandbox_id)
-    delete("rm /sealed; sync", mib)
+    delete("rm /sealed; sync", "layers")
     assert marks(sandbox) == written
     sandbox.pause()
     assert marks(connect(sandbox.sandbox_id)) == written
